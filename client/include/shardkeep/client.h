@@ -1,0 +1,204 @@
+// The Shardkeep client: saves and loads one rank's share of a checkpoint.
+//
+// Calls block. They retry broken connections and server restarts with backoff until their timeout
+// passes without progress. <shardkeep/error.h> describes their failures.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "shardkeep/error.h"
+#include "shardkeep/state.h"
+
+namespace shardkeep {
+
+// Who makes a call. The ranks of a group meet at the server on (name, job, group, call). The
+// default is a call made by one rank alone.
+struct Member {
+  // Shared by the ranks of a job. May be empty only for a world size of 1.
+  std::string job;
+  // Tells apart the groups of one job that save or load separately.
+  std::string group;
+  int rank = 0;
+  int world_size = 1;
+  // How many calls of this kind this rank has made on this name before, and a random id of the
+  // process. Left unset, the client counts and draws them. Set both to make the call from a helper
+  // process on the rank's behalf.
+  std::optional<uint64_t> call = {};
+  std::optional<uint64_t> incarnation = {};
+};
+
+// How long a call waits, and how to watch or stop it.
+struct CallOptions {
+  // The longest time without progress.
+  absl::Duration timeout = absl::Minutes(5);
+  // Called on the calling thread about every 50 ms, with the tensor bytes that this call has dealt
+  // with so far. Returning false ends the call with CANCELLED, and fails a save on every rank.
+  std::function<bool(int64_t done_bytes)> keep_going = {};
+};
+
+struct CheckpointInfo {
+  // RUN/NAME, never "latest".
+  std::string name;
+  // Grows with commit order. An overwrite makes a new version.
+  uint64_t version = 0;
+  std::optional<int64_t> step;
+  std::map<std::string, std::string> labels;
+  absl::Time commit_time;
+  int world_size = 0;
+  int64_t entries = 0;
+  // The size of the state, with replicas and tied tensors counted once.
+  int64_t logical_bytes = 0;
+  // What this checkpoint added to the store: the pieces that it did not reuse.
+  int64_t stored_bytes = 0;
+  bool pinned = false;
+};
+
+struct RunInfo {
+  std::string name;
+  int64_t checkpoints = 0;
+  CheckpointInfo latest;
+};
+
+struct SaveOptions {
+  Member member = {};
+  CallOptions call = {};
+  // Ranks must agree on the next three.
+  bool overwrite = false;
+  // Unset means the name's trailing digits, if it has any.
+  std::optional<int64_t> step = {};
+  // A checkpoint of the same project to reuse unchanged pieces from. Empty means the run's latest.
+  std::string base = {};
+  // Merged over the ranks; the lowest rank wins a conflict.
+  std::map<std::string, std::string> labels = {};
+};
+
+struct SaveResult {
+  CheckpointInfo checkpoint;
+  // This rank's tensor bytes that crossed the network, and those that the server had already.
+  int64_t sent_bytes = 0;
+  int64_t reused_bytes = 0;
+  // Whether the server knew this rank's plan by its fingerprint.
+  bool plan_cached = false;
+  // Small replicated entries on which ranks differed, so that each rank's copy was kept. At most
+  // the first 100.
+  std::vector<std::string> differing_keys;
+};
+
+struct OpenOptions {
+  Member member = {};
+  CallOptions call = {};
+  // List every rank's copy of per-rank entries.
+  bool all_ranks = false;
+  // Fill in StoredEntry::shards.
+  bool shards = false;
+};
+
+struct StoredShard {
+  Box box;
+  // The rank that wrote it.
+  int rank = 0;
+};
+
+// An entry as the opening rank sees it. The shape of a value or a file is {length of this rank's
+// copy}. A tied entry loads like any other.
+struct StoredEntry {
+  Entry entry;
+  // For a per-rank entry, whose copy this is: with the world size that saved, the opening rank's
+  // (and the key is not listed if that rank had none); with another, the lowest rank's.
+  std::optional<int> owner;
+  // Replicas differed. The world size that saved gets each rank its own copy, and any other gets
+  // the lowest rank's.
+  bool replicas_differ = false;
+  std::vector<StoredShard> shards;
+};
+
+struct LoadResult {
+  // The tensor bytes that crossed the network.
+  int64_t received_bytes = 0;
+};
+
+// One immutable version of a checkpoint. It stays loadable while this object lives, even if it is
+// deleted or overwritten. Use it from one thread at a time. It may outlive its Client.
+class Checkpoint {
+ public:
+  virtual ~Checkpoint() = default;
+
+  virtual const CheckpointInfo& info() const = 0;
+  // In the order in which they were saved.
+  virtual std::span<const StoredEntry> entries() const = 0;
+
+  // Fills every target or fails. Missing keys and mismatched dtypes or shapes are reported together
+  // (Reason::kStateMismatch) before any target is touched. After any other failure the targets'
+  // contents are undefined. May be called many times.
+  virtual absl::StatusOr<LoadResult> Load(std::span<const LoadTarget> targets,
+                                          const CallOptions& call = {}) = 0;
+};
+
+struct ClientOptions {
+  // HOST:PORT, or unix:PATH.
+  std::string address;
+  // The connections that one save or load moves bytes over.
+  int streams = 4;
+  // How long to try a server that this client has never reached. Once it has, a call's own timeout
+  // applies, so that a trainer rides through a restart.
+  absl::Duration connect_timeout = absl::Seconds(2);
+};
+
+class Connection;
+
+// Thread-safe and cheap to copy. Like any gRPC client, it does not survive fork().
+class Client {
+ public:
+  // Checks the options. The first call connects.
+  static absl::StatusOr<Client> Create(const ClientOptions& options);
+
+  // Succeeds if a Shardkeep server answers.
+  absl::Status Ping(const CallOptions& call = {}) const;
+
+  // Saves this rank's share of RUN/NAME and waits for the other ranks. OK means that the whole
+  // checkpoint is visible and survives power loss. After an error nothing was published, except
+  // that the outcome is unknown if the server became unreachable, or the call was cancelled, after
+  // every rank had sent everything.
+  absl::StatusOr<SaveResult> Save(std::string_view name, std::span<const SaveEntry> state,
+                                  const SaveOptions& options = {}) const;
+
+  // Takes the place of a Save that this rank cannot make, so that the other ranks fail at once with
+  // `why` and do not wait for their timeout.
+  absl::Status AbandonSave(std::string_view name, std::string_view why,
+                           const SaveOptions& options) const;
+
+  // Opens RUN/NAME or RUN/latest. Waits for no other rank, yet gives every rank of the group the
+  // same version.
+  absl::StatusOr<std::unique_ptr<Checkpoint>> Open(std::string_view name,
+                                                   const OpenOptions& options = {}) const;
+
+  // Describes RUN/NAME or RUN/latest, or is NOT_FOUND.
+  absl::StatusOr<CheckpointInfo> Get(std::string_view name, const CallOptions& call = {}) const;
+
+  // A run's checkpoints, oldest commit first. Empty for an unknown run.
+  absl::StatusOr<std::vector<CheckpointInfo>> List(std::string_view run,
+                                                   const CallOptions& call = {}) const;
+
+  // The runs that have a checkpoint, by name.
+  absl::StatusOr<std::vector<RunInfo>> ListRuns(const CallOptions& call = {}) const;
+
+  // OK survives power loss. Loads in progress finish.
+  absl::Status Delete(std::string_view name, const CallOptions& call = {}) const;
+
+ private:
+  explicit Client(std::shared_ptr<Connection> connection) : connection_(std::move(connection)) {}
+
+  std::shared_ptr<Connection> connection_;
+};
+
+}  // namespace shardkeep
