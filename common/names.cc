@@ -1,0 +1,58 @@
+#include "common/names.h"
+
+#include <charconv>
+
+#include "absl/strings/str_split.h"
+#include "common/limits.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace shardkeep {
+
+absl::Status ValidateRun(std::string_view run) {
+  RETURN_IF_ERROR(CheckLimit("bytes in a name", run.size(), kMaxNameBytes));
+  if (Printable(run) != run) return InvalidArgument("name {} has a control character", Quote(run));
+  for (const absl::string_view part :
+       absl::StrSplit(absl::string_view(run.data(), run.size()), '/')) {
+    if (part.empty() || part == "." || part == "..") {
+      return InvalidArgument("name {} has a component that is empty, '.' or '..'", Quote(run));
+    }
+    if (part.front() == ' ' || part.back() == ' ') {
+      return InvalidArgument("name {} has a space at the end of a component", Quote(run));
+    }
+  }
+  return absl::OkStatus();
+}
+
+std::string_view ProjectOf(std::string_view name) { return name.substr(0, name.find('/')); }
+
+absl::StatusOr<CheckpointName> CheckpointName::Parse(std::string_view name) {
+  RETURN_IF_ERROR(ValidateRun(name));
+  if (name.find('/') == std::string_view::npos) {
+    return InvalidArgument("{} is not a checkpoint name: write RUN/NAME, such as llama/step-900",
+                           Quote(name));
+  }
+  return CheckpointName(name);
+}
+
+absl::StatusOr<CheckpointName> CheckpointName::ParseExact(std::string_view name) {
+  ASSIGN_OR_RETURN(CheckpointName parsed, Parse(name));
+  if (parsed.is_latest()) {
+    return InvalidArgument(
+        "{}: 'latest' is reserved for the run's last commit; give the checkpoint's own name", name);
+  }
+  return parsed;
+}
+
+CheckpointName CheckpointName::Latest() const {
+  return CheckpointName(fmt::format("{}/latest", run()));
+}
+
+std::optional<int64_t> CheckpointName::DefaultStep() const {
+  const std::string_view digits = leaf().substr(leaf().find_last_not_of("0123456789") + 1);
+  int64_t step = 0;
+  if (std::from_chars(digits.begin(), digits.end(), step).ec != std::errc()) return std::nullopt;
+  return step;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,47 @@
+// Checkpoint and run names.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+
+namespace shardkeep {
+
+// A run is one or more components joined by slashes. A component is any text except "", "." and
+// "..", with no control characters and no space at either end.
+absl::Status ValidateRun(std::string_view run);
+
+// The first component of a run or of a checkpoint's name.
+std::string_view ProjectOf(std::string_view name);
+
+// A valid RUN/NAME.
+class CheckpointName {
+ public:
+  // Accepts RUN/latest.
+  static absl::StatusOr<CheckpointName> Parse(std::string_view name);
+  // For naming what is to be written or removed: refuses RUN/latest.
+  static absl::StatusOr<CheckpointName> ParseExact(std::string_view name);
+
+  const std::string& full() const { return full_; }
+  std::string_view project() const { return ProjectOf(full_); }
+  std::string_view run() const { return std::string_view(full_).substr(0, slash_); }
+  std::string_view leaf() const { return std::string_view(full_).substr(slash_ + 1); }
+  bool is_latest() const { return leaf() == "latest"; }
+
+  // RUN/latest for this run.
+  CheckpointName Latest() const;
+
+  // The trailing digits, if there are any and they fit.
+  std::optional<int64_t> DefaultStep() const;
+
+ private:
+  explicit CheckpointName(std::string_view full) : full_(full), slash_(full.rfind('/')) {}
+
+  std::string full_;
+  size_t slash_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,33 @@
+// Between the wire's messages and the types that client and server compute with.
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "shardkeep/entry.h"
+#include "shardkeep/v1/types.pb.h"
+
+namespace shardkeep {
+
+void ToProto(const Box& box, v1::Box* out);
+void ToProto(const Entry& entry, v1::Entry* out);
+
+// Not yet checked against any shape.
+Box FromProto(const v1::Box& box);
+// Checked with ValidateEntry.
+absl::StatusOr<Entry> FromProto(const v1::Entry& entry);
+
+absl::Status ValidateMember(const v1::Member& member);
+absl::Status ValidateCodec(int codec);
+
+// A failure in the form that gRPC carries, cut to fit its limit on trailers.
+struct WireStatus {
+  int code = 0;
+  std::string message;
+  std::string details;
+};
+
+WireStatus ToWire(const absl::Status& status);
+absl::Status FromWire(const WireStatus& status);
+
+}  // namespace shardkeep
