@@ -1,0 +1,37 @@
+import uuid
+
+import pytest
+
+pytest.register_assert_rewrite("compare")
+
+from ranks import Ranks  # noqa: E402
+from servers import Server  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """A server that the tests share. Use the `run` fixture to keep out of each other's way."""
+    server = Server(tmp_path_factory.mktemp("server"))
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def own_server(tmp_path):
+    """A server that the test may kill, restart or damage."""
+    server = Server(tmp_path / "server")
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def run():
+    """The name of a run, in a project that no other test uses."""
+    return f"run-{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    pool = Ranks()
+    yield pool
+    pool.close()

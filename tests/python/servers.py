@@ -1,0 +1,61 @@
+"""Runs the real server for tests."""
+
+import shutil
+import subprocess
+import sysconfig
+import time
+from pathlib import Path
+
+
+def program(name):
+    """The path of a program that the build put in this Python's environment."""
+    path = shutil.which(name, path=sysconfig.get_path("scripts"))
+    assert path, f"{name} is not built: run `make build`"
+    return path
+
+
+def wait_until(condition, what, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"gave up waiting until {what}"
+        time.sleep(0.01)
+
+
+class Server:
+    """A server process on loopback. It keeps its directory and address across restarts."""
+
+    def __init__(self, root: Path, *flags):
+        self.data_dir = root / "data"
+        self.log = root / "server.log"
+        self.address = "127.0.0.1:0"
+        self._address_file = root / "address"
+        self._flags = flags
+        root.mkdir(parents=True, exist_ok=True)
+        self.start()
+
+    def start(self):
+        self._address_file.unlink(missing_ok=True)
+        command = [program("shardkeep-server"), "--data-dir", self.data_dir, *self._flags]
+        command += ["--listen", self.address, "--address-file", self._address_file]
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(command, stdout=log, stderr=log)
+        wait_until(
+            lambda: self._address_file.exists() or self.process.poll() is not None, "it serves"
+        )
+        assert self.process.poll() is None, self.log.read_text()
+        self.address = self._address_file.read_text().strip()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def stop(self):
+        """Shuts it down gracefully. A server that had crashed fails the test."""
+        self.process.terminate()
+        try:
+            assert self.process.wait(timeout=30) == 0, self.log.read_text()[-4000:]
+        finally:
+            self.kill()
+
+    def url(self, name):
+        return f"shardkeep://{self.address}/{name}"
