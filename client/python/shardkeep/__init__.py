@@ -1,0 +1,1 @@
+"""Checkpoint storage for distributed training."""

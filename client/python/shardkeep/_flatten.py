@@ -1,0 +1,103 @@
+"""Flattens a nested state into leaves with dotted keys. `_nesting.unflatten` is the inverse.
+
+The keys are DCP's. So are the leaves, except that an empty dict is kept as one, and that a tuple
+with tensors in it is taken apart as a list would be.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from shardkeep._errors import InvalidArgumentError
+from shardkeep._nesting import Place, kind_of, unused_key
+
+# A key, its nesting and its value.
+Leaf = tuple[str, bytes, Any]
+
+SCALAR_TYPES = frozenset({type(None), bool, int, float, str, bytes})
+_LEAF_TYPES = SCALAR_TYPES | {torch.Tensor, torch.nn.Parameter}
+
+
+def is_stateful(node: object) -> bool:
+    """Whether `node` follows DCP's Stateful protocol."""
+    return (
+        hasattr(node, "state_dict")
+        and hasattr(node, "load_state_dict")
+        and not isinstance(node, type)
+    )
+
+
+def is_tensor_like(node: object) -> bool:
+    return isinstance(node, torch.Tensor) or hasattr(node, "__create_write_items__")
+
+
+def is_plain_data(node: object) -> bool:
+    """Whether there is no tensor or Stateful object anywhere in `node`."""
+    if isinstance(node, Mapping):
+        node = list(node.values())
+    if isinstance(node, list | tuple):
+        return SCALAR_TYPES.issuperset(map(type, node)) or all(map(is_plain_data, node))
+    return not is_tensor_like(node) and not is_stateful(node)
+
+
+def is_container(node: object) -> bool:
+    """Whether `node` is taken apart, as opposed to being stored as one entry."""
+    if isinstance(node, Mapping):
+        return bool(node)
+    return isinstance(node, list | tuple) and (_lists_a_dict(node) or not is_plain_data(node))
+
+
+def _lists_a_dict(node: object) -> bool:
+    return (
+        isinstance(node, list)
+        and not SCALAR_TYPES.issuperset(map(type, node))
+        and any(isinstance(item, Mapping) or _lists_a_dict(item) for item in node)
+    )
+
+
+def children(container: Any) -> Iterable[tuple[Hashable, Any]]:
+    return container.items() if isinstance(container, Mapping) else enumerate(container)
+
+
+def is_valid_key(key: str) -> bool:
+    return bool(key) and (key.isascii() or not any("\ud800" <= c <= "\udfff" for c in key))
+
+
+def flatten(
+    state: Mapping[Any, Any],
+    *,
+    expand: Callable[[Any], Any] = lambda node: node,
+    reserved: Iterable[str] = (),
+) -> list[Leaf]:
+    """Lists the leaves of `state` in order, under unique keys.
+
+    Args:
+        expand: Gives what to store in place of an object, such as its `state_dict()`.
+        reserved: Keys to stay clear of: the names of attached files.
+    """
+    leaves: dict[str, Leaf | None] = dict.fromkeys(reserved)
+    try:
+        _collect(state, Place(), expand, leaves)
+    except RecursionError:
+        raise InvalidArgumentError("the state contains itself, or is nested too deeply") from None
+    return [leaf for leaf in leaves.values() if leaf]
+
+
+def _collect(
+    container: Any, place: Place, expand: Callable[[Any], Any], leaves: dict[str, Leaf | None]
+) -> None:
+    prefix, shared_nesting = place
+    for name, node in children(container):
+        if type(node) not in _LEAF_TYPES:
+            node = expand(node)
+            if is_container(node):
+                _collect(node, place.enter(name, kind_of(node)), expand, leaves)
+                continue
+        if type(name) is str:
+            key, nesting = prefix + name, shared_nesting
+        else:
+            key, nesting = prefix + str(name), place.spell_out(name)
+        if key in leaves or not is_valid_key(key):
+            key, nesting = unused_key(key, leaves), place.spell_out(name)
+        leaves[key] = (key, nesting, node)
