@@ -10,17 +10,17 @@
 #include "absl/status/statusor.h"
 #include "shardkeep/error.h"
 
-#define RETURN_IF_ERROR(expr)                                 \
-  do {                                                        \
+#define RETURN_IF_ERROR(expr)                                            \
+  do {                                                                   \
     if (absl::Status failure_ = (expr); !failure_.ok()) return failure_; \
   } while (false)
 
 #define SHARDKEEP_JOIN_(a, b) a##b
 #define SHARDKEEP_JOIN(a, b) SHARDKEEP_JOIN_(a, b)
 // NOLINTBEGIN(bugprone-macro-parentheses): `lhs` may be a declaration.
-#define SHARDKEEP_ASSIGN(result, lhs, expr)              \
-  auto result = (expr);                                  \
-  if (!result.ok()) return std::move(result).status();   \
+#define SHARDKEEP_ASSIGN(result, lhs, expr)            \
+  auto result = (expr);                                \
+  if (!result.ok()) return std::move(result).status(); \
   lhs = *std::move(result)
 // NOLINTEND(bugprone-macro-parentheses)
 #define ASSIGN_OR_RETURN(lhs, expr) SHARDKEEP_ASSIGN(SHARDKEEP_JOIN(result_, __LINE__), lhs, expr)

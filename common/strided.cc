@@ -17,11 +17,16 @@ struct Strides::Runs {
   template <typename Copy>
   void ForEach(const Copy& copy) const {
     switch (run_bytes) {
-      case 1: return Loop(std::integral_constant<int64_t, 1>(), copy);
-      case 2: return Loop(std::integral_constant<int64_t, 2>(), copy);
-      case 4: return Loop(std::integral_constant<int64_t, 4>(), copy);
-      case 8: return Loop(std::integral_constant<int64_t, 8>(), copy);
-      default: return Loop(run_bytes, copy);
+      case 1:
+        return Loop(std::integral_constant<int64_t, 1>(), copy);
+      case 2:
+        return Loop(std::integral_constant<int64_t, 2>(), copy);
+      case 4:
+        return Loop(std::integral_constant<int64_t, 4>(), copy);
+      case 8:
+        return Loop(std::integral_constant<int64_t, 8>(), copy);
+      default:
+        return Loop(run_bytes, copy);
     }
   }
 

@@ -1,4 +1,5 @@
-// Element types. Shardkeep moves elements without interpreting them, so a type is a name and a size.
+// Element types. Shardkeep moves elements without interpreting them, so a type is a name and a
+// size.
 #pragma once
 
 #include <cstdint>
@@ -11,19 +12,54 @@ namespace shardkeep {
 // Every PyTorch dtype. The numbers are those of the wire API and the stored format.
 enum class DType : uint8_t {
   kBool = 1,
-  kUint8, kUint16, kUint32, kUint64,
-  kInt8, kInt16, kInt32, kInt64,
-  kFloat16, kBfloat16, kFloat32, kFloat64,
-  kComplex32, kComplex64, kComplex128,
-  kFloat8E4m3fn, kFloat8E4m3fnuz, kFloat8E5m2, kFloat8E5m2fnuz, kFloat8E8m0fnu,
+  kUint8,
+  kUint16,
+  kUint32,
+  kUint64,
+  kInt8,
+  kInt16,
+  kInt32,
+  kInt64,
+  kFloat16,
+  kBfloat16,
+  kFloat32,
+  kFloat64,
+  kComplex32,
+  kComplex64,
+  kComplex128,
+  kFloat8E4m3fn,
+  kFloat8E4m3fnuz,
+  kFloat8E5m2,
+  kFloat8E5m2fnuz,
+  kFloat8E8m0fnu,
   // One element is a byte that holds two numbers, as in PyTorch.
   kFloat4E2m1fnX2,
-  kBits8, kBits16, kBits1x8, kBits2x4, kBits4x2,
+  kBits8,
+  kBits16,
+  kBits1x8,
+  kBits2x4,
+  kBits4x2,
   // PyTorch gives each of these sub-byte integers a byte of its own.
-  kUint1, kUint2, kUint3, kUint4, kUint5, kUint6, kUint7,
-  kInt1, kInt2, kInt3, kInt4, kInt5, kInt6, kInt7,
+  kUint1,
+  kUint2,
+  kUint3,
+  kUint4,
+  kUint5,
+  kUint6,
+  kUint7,
+  kInt1,
+  kInt2,
+  kInt3,
+  kInt4,
+  kInt5,
+  kInt6,
+  kInt7,
   // The integers of a quantized tensor, without its scales.
-  kQint8, kQint32, kQuint8, kQuint4x2, kQuint2x4,
+  kQint8,
+  kQint32,
+  kQuint8,
+  kQuint4x2,
+  kQuint2x4,
 };
 
 int64_t ElementBytes(DType dtype);

@@ -25,7 +25,8 @@ struct Entry {
   DType dtype = DType::kUint8;
   // The shape of the whole tensor, not of one rank's shard.
   Dims shape;
-  // Where the entry sits in the caller's nested state. Opaque to the server; ranks must agree on it.
+  // Where the entry sits in the caller's nested state. Opaque to the server; ranks must agree on
+  // it.
   std::string nesting;
   // The key of an untied tensor that shares this one's memory, or empty. The two are stored once
   // if every rank that holds a part of either declares the tie.

@@ -1,0 +1,68 @@
+# The everyday commands. Each installs what it needs. CMake alone builds the C++ without Python.
+PYTHON ?= python3
+CLANG_FORMAT ?= clang-format-22
+CLANG_TIDY ?= clang-tidy-22
+JOBS ?= $(shell nproc)
+
+BUILD := build/release
+VENV := $(CURDIR)/.venv
+export PATH := $(VENV)/bin:$(CURDIR)/.tools/bin:$(PATH)
+FILES = git ls-files --cached --others --exclude-standard
+
+.PHONY: build configure packages demo test bench lint lint-tools format asan tsan clean
+
+build: configure
+	cmake --build --preset release -j $(JOBS)
+	ln -sf $(CURDIR)/$(BUILD)/bin/shardkeep-server $(CURDIR)/$(BUILD)/bin/shardkeep $(VENV)/bin/
+
+configure: $(VENV)/installed
+	cmake --preset release --log-level=WARNING -DSHARDKEEP_PYTHON=ON \
+	  -DPython_EXECUTABLE=$(VENV)/bin/python >/dev/null
+
+packages:
+	@scripts/install-packages build python
+
+$(VENV)/installed: pyproject.toml | packages
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install -q 'pip>=25.1'
+	$(VENV)/bin/pip install -q --group dev
+	echo $(CURDIR)/client/python > "$$($(VENV)/bin/python -c \
+	  'import sysconfig; print(sysconfig.get_path("purelib"))')/shardkeep.pth"
+	touch $@
+
+demo: build
+	$(VENV)/bin/python examples/demo.py
+
+test: build
+	ctest --preset release -j $(JOBS)
+	$(VENV)/bin/python -m pytest
+
+bench: build
+	$(VENV)/bin/python -m bench
+
+asan tsan: packages
+	cmake --preset $@
+	cmake --build --preset $@ -j $(JOBS)
+	ctest --preset $@
+
+lint-tools:
+	@scripts/install-packages lint
+	@scripts/install-tool buf buf
+
+lint: build lint-tools
+	$(FILES) '*.cc' '*.h' | xargs $(CLANG_FORMAT) --dry-run --Werror
+	ruff check .
+	ruff format --check .
+	mypy
+	buf lint proto
+	buf format --diff --exit-code proto
+	scripts/tidy $(CLANG_TIDY) $(BUILD) $(JOBS)
+
+format: $(VENV)/installed lint-tools
+	$(FILES) '*.cc' '*.h' | xargs $(CLANG_FORMAT) -i
+	ruff check --quiet --fix-only .
+	ruff format --quiet .
+	buf format --write proto
+
+clean:
+	rm -rf build dist client/python/shardkeep/*.so

@@ -1,0 +1,8 @@
+add_library(shardkeep_client STATIC state.cc)
+add_library(shardkeep::client ALIAS shardkeep_client)
+set_target_properties(shardkeep_client PROPERTIES EXPORT_NAME client)
+target_include_directories(shardkeep_client PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
+target_link_libraries(shardkeep_client
+  PUBLIC shardkeep_common
+  PRIVATE shardkeep_proto $<BUILD_INTERFACE:shardkeep_warnings>)
