@@ -1,0 +1,55 @@
+// The identifiers of saves, manifests, packs and pieces.
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "common/bytes.h"
+#include "common/status.h"
+
+namespace shardkeep {
+
+enum class SaveId : uint64_t {};
+enum class ManifestId : uint64_t {};
+
+inline uint64_t Number(SaveId id) { return static_cast<uint64_t>(id); }
+inline uint64_t Number(ManifestId id) { return static_cast<uint64_t>(id); }
+
+// Never reused. It names the save that wrote the pack, so that the collector can tell a pack that
+// is still waiting for its commit from one that was abandoned.
+struct PackId {
+  SaveId save{};
+  uint64_t nonce = 0;
+
+  static PackId New(SaveId save) { return {save, RandomId()}; }
+
+  static absl::StatusOr<PackId> Decode(std::string_view bytes) {
+    if (bytes.size() != 16) return InvalidArgument("a pack id has 16 bytes, not {}", bytes.size());
+    return PackId{SaveId{FromBigEndian(bytes.substr(0, 8))}, FromBigEndian(bytes.substr(8))};
+  }
+  std::string Encode() const { return BigEndian(Number(save)) + BigEndian(nonce); }
+
+  friend auto operator<=>(const PackId&, const PackId&) = default;
+  template <typename H>
+  friend H AbslHashValue(H hash, const PackId& id) {
+    return H::combine(std::move(hash), id.save, id.nonce);
+  }
+};
+
+// A piece is known for life by where it was first written, wherever compaction moves it.
+struct PieceId {
+  PackId origin;
+  uint32_t slot = 0;
+
+  friend auto operator<=>(const PieceId&, const PieceId&) = default;
+  template <typename H>
+  friend H AbslHashValue(H hash, const PieceId& id) {
+    return H::combine(std::move(hash), id.origin, id.slot);
+  }
+};
+
+}  // namespace shardkeep

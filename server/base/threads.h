@@ -1,0 +1,56 @@
+// The two kinds of thread that the server runs. Each is joined by its owner's destructor.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <thread>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "common/mutex.h"
+
+namespace shardkeep {
+
+// Runs tasks in order of arrival. The destructor runs those still queued.
+class ThreadPool {
+ public:
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+
+  void Run(std::function<void()> task);
+
+ private:
+  std::function<void()> Next();
+
+  Mutex mu_;
+  CondVar changed_;
+  std::deque<std::function<void()>> tasks_ ABSL_GUARDED_BY(mu_);
+  bool stopping_ ABSL_GUARDED_BY(mu_) = false;
+  std::vector<std::jthread> threads_;
+};
+
+// Lets one thread ask others to stop, and cut their sleeps short.
+class StopSignal {
+ public:
+  void Stop();
+  // Returns false, at once, if stopped.
+  bool Sleep(absl::Duration duration);
+
+ private:
+  Mutex mu_;
+  CondVar changed_;
+  bool stopped_ ABSL_GUARDED_BY(mu_) = false;
+};
+
+// Runs a task again and again, with a pause before each run.
+class Periodic {
+ public:
+  Periodic(absl::Duration pause, std::function<void()> task);
+  ~Periodic() { stop_.Stop(); }
+
+ private:
+  StopSignal stop_;
+  std::jthread thread_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,85 @@
+// A checkpoint's entries and shards, without its data.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "shardkeep/entry.h"
+
+namespace shardkeep {
+
+struct LayoutEntry {
+  // As in a LocalPlan, a value or a file has no dimensions here.
+  Entry entry;
+  // Set for a per-rank entry, whose key then repeats, by ascending owner.
+  std::optional<int> owner;
+  // Its shards are consecutive. A tied entry has none: its target's hold its data.
+  uint32_t first_shard = 0;
+  uint32_t shard_count = 0;
+};
+
+struct LayoutShard {
+  Box box;
+  uint32_t entry = 0;
+  // The rank assigned to write it.
+  int rank = 0;
+};
+
+// Immutable and thread-safe.
+class Layout {
+ public:
+  Layout(int world_size, std::vector<LayoutEntry> entries, std::vector<LayoutShard> shards);
+
+  // Checks everything that the other methods rely on, down to the tilings. Otherwise DATA_LOSS.
+  static absl::StatusOr<std::shared_ptr<const Layout>> Decode(std::string_view encoded);
+  std::string Encode() const;
+
+  int world_size() const { return world_size_; }
+  const std::vector<LayoutEntry>& entries() const { return entries_; }
+  const std::vector<LayoutShard>& shards() const { return shards_; }
+  const Entry& EntryOf(uint32_t shard) const { return entries_[shards_[shard].entry].entry; }
+  int64_t MemoryBytes() const;
+
+  // `owner` is set for a per-rank entry, and only then.
+  std::optional<uint32_t> Find(std::string_view key, std::optional<int> owner) const;
+
+  // The entry whose shards hold this one's data: itself, unless it is tied.
+  const LayoutEntry& Stored(uint32_t entry) const;
+
+  // Calls `visit` with each of a tensor's shards that overlaps `box`, and the overlap. Costs the
+  // logarithm of the tensor's shards, plus those that share a slab with the box.
+  void ForEachOverlap(const LayoutEntry& tensor, const Box& box,
+                      absl::FunctionRef<void(uint32_t shard, const Box& overlap)> visit) const;
+
+ private:
+  // A tensor's shards by their offset in the dimension where they have the most distinct ones.
+  struct Sweep {
+    size_t dim = 0;
+    std::vector<uint32_t> shards;
+    // The furthest end of any shard up to each position.
+    std::vector<int64_t> reach;
+  };
+  Sweep MakeSweep(const LayoutEntry& tensor) const;
+  absl::Status Validate() const;
+
+  int world_size_;
+  std::vector<LayoutEntry> entries_;
+  std::vector<LayoutShard> shards_;
+  absl::flat_hash_map<std::pair<std::string_view, int>, uint32_t> by_key_;
+
+  // By first shard, for the tensors with many. A layout that is only saved never needs them.
+  mutable std::once_flag sweeps_made_;
+  mutable absl::flat_hash_map<uint32_t, Sweep> sweeps_;
+};
+
+}  // namespace shardkeep

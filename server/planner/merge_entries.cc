@@ -1,0 +1,91 @@
+#include "server/planner/merge_entries.h"
+
+#include <string>
+
+#include "common/limits.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace shardkeep {
+namespace {
+
+std::string Describe(const Entry& entry) {
+  if (entry.per_rank) return "per-rank state";
+  if (entry.kind == EntryKind::kValue) return "a value";
+  if (entry.kind == EntryKind::kFile) return "a file";
+  return fmt::format("{} {}", DTypeName(entry.dtype), ShapeToString(entry.shape));
+}
+
+absl::Status CheckAgreement(const Entry& a, int rank_a, const Entry& b, int rank_b) {
+  const bool alike = a.per_rank == b.per_rank &&
+                     (a.per_rank || (a.kind == b.kind && a.dtype == b.dtype && a.shape == b.shape));
+  if (alike && (a.per_rank || a.nesting == b.nesting)) return absl::OkStatus();
+  const ErrorInfo info{Reason::kRanksDisagree, {a.key}, {rank_a, rank_b}};
+  if (alike) {
+    return Error(info, "{}: ranks {} and {} hold it at different places in their state",
+                 Quote(a.key), rank_a, rank_b);
+  }
+  return Error(info, "{}: rank {} has {}, but rank {} has {}", Quote(a.key), rank_a, Describe(a),
+               rank_b, Describe(b));
+}
+
+class Merger {
+ public:
+  absl::Status AddRank(const std::vector<Entry>& list) {
+    const auto rank = static_cast<int>(merged_.ids.size());
+    Seen& seen = seen_[&list];
+    if (seen.ids == nullptr) {
+      ASSIGN_OR_RETURN(seen, Merge(list, rank));
+    } else if (!seen.per_rank.empty()) {
+      auto ids = std::make_shared<std::vector<uint32_t>>(*seen.ids);
+      for (const uint32_t local : seen.per_rank) (*ids)[local] = Add(list[local], rank);
+      seen.ids = std::move(ids);
+    }
+    merged_.ids.push_back(seen.ids);
+    return CheckLimit("entries", merged_.entries.size(), kMaxEntries);
+  }
+
+  MergedEntries Finish() && { return std::move(merged_); }
+
+ private:
+  // A list of entries that some rank has already brought.
+  struct Seen {
+    std::shared_ptr<const std::vector<uint32_t>> ids;
+    std::vector<uint32_t> per_rank;
+  };
+
+  absl::StatusOr<Seen> Merge(const std::vector<Entry>& list, int rank) {
+    auto ids = std::make_shared<std::vector<uint32_t>>();
+    Seen seen{ids, {}};
+    for (const Entry& entry : list) {
+      const auto [first, is_new] = merged_.by_key.try_emplace(entry.key, merged_.entries.size());
+      if (!is_new) {
+        RETURN_IF_ERROR(CheckAgreement(merged_.entries[first->second].entry,
+                                       first_ranks_[first->second], entry, rank));
+      }
+      if (entry.per_rank) seen.per_rank.push_back(ids->size());
+      ids->push_back(is_new || entry.per_rank ? Add(entry, rank) : first->second);
+    }
+    return seen;
+  }
+
+  uint32_t Add(const Entry& entry, int rank) {
+    merged_.entries.push_back({entry, entry.per_rank ? std::optional(rank) : std::nullopt});
+    first_ranks_.push_back(rank);
+    return merged_.entries.size() - 1;
+  }
+
+  MergedEntries merged_;
+  std::vector<int> first_ranks_;
+  absl::flat_hash_map<const std::vector<Entry>*, Seen> seen_;
+};
+
+}  // namespace
+
+absl::StatusOr<MergedEntries> MergeEntries(std::span<const LocalPlan* const> plans) {
+  Merger merger;
+  for (const LocalPlan* plan : plans) RETURN_IF_ERROR(merger.AddRank(*plan->entries));
+  return std::move(merger).Finish();
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,45 @@
+// Immutable named objects: everything that must outlive the server is one of these.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/storage/file_system.h"
+
+namespace shardkeep {
+
+// Dropping a writer before Commit leaves nothing behind.
+class BlobWriter {
+ public:
+  virtual ~BlobWriter() = default;
+  virtual absl::Status Append(Bytes bytes) = 0;
+  // Makes the blob visible, whole and durable, unless its name is taken (ALREADY_EXISTS). After
+  // Reason::kReadOnly the blob may or may not exist; after any other error this call did not and
+  // will not create it.
+  virtual absl::Status Commit() = 0;
+};
+
+// Whether a write may use the space that is held back so that a full store can still be emptied.
+enum class Need { kOrdinary, kEssential };
+
+// Names are FOLDER/FILE, as made by blob_names.h. Thread-safe.
+class BlobStore {
+ public:
+  virtual ~BlobStore() = default;
+
+  virtual absl::StatusOr<std::unique_ptr<BlobWriter>> Create(const std::string& name,
+                                                             Need need) = 0;
+  virtual absl::StatusOr<std::unique_ptr<ReadableFile>> Open(const std::string& name) = 0;
+  // The full names in a folder, in ascending order.
+  virtual absl::StatusOr<std::vector<FileInfo>> List(std::string_view folder) = 0;
+  // OK if the blob is absent. A power loss may bring it back, whole.
+  virtual absl::Status Delete(const std::string& name) = 0;
+  virtual absl::StatusOr<Space> GetSpace() = 0;
+  // OK, or the fault (Reason::kReadOnly) since which every write and deletion is refused.
+  virtual absl::Status Health() = 0;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,44 @@
+// Owned file descriptors, and errno as a status.
+#pragma once
+
+#include <cerrno>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "absl/status/statusor.h"
+
+namespace shardkeep {
+
+// "cannot VERB PATH: reason".
+absl::Status ErrnoError(std::string_view verb, const std::string& path, int error = errno);
+
+// For system calls that return 0 on success.
+inline absl::Status Checked(int result, std::string_view verb, const std::string& path) {
+  return result == 0 ? absl::OkStatus() : ErrnoError(verb, path);
+}
+
+class Descriptor {
+ public:
+  // Always close-on-exec.
+  static absl::StatusOr<Descriptor> Open(const std::string& path, int flags);
+
+  // Holds an exclusive lock on the file, which it creates if need be, until it is destroyed.
+  // FAILED_PRECONDITION if another process has any lock on it.
+  static absl::StatusOr<Descriptor> Lock(const std::string& path);
+
+  Descriptor(Descriptor&& other) noexcept
+      : fd_(std::exchange(other.fd_, -1)), path_(std::move(other.path_)) {}
+  ~Descriptor();
+
+  int get() const { return fd_; }
+  const std::string& path() const { return path_; }
+
+ private:
+  Descriptor(int fd, std::string path) : fd_(fd), path_(std::move(path)) {}
+
+  int fd_;
+  std::string path_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,139 @@
+#include "server/storage/file_system.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <system_error>
+#include <utility>
+
+#include "common/status.h"
+#include "common/text.h"
+#include "server/storage/descriptor.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr size_t kPage = 4096;
+
+class PosixWritableFile final : public WritableFile {
+ public:
+  explicit PosixWritableFile(Descriptor file) : file_(std::move(file)) { SetDirect(true); }
+
+  absl::Status Append(Bytes bytes) override {
+    while (!bytes.empty()) {
+      const size_t pages_bytes = bytes.size() / kPage * kPage;
+      if (direct_ && pages_bytes == 0) SetDirect(false);
+      const ssize_t written = write(file_.get(), bytes.data(), direct_ ? pages_bytes : bytes.size());
+      if (written >= 0) {
+        bytes = bytes.subspan(written);
+      } else if (errno == EINVAL && direct_) {
+        SetDirect(false);  // The bytes are not aligned as this device wants.
+      } else if (errno != EINTR) {
+        return ErrnoError("write", file_.path());
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Sync() override { return Checked(fdatasync(file_.get()), "sync", file_.path()); }
+
+ private:
+  // A file system without direct I/O refuses the flag.
+  void SetDirect(bool direct) {
+    direct_ = fcntl(file_.get(), F_SETFL, direct ? O_DIRECT : 0) == 0 && direct;
+  }
+
+  Descriptor file_;
+  bool direct_ = false;
+};
+
+class PosixReadableFile final : public ReadableFile {
+ public:
+  PosixReadableFile(Descriptor file, int64_t size_bytes)
+      : file_(std::move(file)), size_bytes_(size_bytes) {}
+
+  int64_t size_bytes() const override { return size_bytes_; }
+
+  absl::Status ReadAt(int64_t offset_bytes, MutableBytes out) const override {
+    while (!out.empty()) {
+      const ssize_t got = pread(file_.get(), out.data(), out.size(), offset_bytes);
+      if (got == 0) return Damaged("{} is cut short", Printable(file_.path()));
+      if (got < 0 && errno == EINTR) continue;
+      if (got < 0) return ErrnoError("read", file_.path());
+      out = out.subspan(got);
+      offset_bytes += got;
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  Descriptor file_;
+  int64_t size_bytes_;
+};
+
+class Posix final : public FileSystem {
+ public:
+  absl::StatusOr<std::unique_ptr<WritableFile>> Create(const std::string& path) override {
+    ASSIGN_OR_RETURN(Descriptor file, Descriptor::Open(path, O_WRONLY | O_CREAT | O_EXCL));
+    return std::make_unique<PosixWritableFile>(std::move(file));
+  }
+
+  absl::StatusOr<std::unique_ptr<ReadableFile>> Open(const std::string& path) override {
+    ASSIGN_OR_RETURN(Descriptor file, Descriptor::Open(path, O_RDONLY));
+    struct stat info{};
+    RETURN_IF_ERROR(Checked(fstat(file.get(), &info), "examine", path));
+    return std::make_unique<PosixReadableFile>(std::move(file), info.st_size);
+  }
+
+  absl::Status Link(const std::string& path, const std::string& new_path) override {
+    return Checked(link(path.c_str(), new_path.c_str()), "create", new_path);
+  }
+
+  absl::Status Remove(const std::string& path) override {
+    return Checked(unlink(path.c_str()), "remove", path);
+  }
+
+  absl::StatusOr<std::vector<FileInfo>> List(const std::string& directory) override {
+    std::vector<FileInfo> files;
+    std::error_code error;
+    for (std::filesystem::directory_iterator entry(directory, error), end; !error && entry != end;
+         entry.increment(error)) {
+      struct stat info{};
+      if (stat(entry->path().c_str(), &info) != 0 && errno != ENOENT) {
+        return ErrnoError("examine", entry->path());
+      }
+      if (S_ISREG(info.st_mode)) files.push_back({entry->path().filename(), info.st_size});
+    }
+    if (error) return ErrnoError("list", directory, error.value());
+    return files;
+  }
+
+  absl::Status MakeDirectory(const std::string& directory) override {
+    if (mkdir(directory.c_str(), 0777) == 0 || errno == EEXIST) return absl::OkStatus();
+    return ErrnoError("create", directory);
+  }
+
+  absl::Status SyncDirectory(const std::string& directory) override {
+    ASSIGN_OR_RETURN(const Descriptor file, Descriptor::Open(directory, O_RDONLY | O_DIRECTORY));
+    return Checked(fsync(file.get()), "sync", directory);
+  }
+
+  absl::StatusOr<Space> GetSpace(const std::string& directory) override {
+    struct statvfs info{};
+    RETURN_IF_ERROR(Checked(statvfs(directory.c_str(), &info), "examine", directory));
+    return Space{static_cast<int64_t>(info.f_blocks * info.f_frsize),
+                 static_cast<int64_t>(info.f_bavail * info.f_frsize)};
+  }
+};
+
+}  // namespace
+
+FileSystem& PosixFileSystem() {
+  static Posix posix;
+  return posix;
+}
+
+}  // namespace shardkeep

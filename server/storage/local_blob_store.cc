@@ -1,0 +1,189 @@
+// A blob is written under tmp/, synced, and then linked to its name: a link fails if the name is
+// taken, where a rename would replace it.
+//
+// After a failed sync the kernel may have dropped the unwritten pages and will report success next
+// time, so the store stops writing until it is reopened.
+//
+// Two things keep a full disk from blocking the deletions that would empty it. Ordinary writes
+// leave a reserve free, and if something else takes that, essential writes give up a ballast file.
+#include "server/storage/local_blob_store.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "common/limits.h"
+#include "common/mutex.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "server/base/logging.h"
+#include "server/storage/blob_names.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr std::string_view kTemporaryFolder = "tmp";
+constexpr int64_t kBallastBytes = 8 * kMiB;
+
+int64_t ReserveBytes(const Space& space) { return std::min(512 * kMiB, space.capacity_bytes / 16); }
+
+class LocalBlobStore final : public BlobStore {
+ public:
+  LocalBlobStore(FileSystem& files, std::string root) : files_(files), root_(std::move(root)) {}
+
+  absl::Status Recover() {
+    RETURN_IF_ERROR(files_.MakeDirectory(Path(kTemporaryFolder)));
+    ASSIGN_OR_RETURN(const std::vector<FileInfo> unfinished, List(kTemporaryFolder));
+    for (const FileInfo& file : unfinished) RETURN_IF_ERROR(Delete(file.name));
+    // A killed server may have linked a blob and not synced its name. We are about to rely on it.
+    for (const std::string_view folder : kBlobFolders) {
+      RETURN_IF_ERROR(files_.MakeDirectory(Path(folder)));
+      RETURN_IF_ERROR(files_.SyncDirectory(Path(folder)));
+    }
+    return files_.SyncDirectory(root_);
+  }
+
+  absl::StatusOr<std::unique_ptr<BlobWriter>> Create(const std::string& name, Need need) override {
+    RETURN_IF_ERROR(Health());
+    RETURN_IF_ERROR(MakeRoom(need, 0));
+    std::string temporary = Path(fmt::format("{}/{:016x}", kTemporaryFolder, RandomId()));
+    ASSIGN_OR_RETURN(std::unique_ptr<WritableFile> file, files_.Create(temporary));
+    return std::make_unique<Writer>(*this, name, need, std::move(temporary), std::move(file));
+  }
+
+  absl::StatusOr<std::unique_ptr<ReadableFile>> Open(const std::string& name) override {
+    return files_.Open(Path(name));
+  }
+
+  absl::StatusOr<std::vector<FileInfo>> List(std::string_view folder) override {
+    ASSIGN_OR_RETURN(std::vector<FileInfo> blobs, files_.List(Path(folder)));
+    for (FileInfo& blob : blobs) blob.name = fmt::format("{}/{}", folder, blob.name);
+    std::ranges::sort(blobs, {}, &FileInfo::name);
+    return blobs;
+  }
+
+  absl::Status Delete(const std::string& name) override {
+    RETURN_IF_ERROR(Health());
+    const absl::Status removed = files_.Remove(Path(name));
+    return absl::IsNotFound(removed) ? absl::OkStatus() : removed;
+  }
+
+  absl::StatusOr<Space> GetSpace() override { return files_.GetSpace(root_); }
+
+  absl::Status Health() override {
+    const MutexLock lock(mu_);
+    return fault_;
+  }
+
+ private:
+  class Writer final : public BlobWriter {
+   public:
+    Writer(LocalBlobStore& store, std::string name, Need need, std::string temporary,
+           std::unique_ptr<WritableFile> file)
+        : store_(store),
+          name_(std::move(name)),
+          need_(need),
+          temporary_(std::move(temporary)),
+          file_(std::move(file)) {}
+
+    ~Writer() override { store_.files_.Remove(temporary_).IgnoreError(); }
+
+    absl::Status Append(Bytes bytes) override {
+      while (!bytes.empty()) {
+        const size_t taken = std::min<size_t>(bytes.size(), kMaxFrameBytes - buffered_bytes_);
+        std::ranges::copy(bytes.first(taken), buffer_.get() + buffered_bytes_);
+        buffered_bytes_ += taken;
+        bytes = bytes.subspan(taken);
+        if (buffered_bytes_ == kMaxFrameBytes) RETURN_IF_ERROR(Flush());
+      }
+      return absl::OkStatus();
+    }
+
+    absl::Status Commit() override {
+      RETURN_IF_ERROR(Flush());
+      const absl::Status synced = file_->Sync();
+      // With delayed allocation a sync can run out of space. Only this file is then in doubt.
+      if (absl::IsResourceExhausted(synced)) return synced;
+      RETURN_IF_ERROR(store_.StopUnless(synced));
+      RETURN_IF_ERROR(store_.files_.Link(temporary_, store_.Path(name_)));
+      return store_.StopUnless(
+          store_.files_.SyncDirectory(store_.Path(name_.substr(0, name_.find('/')))));
+    }
+
+   private:
+    absl::Status Flush() {
+      RETURN_IF_ERROR(store_.MakeRoom(need_, buffered_bytes_));
+      return file_->Append({buffer_.get(), static_cast<size_t>(std::exchange(buffered_bytes_, 0))});
+    }
+
+    LocalBlobStore& store_;
+    const std::string name_;
+    const Need need_;
+    const std::string temporary_;
+    const std::unique_ptr<WritableFile> file_;
+    const std::shared_ptr<std::byte[]> buffer_ = TakeFrameBuffer();
+    int64_t buffered_bytes_ = 0;
+  };
+
+  std::string Path(std::string_view name) const { return fmt::format("{}/{}", root_, name); }
+
+  // Also fails if another write has already stopped the store.
+  absl::Status StopUnless(const absl::Status& synced) {
+    const MutexLock lock(mu_);
+    if (!synced.ok() && fault_.ok()) {
+      fault_ = Error({Reason::kReadOnly},
+                     "the server is read-only after a failed sync ({}); check its disk and restart it",
+                     Message(synced));
+      Log(Level::kError, "stopped writing", {{"error", synced}});
+    }
+    return fault_;
+  }
+
+  absl::Status MakeRoom(Need need, int64_t bytes) {
+    ASSIGN_OR_RETURN(const Space space, GetSpace());
+    const int64_t left_bytes = space.free_bytes - bytes;
+    if (need == Need::kEssential) {
+      if (left_bytes < kMiB) DropBallast();
+      return absl::OkStatus();
+    }
+    if (left_bytes < ReserveBytes(space)) {
+      return Error(absl::StatusCode::kResourceExhausted,
+                   "the server's disk is full ({} free, and it keeps {} in reserve); delete "
+                   "checkpoints and run 'shardkeep gc'",
+                   HumanBytes(space.free_bytes), HumanBytes(ReserveBytes(space)));
+    }
+    if (bytes == 0 && left_bytes > ReserveBytes(space) + 2 * kBallastBytes) LayBallast();
+    return absl::OkStatus();
+  }
+
+  // The ballast is a convenience, so failures here are left for the real write to report.
+  void LayBallast() {
+    const MutexLock lock(ballast_mu_);
+    if (std::exchange(has_ballast_, true)) return;
+    const absl::StatusOr<std::unique_ptr<WritableFile>> file = files_.Create(Path("ballast"));
+    if (file.ok()) (*file)->Append(AsBytes(std::string(kBallastBytes, '\0'))).IgnoreError();
+  }
+
+  void DropBallast() {
+    const MutexLock lock(ballast_mu_);
+    files_.Remove(Path("ballast")).IgnoreError();
+    has_ballast_ = false;
+  }
+
+  FileSystem& files_;
+  const std::string root_;
+  Mutex mu_;
+  absl::Status fault_ ABSL_GUARDED_BY(mu_);
+  Mutex ballast_mu_;
+  bool has_ballast_ ABSL_GUARDED_BY(ballast_mu_) = false;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<BlobStore>> OpenLocalBlobStore(FileSystem& files,
+                                                              const std::string& directory) {
+  auto store = std::make_unique<LocalBlobStore>(files, directory);
+  RETURN_IF_ERROR(store->Recover());
+  return store;
+}
+
+}  // namespace shardkeep

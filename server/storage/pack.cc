@@ -1,0 +1,117 @@
+#include "server/storage/pack.h"
+
+#include "common/limits.h"
+#include "common/status.h"
+#include "proto/convert.h"
+#include "server/storage/blob_names.h"
+#include "server/storage/record.h"
+#include "shardkeep/v1/storage.pb.h"
+
+namespace shardkeep {
+
+absl::StatusOr<PackIndex> PackIndex::Read(BlobStore& blobs, std::string_view project, PackId id) {
+  const std::string name = PackName(project, id);
+  ASSIGN_OR_RETURN(const std::unique_ptr<ReadableFile> file, blobs.Open(name));
+  v1::PackIndex record;
+  const absl::StatusOr<int64_t> start_bytes = ReadRecord(*file, RecordKind::kPack, &record);
+  if (!start_bytes.ok()) return Annotate(start_bytes.status(), name);
+  ASSIGN_OR_RETURN(PackIndex index, FromProto(record, file->size_bytes()));
+  if (index.name() != name || index.PiecesBytes() != *start_bytes) {
+    return Damaged("{}: its index describes another pack", name);
+  }
+  return index;
+}
+
+absl::StatusOr<PackIndex> PackIndex::FromProto(const v1::PackIndex& record, int64_t size_bytes) {
+  const absl::StatusOr<PackId> id = PackId::Decode(record.pack_id());
+  if (!id.ok()) return Damaged("a pack's index has no id");
+  PackIndex index(record.project(), *id);
+  index.size_bytes_ = size_bytes;
+  index.pieces_.reserve(record.pieces_size());
+  for (const v1::PackedPiece& piece : record.pieces()) {
+    RETURN_IF_ERROR(ValidateCodec(piece.codec()));
+    const bool moved = !piece.origin_pack_id().empty();
+    const absl::StatusOr<PackId> origin = moved ? PackId::Decode(piece.origin_pack_id()) : id;
+    const absl::StatusOr<Digest> digest = Digest::Decode(piece.digest());
+    if (!origin.ok() || !digest.ok() || piece.length_bytes() > kPieceBytes) {
+      return Damaged("{}: its index is malformed", index.name());
+    }
+    const uint32_t slot = moved ? piece.origin_slot() : index.pieces_.size();
+    index.Add({*origin, slot}, piece.length_bytes(), *digest);
+  }
+  return index;
+}
+
+v1::PackIndex PackIndex::ToProto() const {
+  v1::PackIndex record;
+  record.set_pack_id(id_.Encode());
+  record.set_project(project_);
+  for (const PackedPiece& piece : pieces_) {
+    v1::PackedPiece& out = *record.add_pieces();
+    out.set_length_bytes(piece.length_bytes);
+    out.mutable_digest()->assign(piece.digest.encoded());
+    if (piece.id.origin == id_) continue;
+    out.set_origin_pack_id(piece.id.origin.Encode());
+    out.set_origin_slot(piece.id.slot);
+  }
+  return record;
+}
+
+std::string PackIndex::name() const { return PackName(project_, id_); }
+
+const PackedPiece* PackIndex::Find(PieceId id) const {
+  if (id.origin == id_) return id.slot < pieces_.size() ? &pieces_[id.slot] : nullptr;
+  const auto found = moved_.find(id);
+  return found == moved_.end() ? nullptr : &pieces_[found->second];
+}
+
+void PackIndex::Add(PieceId id, uint32_t length_bytes, const Digest& digest) {
+  if (id.origin != id_) moved_[id] = pieces_.size();
+  pieces_.push_back({id, PiecesBytes(), length_bytes, digest});
+}
+
+int64_t PackIndex::PiecesBytes() const {
+  return pieces_.empty() ? 0 : pieces_.back().offset_bytes + pieces_.back().length_bytes;
+}
+
+absl::StatusOr<PackWriter> PackWriter::Create(BlobStore& blobs, std::string_view project, PackId id,
+                                              Need need) {
+  PackIndex index(project, id);
+  ASSIGN_OR_RETURN(std::unique_ptr<BlobWriter> blob, blobs.Create(index.name(), need));
+  return PackWriter(std::move(blob), std::move(index));
+}
+
+absl::Status PackWriter::StartPiece(PieceId id, uint32_t length_bytes, const Digest& digest) {
+  CHECK(appended_bytes_ == index_.PiecesBytes());
+  if (length_bytes == 0) return InvalidArgument("a piece has no bytes");
+  RETURN_IF_ERROR(CheckLimit("bytes in a piece", length_bytes, kPieceBytes));
+  RETURN_IF_ERROR(CheckLimit("bytes in a pack", appended_bytes_ + length_bytes, kMaxPackBytes));
+  RETURN_IF_ERROR(CheckLimit("pieces in a pack", index_.pieces().size() + 1, kMaxPackPieces));
+  index_.Add(id, length_bytes, digest);
+  return absl::OkStatus();
+}
+
+absl::Status PackWriter::Append(Bytes bytes) {
+  appended_bytes_ += std::ssize(bytes);
+  return blob_->Append(bytes);
+}
+
+absl::StatusOr<PackIndex> PackWriter::Seal() && {
+  CHECK(appended_bytes_ == index_.PiecesBytes());
+  const std::string record = SealRecord(RecordKind::kPack, index_.ToProto().SerializeAsString());
+  RETURN_IF_ERROR(Append(AsBytes(record)));
+  RETURN_IF_ERROR(blob_->Commit());
+  index_.size_bytes_ = appended_bytes_;
+  return std::move(index_);
+}
+
+absl::Status ReadPiece(const ReadableFile& pack, int64_t offset_bytes, const Digest& digest,
+                       MutableBytes out) {
+  const absl::Status read = pack.ReadAt(offset_bytes, out);
+  if (absl::IsUnavailable(read)) return read;
+  if (!read.ok()) return Damaged("{}", Message(read));
+  if (Digest::Of(out) != digest) return Damaged("a piece fails its checksum");
+  return absl::OkStatus();
+}
+
+}  // namespace shardkeep

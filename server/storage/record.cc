@@ -1,0 +1,79 @@
+#include "server/storage/record.h"
+
+#include <google/protobuf/message_lite.h>
+
+#include <array>
+#include <limits>
+
+#include "common/digest.h"
+#include "common/status.h"
+
+namespace shardkeep {
+namespace {
+
+// The length, the version and the magic take 8 bytes each.
+constexpr int64_t kTrailerBytes = 24 + Digest::kEncodedBytes;
+constexpr int64_t kMaxRecordBytes = std::numeric_limits<int32_t>::max();  // Protobuf's own limit.
+
+std::string_view Magic(RecordKind kind) {
+  constexpr std::array kMagics = {"SKEEPACK", "SKEEPMAN", "SKEEPLOG", "SKEEPSNP"};
+  return kMagics.at(static_cast<size_t>(kind));
+}
+
+}  // namespace
+
+std::string SealRecord(RecordKind kind, std::string body, uint64_t version) {
+  body += BigEndian(body.size());
+  body += BigEndian(version);
+  body += Magic(kind);
+  body += Digest::Of(AsBytes(body)).encoded();
+  return body;
+}
+
+absl::StatusOr<int64_t> ReadRecord(const ReadableFile& file, RecordKind kind,
+                                   google::protobuf::MessageLite* record) {
+  const int64_t room_bytes = file.size_bytes() - kTrailerBytes;
+  if (room_bytes < 0) return Damaged("it is cut short");
+  std::string trailer(kTrailerBytes, '\0');
+  RETURN_IF_ERROR(file.ReadAt(room_bytes, AsMutableBytes(trailer)));
+  const uint64_t length = FromBigEndian(trailer.substr(0, 8));
+  if (trailer.substr(16, 8) != Magic(kind) ||
+      length > static_cast<uint64_t>(std::min(room_bytes, kMaxRecordBytes))) {
+    return Damaged("its end is damaged or cut off");
+  }
+
+  const int64_t start_bytes = room_bytes - static_cast<int64_t>(length);
+  std::string covered(length + 24, '\0');
+  RETURN_IF_ERROR(file.ReadAt(start_bytes, AsMutableBytes(covered)));
+  if (Digest::Of(AsBytes(covered)).encoded() != trailer.substr(24)) {
+    return Damaged("it fails its checksum");
+  }
+  if (const uint64_t version = FromBigEndian(trailer.substr(8, 8)); version != kFormatVersion) {
+    return Error(absl::StatusCode::kUnimplemented,
+                 "it has format version {}, and this release reads up to {}; upgrade Shardkeep",
+                 version, kFormatVersion);
+  }
+  if (!record->ParseFromArray(covered.data(), static_cast<int>(length))) {
+    return Damaged("its record is malformed");
+  }
+  return start_bytes;
+}
+
+absl::Status PutRecord(BlobStore& blobs, const std::string& name, RecordKind kind,
+                       const google::protobuf::MessageLite& record, Need need) {
+  std::string body;
+  if (!record.SerializeToString(&body)) {
+    return Error({Reason::kLimitExceeded}, "{} would be larger than 2 GiB", name);
+  }
+  ASSIGN_OR_RETURN(const std::unique_ptr<BlobWriter> writer, blobs.Create(name, need));
+  RETURN_IF_ERROR(writer->Append(AsBytes(SealRecord(kind, std::move(body)))));
+  return writer->Commit();
+}
+
+absl::Status GetRecord(BlobStore& blobs, const std::string& name, RecordKind kind,
+                       google::protobuf::MessageLite* record) {
+  ASSIGN_OR_RETURN(const std::unique_ptr<ReadableFile> file, blobs.Open(name));
+  return Annotate(ReadRecord(*file, kind, record).status(), name);
+}
+
+}  // namespace shardkeep
