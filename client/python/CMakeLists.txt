@@ -1,0 +1,22 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
+  binding/call.cc
+  binding/checkpoint.cc
+  binding/client.cc
+  binding/module.cc
+  binding/save_state.cc)
+target_link_libraries(_core PRIVATE shardkeep::client shardkeep_warnings)
+
+if(SKBUILD)
+  install(TARGETS _core LIBRARY DESTINATION shardkeep)
+  install(TARGETS shardkeep-server shardkeep-cli RUNTIME DESTINATION "${SKBUILD_SCRIPTS_DIR}")
+else()
+  # Beside the sources, so that the package imports from the checkout.
+  set_target_properties(_core PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}/shardkeep")
+endif()

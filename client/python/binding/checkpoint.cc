@@ -1,0 +1,114 @@
+// An open checkpoint, its listing, and the targets to load from it.
+#include "checkpoint.h"
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "call.h"
+
+namespace shardkeep::python {
+namespace {
+
+// Borrows tensor memory, which Python keeps alive. Owns the callbacks.
+class LoadTargets {
+ public:
+  void Add(const StoredEntry& stored, Dims offsets, Dims sizes, uintptr_t address, Dims strides) {
+    LoadTarget& target = Append(stored, {std::move(offsets), std::move(sizes)});
+    target.data = ToPointer(address);
+    target.strides_bytes = ToByteStrides(std::move(strides), target.dtype);
+  }
+
+  void AddDelivered(const StoredEntry& stored, Dims offsets, Dims sizes, nb::object deliver) {
+    delivered_.emplace_back(targets_.size(), std::move(deliver));
+    Append(stored, {std::move(offsets), std::move(sizes)});
+  }
+
+  size_t size() const { return targets_.size(); }
+
+  // The targets, with their callbacks reporting to `call`.
+  std::span<const LoadTarget> Prepare(Call& call) {
+    for (const auto& [index, callback] : delivered_) {
+      targets_[index].deliver = [&call, deliver = nb::handle(callback)](
+                                    const Box& region, std::span<const std::byte> bytes) {
+        return call.CopyRegion(deliver, region, bytes.data());
+      };
+    }
+    return targets_;
+  }
+
+ private:
+  LoadTarget& Append(const StoredEntry& stored, Box box) {
+    return targets_.emplace_back(LoadTarget{.key = stored.entry.key,
+                                            .dtype = stored.entry.dtype,
+                                            .shape = stored.entry.shape,
+                                            .box = std::move(box),
+                                            .owner = stored.owner});
+  }
+
+  std::vector<LoadTarget> targets_;
+  std::vector<std::pair<size_t, nb::object>> delivered_;
+};
+
+nb::tuple ToTuple(const Dims& dims) { return nb::tuple(nb::cast(dims)); }
+
+void BindStoredEntry(nb::module_& module) {
+  using Self = const StoredEntry&;
+  nb::class_<StoredEntry>(module, "StoredEntry")
+      .def_prop_ro("key", [](Self self) { return std::string_view(self.entry.key); })
+      .def_prop_ro("is_tensor", [](Self self) { return self.entry.kind == EntryKind::kTensor; })
+      .def_prop_ro("is_file", [](Self self) { return self.entry.kind == EntryKind::kFile; })
+      .def_prop_ro("dtype", [](Self self) { return static_cast<int>(self.entry.dtype); })
+      .def_prop_ro("shape", [](Self self) { return ToTuple(self.entry.shape); })
+      .def_prop_ro(
+          "nesting",
+          [](Self self) { return nb::bytes(self.entry.nesting.data(), self.entry.nesting.size()); })
+      .def_prop_ro("tied_to", [](Self self) { return std::string_view(self.entry.tied_to); })
+      .def_prop_ro("per_rank", [](Self self) { return self.entry.per_rank; })
+      .def_ro("owner", &StoredEntry::owner)
+      .def_ro("replicas_differ", &StoredEntry::replicas_differ);
+}
+
+nb::list ListEntries(OpenCheckpoint& self) {
+  nb::list entries;
+  for (const StoredEntry& entry : self.get().entries()) {
+    entries.append(nb::cast(entry, nb::rv_policy::copy));
+  }
+  return entries;
+}
+
+int64_t Load(OpenCheckpoint& self, LoadTargets& targets, double timeout) {
+  Call call(timeout);
+  Checkpoint& checkpoint = self.get();
+  const std::span<const LoadTarget> prepared = targets.Prepare(call);
+  return call.Run([&] { return checkpoint.Load(prepared, call.options()); }).received_bytes;
+}
+
+}  // namespace
+
+Checkpoint& OpenCheckpoint::get() {
+  if (!checkpoint_) throw nb::value_error("the checkpoint is closed");
+  return *checkpoint_;
+}
+
+void OpenCheckpoint::Close() {
+  std::unique_ptr<Checkpoint> closing = std::move(checkpoint_);
+  const nb::gil_scoped_release release;
+  closing.reset();
+}
+
+void BindCheckpoint(nb::module_& module) {
+  BindStoredEntry(module);
+  nb::class_<LoadTargets>(module, "LoadTargets")
+      .def(nb::init<>())
+      .def("__len__", &LoadTargets::size)
+      .def("add", &LoadTargets::Add)
+      .def("add_delivered", &LoadTargets::AddDelivered);
+  nb::class_<OpenCheckpoint>(module, "Checkpoint")
+      .def("info", [](OpenCheckpoint& self) { return ToPython(self.get().info()); })
+      .def("entries", ListEntries)
+      .def("load", Load)
+      .def("close", &OpenCheckpoint::Close);
+}
+
+}  // namespace shardkeep::python

@@ -1,0 +1,131 @@
+// The client's calls, with their options and results.
+#include <string>
+#include <utility>
+
+#include "absl/time/time.h"
+#include "call.h"
+#include "checkpoint.h"
+#include "module.h"
+#include "save_state.h"
+
+namespace shardkeep::python {
+namespace {
+
+using namespace nb::literals;  // NOLINT(google-build-using-namespace)
+
+nb::object ResultType(const char* name) {
+  return nb::module_::import_("shardkeep._results").attr(name);
+}
+
+nb::object ToDatetime(absl::Time time) {
+  const nb::module_ datetime = nb::module_::import_("datetime");
+  return datetime.attr("datetime")
+      .attr("fromtimestamp")(absl::ToDoubleSeconds(time - absl::UnixEpoch()),
+                             datetime.attr("timezone").attr("utc"));
+}
+
+void Ping(const Client& client, double timeout) {
+  Call call(timeout);
+  call.Run([&] { return client.Ping(call.options()); });
+}
+
+nb::object Save(const Client& client, std::string_view name, SaveState& state, SaveOptions options,
+                double timeout, nb::handle on_progress) {
+  Call call(timeout, on_progress);
+  options.call = call.options();
+  const std::span<const SaveEntry> entries = state.Prepare(call);
+  const SaveResult result = call.Run([&] { return client.Save(name, entries, options); });
+  return ResultType("SaveReport")(
+      "checkpoint"_a = ToPython(result.checkpoint), "sent_bytes"_a = result.sent_bytes,
+      "reused_bytes"_a = result.reused_bytes, "plan_cached"_a = result.plan_cached,
+      "differing_keys"_a = result.differing_keys);
+}
+
+void AbandonSave(const Client& client, std::string_view name, std::string_view why,
+                 SaveOptions options, double timeout) {
+  Call call(timeout);
+  options.call = call.options();
+  call.Run([&] { return client.AbandonSave(name, why, options); });
+}
+
+OpenCheckpoint Open(const Client& client, std::string_view name, const Member& member,
+                    bool all_ranks, double timeout) {
+  Call call(timeout);
+  const OpenOptions options = {.member = member, .call = call.options(), .all_ranks = all_ranks};
+  return OpenCheckpoint(call.Run([&] { return client.Open(name, options); }));
+}
+
+nb::object Get(const Client& client, std::string_view name, double timeout) {
+  Call call(timeout);
+  return ToPython(call.Run([&] { return client.Get(name, call.options()); }));
+}
+
+nb::list List(const Client& client, std::string_view run, double timeout) {
+  Call call(timeout);
+  nb::list checkpoints;
+  for (const CheckpointInfo& info : call.Run([&] { return client.List(run, call.options()); })) {
+    checkpoints.append(ToPython(info));
+  }
+  return checkpoints;
+}
+
+nb::list ListRuns(const Client& client, double timeout) {
+  Call call(timeout);
+  nb::list names;
+  for (const RunInfo& run : call.Run([&] { return client.ListRuns(call.options()); })) {
+    names.append(run.name);
+  }
+  return names;
+}
+
+void Delete(const Client& client, std::string_view name, double timeout) {
+  Call call(timeout);
+  call.Run([&] { return client.Delete(name, call.options()); });
+}
+
+void BindOptions(nb::module_& module) {
+  nb::class_<Member>(module, "Member")
+      .def(nb::init<>())
+      .def_rw("job", &Member::job)
+      .def_rw("group", &Member::group)
+      .def_rw("rank", &Member::rank)
+      .def_rw("world_size", &Member::world_size)
+      .def_rw("call", &Member::call)
+      .def_rw("incarnation", &Member::incarnation);
+  nb::class_<SaveOptions>(module, "SaveOptions")
+      .def(nb::init<>())
+      .def_rw("member", &SaveOptions::member)
+      .def_rw("overwrite", &SaveOptions::overwrite)
+      .def_rw("step", &SaveOptions::step, nb::arg("step").none())
+      .def_rw("base", &SaveOptions::base)
+      .def_rw("labels", &SaveOptions::labels);
+}
+
+}  // namespace
+
+nb::object ToPython(const CheckpointInfo& info) {
+  return ResultType("CheckpointInfo")(
+      "name"_a = info.name, "version"_a = info.version, "step"_a = info.step,
+      "labels"_a = info.labels, "commit_time"_a = ToDatetime(info.commit_time),
+      "world_size"_a = info.world_size, "entries"_a = info.entries,
+      "logical_bytes"_a = info.logical_bytes, "stored_bytes"_a = info.stored_bytes,
+      "pinned"_a = info.pinned);
+}
+
+void BindClient(nb::module_& module) {
+  BindOptions(module);
+  nb::class_<Client>(module, "Client")
+      .def(nb::new_([](std::string address) {
+        return Unwrap(Client::Create({.address = std::move(address)}));
+      }))
+      .def("ping", Ping)
+      .def("save", Save, "name"_a, "state"_a, "options"_a, "timeout"_a, "on_progress"_a.none())
+      .def("abandon_save", AbandonSave)
+      .def("open", Open)
+      .def("get", Get)
+      .def("checkpoints", List)
+      .def("runs", ListRuns)
+      .def("delete", Delete);
+}
+
+}  // namespace shardkeep::python

@@ -1,0 +1,34 @@
+#include "module.h"
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "call.h"
+
+namespace shardkeep::python {
+namespace {
+
+// An atexit handler in Python cannot set the exit status without cutting the other handlers short.
+void FailAtExit() {
+  Py_AtExit([] {
+    std::fflush(nullptr);
+    std::_Exit(EXIT_FAILURE);
+  });
+}
+
+void Bind(nb::module_& module) {
+  // Programs need not close their stores, and daemon threads keep theirs past the interpreter.
+  nb::set_leak_warnings(false);
+  module.def("fail_at_exit", FailAtExit);
+  module.def("dtype_number",
+             [](std::string_view name) { return static_cast<int>(Unwrap(DTypeFromName(name))); });
+  module.def("dtype_name", [](int number) { return DTypeName(Unwrap(DTypeFromNumber(number))); });
+  BindSaveState(module);
+  BindCheckpoint(module);
+  BindClient(module);
+}
+
+}  // namespace
+}  // namespace shardkeep::python
+
+NB_MODULE(_core, module) { shardkeep::python::Bind(module); }

@@ -1,0 +1,164 @@
+#include "save_state.h"
+
+#include <algorithm>
+#include <atomic>
+#include <future>
+#include <utility>
+
+namespace shardkeep::python {
+namespace {
+
+constexpr int64_t kCacheLineBytes = 64;
+// Copying less than this does not pay for starting a thread.
+constexpr int64_t kBytesPerCopyThread = int64_t{16} << 20;
+
+std::string_view View(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+int64_t ShardBytes(const SaveShard& shard, DType dtype) {
+  return shard.box.elements() * ElementBytes(dtype);
+}
+
+int64_t SlotBytes(const SaveShard& shard, DType dtype) {
+  return (ShardBytes(shard, dtype) + kCacheLineBytes - 1) / kCacheLineBytes * kCacheLineBytes;
+}
+
+struct Copy {
+  SaveShard from;
+  DType dtype;
+  std::byte* to;
+};
+
+absl::Status RunCopies(std::span<const Copy> copies, int64_t threads) {
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    absl::Status status;
+    for (size_t i = next++; i < copies.size(); i = next++) {
+      const auto& [from, dtype, to] = copies[i];
+      const std::span<std::byte> bytes(to, static_cast<size_t>(ShardBytes(from, dtype)));
+      status.Update(ReadShard(from, dtype, Box::Whole(from.box.sizes), bytes));
+    }
+    return status;
+  };
+  std::vector<std::future<absl::Status>> helpers;
+  for (int64_t i = 1; i < threads; ++i) helpers.push_back(std::async(std::launch::async, work));
+  absl::Status status = work();
+  for (auto& helper : helpers) status.Update(helper.get());
+  return status;
+}
+
+}  // namespace
+
+void SaveState::AddValue(std::string key, const nb::bytes& nesting, const nb::bytes& data,
+                         bool per_rank) {
+  values_.push_back(data);
+  Entry& entry = entries_.emplace_back(SaveEntry::Value(std::move(key), View(data))).entry;
+  entry.nesting = View(nesting);
+  entry.per_rank = per_rank;
+}
+
+void SaveState::AddFile(std::string name, const nb::bytes& data) {
+  values_.push_back(data);
+  entries_.push_back(SaveEntry::File(std::move(name), View(data)));
+}
+
+void SaveState::AddTensor(std::string key, const nb::bytes& nesting, int dtype, Dims shape,
+                          bool per_rank) {
+  const DType checked = Unwrap(DTypeFromNumber(dtype));
+  Entry& entry = entries_.emplace_back().entry;
+  entry.key = std::move(key);
+  entry.dtype = checked;
+  entry.shape = std::move(shape);
+  entry.nesting = View(nesting);
+  entry.per_rank = per_rank;
+}
+
+void SaveState::AddTied(std::string key, const nb::bytes& nesting, size_t origin) {
+  Entry entry = entries_.at(origin).entry;
+  entry.tied_to = std::exchange(entry.key, std::move(key));
+  entry.nesting = View(nesting);
+  ties_.push_back({entries_.size(), origin});
+  entries_.push_back({std::move(entry), {}});
+}
+
+SaveEntry& SaveState::LastTensor() {
+  if (entries_.empty() || entries_.back().entry.kind != EntryKind::kTensor) {
+    throw nb::value_error("a shard must follow its tensor");
+  }
+  return entries_.back();
+}
+
+void SaveState::AddShard(Dims offsets, Dims sizes, uintptr_t address, Dims strides) {
+  SaveEntry& tensor = LastTensor();
+  tensor.shards.push_back({.box = {std::move(offsets), std::move(sizes)},
+                           .data = ToPointer(address),
+                           .strides_bytes = ToByteStrides(std::move(strides), tensor.entry.dtype)});
+}
+
+void SaveState::AddFetchedShard(Dims offsets, Dims sizes, nb::object fetch) {
+  SaveEntry& tensor = LastTensor();
+  fetched_.push_back({entries_.size() - 1, tensor.shards.size(), std::move(fetch)});
+  tensor.shards.push_back({.box = {std::move(offsets), std::move(sizes)}});
+}
+
+int64_t SaveState::StagingBytes() const {
+  int64_t bytes = 0;
+  for (const auto& [entry, shards] : entries_) {
+    if (entry.kind != EntryKind::kTensor) continue;
+    for (const SaveShard& shard : shards) bytes += SlotBytes(shard, entry.dtype);
+  }
+  return bytes;
+}
+
+std::vector<int64_t> SaveState::Stage(uintptr_t address, int threads) {
+  std::byte* const buffer = ToPointer(address);
+  int64_t used_bytes = 0;
+  std::vector<Copy> copies;
+  copies.reserve(entries_.size());
+  for (auto& [entry, shards] : entries_) {
+    if (entry.kind != EntryKind::kTensor) continue;  // Values are immutable already.
+    for (SaveShard& shard : shards) {
+      if (shard.data != nullptr) copies.push_back({shard, entry.dtype, buffer + used_bytes});
+      shard.data = buffer + used_bytes;
+      shard.strides_bytes.clear();
+      used_bytes += SlotBytes(shard, entry.dtype);
+    }
+  }
+  Unwrap([&] {
+    const nb::gil_scoped_release release;
+    return RunCopies(copies, std::min<int64_t>(threads, used_bytes / kBytesPerCopyThread));
+  }());
+
+  std::vector<int64_t> left;
+  for (const auto& [entry, shard, fetch] : std::exchange(fetched_, {})) {
+    const auto* slot = static_cast<const std::byte*>(entries_[entry].shards[shard].data);
+    left.push_back(slot - buffer);
+  }
+  return left;
+}
+
+std::span<const SaveEntry> SaveState::Prepare(Call& call) {
+  for (const Fetched& fetched : fetched_) {
+    entries_[fetched.entry].shards[fetched.shard].fetch =
+        [&call, fetch = nb::handle(fetched.fetch)](const Box& region, std::span<std::byte> bytes) {
+          return call.CopyRegion(fetch, region, bytes.data());
+        };
+  }
+  for (const auto& [entry, origin] : ties_) entries_[entry].shards = entries_[origin].shards;
+  return entries_;
+}
+
+void BindSaveState(nb::module_& module) {
+  nb::class_<SaveState>(module, "SaveState")
+      .def(nb::init<>())
+      .def("__len__", &SaveState::size)
+      .def("add_value", &SaveState::AddValue)
+      .def("add_file", &SaveState::AddFile)
+      .def("add_tensor", &SaveState::AddTensor)
+      .def("add_tied", &SaveState::AddTied)
+      .def("add_shard", &SaveState::AddShard)
+      .def("add_fetched_shard", &SaveState::AddFetchedShard)
+      .def("staging_bytes", &SaveState::StagingBytes)
+      .def("stage", &SaveState::Stage);
+}
+
+}  // namespace shardkeep::python
