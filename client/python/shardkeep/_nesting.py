@@ -26,8 +26,10 @@ Path = tuple[Hashable, ...]
 # Appears in every key that is not simply its entry's dotted path.
 RENAME_MARK = "#"
 
+SEQUENCE_KINDS = ("list", "tuple")
+
 _MAX_LIST_LENGTH = 1 << 22  # The most entries that a checkpoint can have.
-_KINDS = ("dict", "ordered_dict", "list", "tuple")
+_KINDS = ("dict", "ordered_dict", *SEQUENCE_KINDS)
 
 
 def dotted(path: Iterable[Hashable]) -> str:
@@ -103,6 +105,27 @@ def path_of(key: str, nesting: bytes) -> Path:
     """The names that lead from the top of the state to an entry."""
     containers, prefix, last_name = _parse(key, nesting)
     return (*(name for name, _ in containers), *(last_name or [key.removeprefix(prefix)]))
+
+
+def dcp_paths(entries: Iterable[tuple[str, bytes]]) -> dict[str, Path]:
+    """The path in DCP's form for each key and nesting: the inverse of `nesting_of`."""
+    paths: dict[str, Path] = {}
+    parents: dict[bytes, tuple[Path, str, bool]] = {}
+    for key, nesting in entries:
+        if nesting not in parents:
+            containers, prefix, last_name = _parse(key, nesting)
+            names = [*(name for name, _ in containers), *last_name]
+            kinds = ["dict", *(kind for _, kind in containers)]
+            path = tuple(
+                n if k in SEQUENCE_KINDS else str(n) for n, k in zip(names, kinds, strict=False)
+            )
+            parents[nesting] = path, prefix, bool(last_name)
+        path, prefix, is_whole = parents[nesting]
+        if not is_whole:
+            path = (*path, key.removeprefix(prefix))
+        # DCP would refuse paths that collide, so a renamed entry keeps its key.
+        paths[key] = (key,) if RENAME_MARK in key and dotted(path) != key else path
+    return paths
 
 
 class Branch(dict[Hashable, Any]):

@@ -9,6 +9,7 @@ import io
 import json
 import math
 import pickle
+import zipfile
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -20,10 +21,13 @@ from shardkeep._errors import DataLossError, UnsafeValueError, invalid, warn
 JSON = b"J"
 BYTES = b"B"
 TORCH_SAVE = b"T"
-# Whatever a custom DCP planner made of a value. Only its counterpart can interpret it.
 PLANNER_BYTES = b"P"
 
 _MAPPING_TAGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered_dict", Counter: "counter"}
+
+
+class PlannerBytes(bytes):
+    """Whatever a custom DCP planner made of a value. Only its counterpart can interpret it."""
 
 
 class NotPlainError(TypeError):
@@ -52,8 +56,10 @@ def encode_saved(key: str, saved: bytes) -> bytes:
 def decode(key: str, data: bytes, *, allow_pickle: bool = False) -> Any:
     """The inverse of `encode`. Runs no code from `data` unless `allow_pickle` is set."""
     tag, payload = data[:1], data[1:]
-    if tag in (BYTES, PLANNER_BYTES):
+    if tag == BYTES:
         return payload
+    if tag == PLANNER_BYTES:
+        return PlannerBytes(payload)
     if tag == TORCH_SAVE:
         return _unpickle(key, payload, allow_pickle)
     try:
@@ -71,6 +77,12 @@ def torch_save(key: str, value: object) -> bytes:
     except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
         raise invalid(key, f"is neither plain data nor picklable: {error}") from error
     return buffer.getvalue()
+
+
+def is_torch_save(data: bytes) -> bool:
+    if not zipfile.is_zipfile(io.BytesIO(data)):
+        return False
+    return any(name.endswith("/data.pkl") for name in zipfile.ZipFile(io.BytesIO(data)).namelist())
 
 
 def _unpickle(key: str, saved: bytes, allow_pickle: bool) -> Any:

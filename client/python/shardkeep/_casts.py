@@ -1,0 +1,49 @@
+"""Converts dtypes at load. Rounding between floating-point types is the only loss allowed."""
+
+import torch
+
+from shardkeep._errors import StateMismatchError
+
+
+def can_convert(source: torch.dtype, target: torch.dtype) -> bool:
+    if source.is_complex and not target.is_complex:
+        return False
+    return _is_number(source) and _is_number(target)
+
+
+def _is_number(dtype: torch.dtype) -> bool:
+    """False for the packed and sub-byte types, which PyTorch stores but cannot convert."""
+    name = str(dtype).removeprefix("torch.")
+    if name.startswith(("int", "uint")):
+        return name.endswith(("8", "16", "32", "64"))
+    return not name.startswith(("bits", "q", "float4"))
+
+
+def convert(key: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Converts a CPU tensor, or raises if an element is outside what `dtype` can hold."""
+    if tensor.dtype == dtype:
+        return tensor
+    result = tensor.to(dtype)
+    if dtype.is_floating_point or dtype.is_complex:
+        lost = _overflows(tensor, dtype)
+    else:  # The first test misses a wrapped sign, and the second the low bits of large integers.
+        lost = (result.to(tensor.dtype) != tensor) | (result.double() != tensor.double())
+    if lost is not None and lost.any():
+        raise StateMismatchError(
+            f"{key!r} cannot be cast from {tensor.dtype} to {dtype}: it holds {tensor[lost][0]}",
+            reason="state_mismatch",
+            keys=[key],
+        )
+    return result
+
+
+def _overflows(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor | None:
+    target = torch.finfo(dtype)
+    if tensor.is_floating_point() and torch.finfo(tensor.dtype).max <= target.max:
+        return None
+    if tensor.is_complex():
+        sizes = torch.view_as_real(tensor).double().abs().amax(-1)
+    else:
+        sizes = tensor.double().abs()
+    # Some types saturate, so the result cannot tell. A quarter of eps is within half a last place.
+    return sizes.isfinite() & (sizes > target.max * (1 + target.eps / 4))

@@ -1,0 +1,142 @@
+"""PyTorch's sharded tensors: DTensor, ShardedTensor, and DCP's protocol for any other."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.tensor import DTensor, Placement, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+
+from shardkeep._errors import invalid
+from shardkeep._layouts import whole
+from shardkeep._shards import Layout, LocalShard
+
+# The indexes that a rank holds along one dimension, in the order in which it holds them.
+Runs = tuple[range, ...]
+
+
+def layout_of(key: str, tensor: Any) -> Layout | None:
+    if isinstance(tensor, DTensor):
+        for placement in tensor.placements:
+            if placement.is_partial():
+                raise invalid(
+                    key, f"is placed as {placement!r}, so no rank has its value; redistribute it"
+                )
+        if not hasattr(tensor._local_tensor, "__create_write_items__"):
+            return Layout(tensor.dtype, tensor.shape, _dtensor_shards(key, tensor))
+    if hasattr(tensor, "__create_write_items__"):
+        return _protocol_layout(key, tensor)
+    if isinstance(tensor, ShardedTensor):
+        return _sharded_tensor_layout(key, tensor)
+    return whole(tensor)
+
+
+def _dtensor_shards(key: str, tensor: DTensor) -> list[LocalShard]:
+    mesh, local = tensor.device_mesh, tensor._local_tensor
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        return []
+    if not all(isinstance(p, Shard | _StridedShard) or p.is_replicate() for p in tensor.placements):
+        raise invalid(key, f"has placements that Shardkeep does not know: {tensor.placements}")
+    held, expected = _held_runs(tensor.shape, tensor.placements, mesh.shape, tuple(coordinate))
+    if 0 in expected and local.numel() == 0:
+        return []
+    if local.shape != expected:
+        raise invalid(
+            key,
+            f"has a local shard of shape {list(local.shape)} where its placements give "
+            f"{list(expected)}; describe it with shardkeep.Shard instead",
+        )
+    if all(len(runs) == 1 for runs in held):
+        return [(tuple(runs[0].start for runs in held), local)]
+    return [
+        (tuple(start for start, _ in box), local.detach()[tuple(part for _, part in box)])
+        for box in itertools.product(*map(_locate, held))
+    ]
+
+
+@functools.lru_cache(maxsize=4096)
+def _held_runs(
+    shape: tuple[int, ...],
+    placements: tuple[Placement, ...],
+    mesh_shape: tuple[int, ...],
+    coordinate: tuple[int, ...],
+) -> tuple[tuple[Runs, ...], tuple[int, ...]]:
+    """The runs that a rank holds in each dimension, and the shape that they add up to.
+
+    PyTorch's own function gives one offset per dimension, which is wrong for a strided shard that
+    no later placement makes contiguous.
+    """
+    held: list[Runs] = [(range(size),) for size in shape]
+    for placement, ranks, rank in zip(placements, mesh_shape, coordinate, strict=True):
+        if isinstance(placement, Shard | _StridedShard):
+            splits = int(getattr(placement, "split_factor", 1))
+            parts = [_chunk(held[placement.dim], splits, i) for i in range(splits)]
+            held[placement.dim] = _join([run for p in parts for run in _chunk(p, ranks, rank)])
+    return tuple(held), tuple(sum(map(len, runs)) for runs in held)
+
+
+def _chunk(runs: Runs, count: int, index: int) -> Runs:
+    """What `torch.chunk` leaves of the runs, laid end to end."""
+    size = -(-sum(map(len, runs)) // count)
+    start, stop = index * size, (index + 1) * size
+    return tuple(
+        run[max(start - part.start, 0) : max(stop - part.start, 0)]
+        for run, (_, part) in zip(runs, _locate(runs), strict=True)
+    )
+
+
+def _join(runs: Sequence[range]) -> Runs:
+    joined: list[range] = []
+    for run in filter(None, runs):
+        if joined and joined[-1].stop == run.start:
+            run = range(joined.pop().start, run.stop)
+        joined.append(run)
+    return tuple(joined)
+
+
+def _locate(runs: Runs) -> list[tuple[int, slice]]:
+    """Each run's start in the whole tensor, and its place in the local one."""
+    ends = itertools.accumulate(map(len, runs))
+    return [(run.start, slice(end - len(run), end)) for run, end in zip(runs, ends, strict=True)]
+
+
+def _sharded_tensor_layout(key: str, tensor: ShardedTensor) -> Layout:
+    shards: list[LocalShard] = []
+    for shard in tensor.local_shards():
+        # FSDP over tensor parallelism nests one sharded tensor in another.
+        inner = layout_of(key, shard.tensor)
+        for offsets, local in inner.shards if inner else ():
+            shards.append((tuple(map(operator.add, shard.metadata.shard_offsets, offsets)), local))
+    metadata = tensor.metadata()
+    return Layout(metadata.tensor_properties.dtype, metadata.size, shards)
+
+
+def _protocol_layout(key: str, tensor: Any) -> Layout | None:
+    items = tensor.__create_write_items__(key, tensor)
+    if any(item.index.fqn != key or item.tensor_data is None for item in items):
+        raise invalid(key, "creates write items that are not parts of one tensor under its key")
+    shards: list[LocalShard] = []
+    for position, item in enumerate(items):
+        chunk = item.tensor_data.chunk
+        if 0 not in chunk.sizes:
+            local = tensor.__get_tensor_shard__(MetadataIndex(key, chunk.offsets, position))
+            shards.append((tuple(chunk.offsets), shaped_as(key, local, chunk.sizes)))
+    if not items:
+        return None
+    described = items[0].tensor_data
+    return Layout(described.properties.dtype, described.size, shards)
+
+
+def shaped_as(key: str, local: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
+    """A view of `local` with the sizes that its chunk declares, which may add axes of length 1."""
+    if local.shape == sizes:
+        return local
+    if [size for size in local.shape if size != 1] != [size for size in sizes if size != 1]:
+        raise invalid(key, f"gave a shard of shape {list(local.shape)} for one of {list(sizes)}")
+    return local.detach().view(sizes)

@@ -1,0 +1,113 @@
+"""Moves elements between tensors and the C++ client.
+
+The client reads and writes ordinary CPU tensors where they lie, whatever their strides. Any other
+tensor goes through a `Window`, a few MiB at a time.
+"""
+
+import ctypes
+import functools
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+from shardkeep import _core
+from shardkeep._casts import convert
+from shardkeep._errors import invalid
+from shardkeep._layouts import PLAIN_TENSORS
+
+
+@functools.cache
+def dtype_number(dtype: torch.dtype) -> int:
+    return _core.dtype_number(str(dtype).removeprefix("torch."))
+
+
+@functools.cache
+def torch_dtype(number: int) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, _core.dtype_name(number))
+    return dtype
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether a subclass decides what the tensor's elements are, so that only `copy_` can tell."""
+    cls = type(tensor)
+    return (
+        cls not in PLAIN_TENSORS and cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    )
+
+
+def address_of(key: str, tensor: torch.Tensor) -> int | None:
+    """Where the client finds a non-empty tensor's elements, or None if it needs a `Window`."""
+    address = tensor.data_ptr()
+    if not address or address == tensor.storage_offset() * tensor.itemsize:
+        why = "it is on the meta device" if tensor.is_meta else "its storage has been freed"
+        raise invalid(key, f"has no data: {why}")
+    return address if tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg() else None
+
+
+class SideStreams:
+    """The CUDA streams of one call. Each starts after the work already queued by the caller."""
+
+    def __init__(self) -> None:
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._streams)
+
+    def stream_for(self, tensor: torch.Tensor) -> torch.cuda.Stream | None:
+        if tensor.is_cuda and tensor.device not in self._streams:
+            self._streams[tensor.device] = torch.cuda.Stream(tensor.device)
+        return self._streams.get(tensor.device)
+
+    def follow_caller(self) -> None:
+        """Call this in the caller's thread, after the last operation on the tensors."""
+        for device, stream in self._streams.items():
+            stream.wait_stream(torch.cuda.current_stream(device))
+
+    def synchronize(self) -> None:
+        for stream in self._streams.values():
+            stream.synchronize()
+
+
+class Window:
+    """Copies regions of a tensor that is on an accelerator, lazily conjugated or of another dtype.
+
+    The client calls `fetch` and `deliver` from each of its transfer threads, so one thread's copy
+    overlaps the others' traffic. PyTorch's caching allocator recycles the pinned buffers.
+    """
+
+    def __init__(
+        self, key: str, tensor: torch.Tensor, stored_dtype: torch.dtype, streams: SideStreams
+    ) -> None:
+        self._key = key
+        self._tensor = tensor.detach()
+        self._stored_dtype = stored_dtype
+        self._stream = streams.stream_for(tensor)
+
+    def fetch(self, offsets: list[int], sizes: list[int], address: int) -> None:
+        buffer = self._buffer(sizes)
+        with self._on_stream():
+            buffer.copy_(self._region(offsets, sizes))
+        ctypes.memmove(address, buffer.data_ptr(), buffer.nbytes)
+
+    def deliver(self, offsets: list[int], sizes: list[int], address: int) -> None:
+        buffer = self._buffer(sizes)
+        ctypes.memmove(buffer.data_ptr(), address, buffer.nbytes)
+        with self._on_stream(), torch.inference_mode():
+            self._region(offsets, sizes).copy_(convert(self._key, buffer, self._tensor.dtype))
+
+    def stage(self, buffer: torch.Tensor) -> None:
+        """Starts copying the whole tensor to the front of a byte buffer."""
+        tensor = self._tensor
+        slot = buffer[: tensor.numel() * tensor.itemsize].view(tensor.dtype).view(tensor.shape)
+        with self._on_stream():
+            slot.copy_(tensor, non_blocking=self._stream is not None)
+
+    def _buffer(self, sizes: list[int]) -> torch.Tensor:
+        pinned = self._stream is not None
+        return torch.empty(sizes, dtype=self._stored_dtype, device="cpu", pin_memory=pinned)
+
+    def _region(self, offsets: list[int], sizes: list[int]) -> torch.Tensor:
+        return self._tensor[tuple(slice(o, o + s) for o, s in zip(offsets, sizes, strict=True))]
+
+    def _on_stream(self) -> AbstractContextManager[object]:
+        return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)

@@ -1,0 +1,85 @@
+"""Describes one rank's leaves to the C++ client, for a save."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from shardkeep import _core, _values
+from shardkeep._errors import InvalidArgumentError, invalid
+from shardkeep._flatten import Leaf, is_stateful, is_valid_key
+from shardkeep._layouts import is_dense, layout_of, same_memory
+from shardkeep._memory import SideStreams, Window, address_of, dtype_number, is_wrapper
+from shardkeep._per_rank import PerRank
+from shardkeep._shards import Layout
+
+
+class Outgoing:
+    """The entries of one save. Keeps alive the tensors that `state` points into."""
+
+    def __init__(self) -> None:
+        self.state = _core.SaveState()
+        self.streams = SideStreams()
+        self._tensors: list[torch.Tensor] = []
+        self._windows: list[Window] = []
+        # The tensors that start at each address, with their indexes: the candidates for a tie.
+        self._by_address: dict[int, list[tuple[int, Layout]]] = {}
+
+    def add_leaves(self, leaves: Iterable[Leaf]) -> None:
+        for key, nesting, node in leaves:
+            if is_dense(node):
+                if layout := layout_of(key, node):
+                    self.add_tensor(key, nesting, layout)
+            elif isinstance(node, PerRank):
+                self._add_per_rank(key, nesting, node.value)
+            else:
+                self.state.add_value(key, nesting, _values.encode(key, node), False)
+
+    def add_files(self, files: Mapping[str, bytes]) -> None:
+        for name, data in files.items():
+            if not isinstance(name, str) or not is_valid_key(name) or not isinstance(data, bytes):
+                raise InvalidArgumentError(f"files must map names to bytes, and {name!r} does not")
+            self.state.add_file(name, data)
+
+    def add_tensor(self, key: str, nesting: bytes, layout: Layout, per_rank: bool = False) -> None:
+        dtype, shape, shards = layout
+        if shards and not per_rank:
+            candidates = self._by_address.setdefault(
+                shards[0][1].data_ptr() or id(shards[0][1]), []
+            )
+            for index, earlier in candidates:
+                if same_memory(earlier, layout):
+                    self.state.add_tied(key, nesting, index)
+                    return
+            candidates.append((len(self.state), layout))
+        self.state.add_tensor(key, nesting, dtype_number(dtype), shape, per_rank)
+        for offsets, local in shards:
+            if is_wrapper(local):
+                local = torch.empty(local.shape, dtype=dtype, device=local.device).copy_(
+                    local.detach()
+                )
+            if address := address_of(key, local):
+                self._tensors.append(local)
+                self.state.add_shard(offsets, local.shape, address, local.stride())
+            else:
+                self._windows.append(Window(key, local, dtype, self.streams))
+                self.state.add_fetched_shard(offsets, local.shape, self._windows[-1].fetch)
+
+    def _add_per_rank(self, key: str, nesting: bytes, value: Any) -> None:
+        if is_stateful(value):
+            raise invalid(key, "wraps a Stateful object that DCP would not restore at this depth")
+        if not is_dense(value):
+            self.state.add_value(key, nesting, _values.encode(key, value), True)
+            return
+        layout = layout_of(key, value)
+        if layout is None or any(local is not value for _, local in layout.shards):
+            raise invalid(key, "is both sharded and PerRank; wrap its local tensor instead")
+        self.add_tensor(key, nesting, layout, per_rank=True)
+
+    def stage(self, buffer: torch.Tensor) -> None:
+        """Copies every tensor into a buffer of `state.staging_bytes()`, and lets go of it."""
+        offsets = self.state.stage(buffer.data_ptr(), torch.get_num_threads())
+        for window, offset in zip(self._windows, offsets, strict=True):
+            window.stage(buffer[offset:])
+        self.streams.synchronize()
+        self._tensors, self._windows, self._by_address = [buffer], [], {}

@@ -1,0 +1,55 @@
+"""State that belongs to one rank."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from shardkeep._flatten import is_plain_data, is_stateful
+from shardkeep._layouts import PLAIN_TENSORS, is_dense
+
+
+class PerRank:
+    """Declares that each rank has its own `value` under this key, such as an RNG state.
+
+    The value is a tensor, any other value, or a Stateful object, and its size and shape may differ
+    between ranks. A load sets `value`, filling tensors in place where they fit. It needs the world
+    size that saved.
+    """
+
+    def __init__(self, value: Any = None) -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        return f"PerRank({self.value!r})"
+
+    # DCP's load planner replaces objects that it does not know with None. Being Stateful is how a
+    # PerRank at the top of the state comes through that.
+
+    def state_dict(self) -> "PerRank":
+        return PerRank(self.value.state_dict() if is_stateful(self.value) else self.value)
+
+    def load_state_dict(self, loaded: Any) -> None:
+        if loaded is not None:
+            self.value = adopt(self.value, loaded.value if isinstance(loaded, PerRank) else loaded)
+
+
+def adopt(old: Any, new: Any) -> Any:
+    """Returns `new`, but living in the tensors and Stateful objects of `old` wherever they fit."""
+    if is_plain_data(old):
+        return new
+    if is_stateful(old):
+        old.load_state_dict(new)
+        return old
+    if isinstance(old, Mapping) and isinstance(new, dict):
+        for name in old.keys() & new.keys():
+            new[name] = adopt(old[name], new[name])
+    elif isinstance(old, list | tuple) and type(new) in (list, tuple):
+        return type(new)([*map(adopt, old, new), *new[len(old) :]])
+    elif type(old) in PLAIN_TENSORS and type(new) in PLAIN_TENSORS and not old.is_meta:
+        if is_dense(old) and is_dense(new) and (old.dtype, old.shape) == (new.dtype, new.shape):
+            with torch.inference_mode():
+                old.copy_(new)
+            return old
+        return new.to(old.device)
+    return new
