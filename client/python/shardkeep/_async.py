@@ -1,0 +1,166 @@
+"""Runs saves in the background, in order, from a bounded pool of staging buffers."""
+
+import atexit
+import concurrent.futures
+import contextlib
+import logging
+import mmap
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardkeep import _core
+from shardkeep._errors import AbortedError
+from shardkeep._outgoing import Outgoing
+from shardkeep._results import SaveReport
+
+# One save can be on the wire while the next is staged. A third waits for the first.
+MAX_STAGED_SAVES = 2
+
+_log = logging.getLogger("shardkeep")
+
+
+class SaveFuture(concurrent.futures.Future[SaveReport]):
+    """A future that knows whether anybody has looked at its failure."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+        self.set_running_or_notify_cancel()  # The other ranks count on it: it cannot be cancelled.
+
+    def result(self, timeout: float | None = None) -> SaveReport:
+        self.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        _unseen_failures.pop(self, None)
+        return error
+
+
+class SaveQueue:
+    """The background saves of this process to one server."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._slots = threading.Semaphore(MAX_STAGED_SAVES)
+        self._free_buffers: list[torch.Tensor] = []
+        self._pending: deque[tuple[SaveFuture, torch.Tensor, Callable[[], SaveReport]]] = deque()
+        self._last: SaveFuture | None = None
+        self._working = False
+
+    @staticmethod
+    def of(server: str) -> "SaveQueue":
+        """Stores of one server share a queue, so that order and the memory cap hold across them."""
+        return _queues.setdefault(server, SaveQueue())
+
+    def submit(self, name: str, outgoing: Outgoing, send: Callable[[], SaveReport]) -> SaveFuture:
+        """Stages `outgoing`, waiting for a buffer if need be, and has `send` called in its turn."""
+        self._slots.acquire()
+        try:
+            buffer = self._take_buffer(outgoing.state.staging_bytes(), bool(outgoing.streams))
+            outgoing.stage(buffer)
+        except BaseException:
+            self._slots.release()
+            raise
+        future = SaveFuture(name)
+        with self._lock:
+            self._pending.append((future, buffer, send))
+            self._last = future
+            if not self._working:
+                # Not a daemon, even if the caller is one: the interpreter waits for it at exit.
+                threading.Thread(target=self._work, name="shardkeep-save", daemon=False).start()
+                self._working = True
+        return future
+
+    def wait(self) -> None:
+        """Returns when every save submitted so far has ended."""
+        if self._last:
+            concurrent.futures.wait([self._last])
+
+    def raise_unseen_failure(self) -> None:
+        for future, queue in list(_unseen_failures.items()):
+            if queue is self:
+                future.result()
+
+    def release_memory(self) -> None:
+        with self._lock:
+            self._free_buffers.clear()
+
+    def _take_buffer(self, size_bytes: int, pinned: bool) -> torch.Tensor:
+        with self._lock:
+            buffer = self._free_buffers.pop() if self._free_buffers else None
+        if buffer is not None and len(buffer) >= size_bytes and (not pinned or buffer.is_pinned()):
+            return buffer
+        del buffer  # Before its replacement takes as much again.
+        return _allocate(size_bytes, pinned)
+
+    def _work(self) -> None:
+        while self._run_next():
+            pass
+
+    def _run_next(self) -> bool:
+        with self._lock:
+            self._working = bool(self._pending)
+            if not self._pending:
+                return False
+            future, buffer, send = self._pending.popleft()
+        outcome: Any
+        try:
+            outcome, settle = send(), future.set_result
+        except BaseException as error:
+            _log.error("the background save of %r failed: %s", future.name, error)
+            _unseen_failures[future] = self
+            # The traceback's frames would pin the staging buffer for as long as the future lives.
+            outcome, settle = error.with_traceback(None), future.set_exception  # type: ignore[assignment]
+        with self._lock:
+            self._free_buffers.append(buffer)
+        del buffer, send
+        self._slots.release()
+        settle(outcome)
+        return True
+
+
+def _allocate(size_bytes: int, pinned: bool) -> torch.Tensor:
+    if pinned:
+        return torch.empty(size_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+    memory = mmap.mmap(-1, max(size_bytes, 1), flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # Only a hint, but it makes the first copy much faster.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def stop_if_exiting(_done_bytes: int) -> None:
+    """The progress callback of a background save."""
+    if _exiting.is_set():
+        raise AbortedError("the process was interrupted while it waited for this save")
+
+
+def _at_exit() -> None:
+    # The interpreter has already waited for the workers, unless Ctrl-C cut that short.
+    _exiting.set()
+    for queue in list(_queues.values()):
+        queue.wait()
+    if _unseen_failures:
+        _core.fail_at_exit()
+    for future in list(_unseen_failures):
+        _log.critical(
+            "exiting with status 1: %r was not saved: %s", future.name, future.exception()
+        )
+
+
+def _forget_parent() -> None:
+    _queues.clear()
+    _unseen_failures.clear()
+
+
+_queues: weakref.WeakValueDictionary[str, SaveQueue] = weakref.WeakValueDictionary()
+_unseen_failures: dict[SaveFuture, SaveQueue] = {}
+_exiting = threading.Event()
+atexit.register(_at_exit)
+os.register_at_fork(after_in_child=_forget_parent)

@@ -1,0 +1,87 @@
+"""Finds a server from what the user typed, and holds the client for it."""
+
+import os
+import re
+from pathlib import Path
+from urllib.parse import unquote
+
+from shardkeep import _core
+from shardkeep._errors import FailedPreconditionError, InvalidArgumentError
+from shardkeep._flatten import is_valid_key
+from shardkeep._private_server import PrivateServer
+
+DEFAULT_TIMEOUT = 300.0
+
+# HOST:PORT, unix:PATH, a directory, or None for $SHARDKEEP_SERVER.
+Target = str | os.PathLike[str] | None
+
+# Frameworks pass names through pathlib, which leaves one slash after the scheme.
+_URL = re.compile(r"shardkeep://?(?P<server>[^/]*)(?:/(?P<name>.*))?", re.DOTALL)
+
+
+def is_url(text: object) -> bool:
+    return isinstance(text, str | os.PathLike) and _URL.fullmatch(os.fspath(text)) is not None
+
+
+def split_url(url: str | os.PathLike[str]) -> tuple[str | None, str]:
+    """The server and the name in shardkeep://SERVER/NAME. Only the server is percent-encoded."""
+    match = _URL.fullmatch(os.fspath(url))
+    if not match:
+        raise InvalidArgumentError(f"{url!r} is not of the form shardkeep://HOST:PORT/RUN/NAME")
+    return unquote(match["server"]) or None, match["name"] or ""
+
+
+def checked_name(name: object) -> str:
+    """Makes sure that a name can be handed to the client, which checks the rest."""
+    if not isinstance(name, str) or not is_valid_key(name):
+        raise InvalidArgumentError(f"{name!r} is not a name: give text, such as 'llama/step-900'")
+    return name
+
+
+class Connection:
+    """A client, and for a directory a hold on its server. That lasts until `close` or exit."""
+
+    def __init__(self, target: Target, timeout: float) -> None:
+        location = _locate(target)
+        self.server = str(location)
+        self._private = PrivateServer(location, timeout) if isinstance(location, Path) else None
+        self.address = self._private.address if self._private else self.server
+        self._client: _core.Client | None = _core.Client(self.address)
+        self._pid = os.getpid()
+
+    @property
+    def client(self) -> _core.Client:
+        if self._client is None:
+            raise FailedPreconditionError(f"the connection to {self.server} is closed")
+        if self._pid != os.getpid():
+            raise FailedPreconditionError(
+                "a connection does not survive fork(); start the process with 'spawn'"
+            )
+        return self._client
+
+    def close(self) -> None:
+        self._client = None
+        if self._private:
+            self._private.release()
+
+
+def _locate(target: Target) -> str | Path:
+    """An address, or the absolute path of a directory."""
+    if target is None:
+        target = os.environ.get("SHARDKEEP_SERVER")
+        if not target:
+            raise InvalidArgumentError("name a server or a directory, or set SHARDKEEP_SERVER")
+    if is_url(target):
+        server, name = split_url(target)
+        if name:
+            raise InvalidArgumentError(f"{target!r} names a checkpoint; connect to its server")
+        return _locate(server)
+    if isinstance(target, str):
+        if target.startswith("unix:") or re.fullmatch(r"[^/]+:\d+", target):
+            return target
+        # A host without its port must not quietly become a local directory.
+        if "://" in target or not ("/" in target or target.startswith((".", "~"))):
+            raise InvalidArgumentError(
+                f"{target!r} is neither HOST:PORT nor a path with a slash, such as './ckpts'"
+            )
+    return Path(target).expanduser().resolve()

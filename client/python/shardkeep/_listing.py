@@ -1,0 +1,89 @@
+"""Finds the stored entries that a path in the caller's state stands for."""
+
+import fnmatch
+import functools
+import re
+from collections.abc import Hashable, Iterable, Iterator
+
+from shardkeep._core import StoredEntry
+from shardkeep._errors import InvalidArgumentError
+from shardkeep._nesting import RENAME_MARK, Branch, Path, arrange, dotted, path_of
+
+Stored = Branch | StoredEntry
+
+
+class Selection:
+    """The keys that a `keys=` argument picks: those that a glob names, and all below them."""
+
+    def __init__(self, globs: str | Iterable[str] | None) -> None:
+        self._everything = globs is None
+        names = [globs] if isinstance(globs, str) else list(globs or ())
+        if not all(isinstance(name, str) for name in names):
+            raise InvalidArgumentError("keys must be strings")
+        self._literals = set(names)  # A key may itself contain a glob's special characters.
+        self._patterns = {
+            name: re.compile(f"{fnmatch.translate(name)}|{fnmatch.translate(name + '.*')}")
+            for name in names
+            if set(name) & set("*?[")
+        }
+
+    def __contains__(self, key: str) -> bool:
+        return self._everything or any(True for _ in self._globs_matching(key))
+
+    def unmatched(self, keys: Iterable[str]) -> list[str]:
+        """The globs that pick none of `keys`."""
+        if self._everything:
+            return []
+        return sorted(self._literals - {glob for key in keys for glob in self._globs_matching(key)})
+
+    def _globs_matching(self, key: str) -> Iterator[str]:
+        parts = key.split(".")
+        yield from self._literals.intersection(".".join(parts[: i + 1]) for i in range(len(parts)))
+        yield from (glob for glob, pattern in self._patterns.items() if pattern.match(key))
+
+
+class Listing:
+    """The entries of a checkpoint's state, by key and as a tree."""
+
+    def __init__(self, entries: Iterable[StoredEntry]) -> None:
+        self.entries = {entry.key: entry for entry in entries if not entry.is_file}
+        self._by_key = dict(self.entries)
+        # Where paths collided, only the exact path tells the entries apart.
+        self._collided: dict[str, dict[Path, StoredEntry]] = {}
+        for key, entry in self.entries.items():
+            if RENAME_MARK in key and dotted(path := path_of(key, entry.nesting)) != key:
+                self._collided.setdefault(dotted(path), {})[path] = self._by_key.pop(key)
+        for key, by_path in self._collided.items():
+            if first := self._by_key.pop(key, None):
+                by_path[path_of(key, first.nesting)] = first
+
+    def entry(self, key: str, path: Path) -> StoredEntry | None:
+        """The entry for a leaf. The dotted key decides, so flat and nested states both load."""
+        return self._by_key.get(key) or self._collided.get(key, {}).get(path)
+
+    def branch(self, path: Path) -> Branch | None:
+        """The stored container at a path."""
+        node: Stored | None = self._tree
+        for name in path:
+            node = child(node, name)
+        return node if isinstance(node, Branch) else None
+
+    @functools.cached_property
+    def _tree(self) -> Branch:
+        return arrange((key, entry.nesting, entry) for key, entry in self.entries.items())[0]
+
+
+def child(node: Stored | None, name: Hashable) -> Stored | None:
+    """Looks one step down. DCP's planners turn every key of a dict into a string."""
+    if not isinstance(node, Branch):
+        return None
+    found: Stored | None = node.get(name) or node.get(str(name))
+    return found
+
+
+def entries_in(node: Stored) -> Iterator[StoredEntry]:
+    if isinstance(node, Branch):
+        for item in node.values():
+            yield from entries_in(item)
+    else:
+        yield node

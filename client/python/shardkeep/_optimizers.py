@@ -1,0 +1,176 @@
+"""Optimizers in a state.
+
+PyTorch numbers an optimizer's parameters, and pipeline stages would all start at 0. So a parameter
+goes by its key in a module of the same state, as in DCP's `get_optimizer_state_dict`, and by its
+number only if there is no such module.
+
+A fresh optimizer has no state to load into. Its template comes from the checkpoint's listing.
+"""
+
+from collections import Counter
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from shardkeep._core import StoredEntry
+from shardkeep._errors import invalid
+from shardkeep._incoming import Incoming
+from shardkeep._listing import Selection, Stored, child, entries_in
+from shardkeep._memory import torch_dtype
+from shardkeep._modules import ModuleState
+from shardkeep._nesting import Branch
+
+# Lists of a group's members. They describe the optimizer as it is built, so a load keeps them.
+_MEMBER_LISTS = ("params", "param_names")
+
+
+def is_stock_optimizer(node: object) -> bool:
+    """Whether `node` is an optimizer whose state has PyTorch's usual structure."""
+    return isinstance(node, Optimizer) and type(node).state_dict is Optimizer.state_dict
+
+
+def is_member_list(key: str) -> bool:
+    """Whether a key lists a group's parameters, on which pipeline stages rightly differ."""
+    parts = key.split(".")
+    return parts[-3:-2] == ["param_groups"] and parts[-1] in _MEMBER_LISTS
+
+
+class Fsdp1OptimizerState:
+    """A Stateful view of the optimizer of an FSDP1 module."""
+
+    def __init__(self, optimizer: Optimizer, module: torch.nn.Module) -> None:
+        self._optimizer = optimizer
+        self._module = module
+
+    def state_dict(self) -> dict[str, Any]:
+        from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+        return get_optimizer_state_dict(self._module, self._optimizer)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        from torch.distributed.checkpoint.state_dict import set_optimizer_state_dict
+
+        set_optimizer_state_dict(self._module, self._optimizer, state)
+
+
+class OptimizerState:
+    """A Stateful view of an optimizer, with its parameters named."""
+
+    def __init__(self, optimizer: Optimizer, modules: list[tuple[str, ModuleState]]) -> None:
+        self._optimizer = optimizer
+        self._params = [param for group in optimizer.param_groups for param in group["params"]]
+        self._names = _name_parameters(self._params, modules)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self._optimizer.state_dict()
+        # An empty dict tells a parameter that has no state from one that was not there.
+        state["state"] = {name: state["state"].get(i, {}) for i, name in enumerate(self._names)}
+        for group in state["param_groups"]:
+            group["params"] = [self._names[i] for i in group["params"]]
+        return state
+
+    def template(
+        self, prefix: str, stored: Branch | None, incoming: Incoming, selection: Selection
+    ) -> dict[str, Any]:
+        """A state to load into. None stands for whatever the checkpoint has there."""
+        if any(param.is_meta for param in self._params):
+            raise invalid(prefix[:-1], "optimizes parameters on the meta device; load those first")
+        current = self._optimizer.state_dict()
+        groups = child(stored, "param_groups")
+        if not isinstance(groups, Branch):
+            return self.state_dict()
+        if len(groups) != len(current["param_groups"]):
+            incoming.mismatch(
+                f"{prefix}param_groups",
+                f"has {len(groups)} groups, not {len(current['param_groups'])}",
+            )
+            return {}
+        group_of = _stored_groups(groups, incoming)
+        self._match_unnamed(list(group_of))
+
+        template = {name: value for name, value in current.items() if name != "state"}
+        template["state"], template["param_groups"] = {}, []
+        for number, group in enumerate(current["param_groups"]):
+            template["param_groups"].append(
+                {name: group.get(name) for name in groups[number] if name not in _MEMBER_LISTS}
+            )
+            for i in group["params"]:
+                name = self._names[i]
+                if group_of.get(name, number) != number:
+                    incoming.mismatch(
+                        f"{prefix}state.{name}", f"was in group {group_of[name]}, not {number}"
+                    )
+                slots = child(child(stored, "state"), name)
+                if isinstance(slots, Branch):
+                    template["state"][name] = {
+                        slot: _blank(self._params[i], slot, item, current["state"].get(i, {}))
+                        for slot, item in slots.items()
+                        if any(entry.key in selection for entry in entries_in(item))
+                    } or None
+                elif slots or name not in group_of or f"{prefix}state.{name}" not in selection:
+                    template["state"][name] = None
+        return template
+
+    def load_state_dict(self, loaded: dict[str, Any]) -> None:
+        """Takes the result of `template`, once it has been filled."""
+        state = self._optimizer.state_dict()
+        for i, name in enumerate(self._names):
+            slots = loaded["state"].get(name, {})
+            if slots == {}:
+                state["state"].pop(i, None)
+            elif slots:
+                state["state"][i] = {**state["state"].get(i, {}), **slots}
+        for group, options in zip(state["param_groups"], loaded["param_groups"], strict=True):
+            for name, value in options.items():
+                if name not in _MEMBER_LISTS and (value is not None or name in group):
+                    group[name] = value
+        extras = {name: loaded[name] for name in loaded.keys() - {"state", "param_groups"}}
+        self._optimizer.load_state_dict(state | extras)
+
+    def _match_unnamed(self, stored_names: list[Hashable]) -> None:
+        """If only one of the save and the load had the module, parameters match by position."""
+        if len(stored_names) == len(self._names) and any(
+            all(type(name) is int for name in names) for names in (stored_names, self._names)
+        ):
+            self._names = stored_names
+
+
+def _name_parameters(
+    params: list[torch.Tensor], modules: list[tuple[str, ModuleState]]
+) -> list[Hashable]:
+    keys: dict[int, tuple[str, str]] = {}
+    for prefix, module in modules:
+        for key, value in module.state_dict().items():
+            keys.setdefault(id(value), (prefix, key))
+    found = [keys.get(id(param)) for param in params]
+    uses = Counter(place[1] for place in found if place)
+    # Two modules under one optimizer may use the same key.
+    return [
+        i if place is None else place[1] if uses[place[1]] == 1 else "".join(place)
+        for i, place in enumerate(found)
+    ]
+
+
+def _stored_groups(groups: Branch, incoming: Incoming) -> dict[Hashable, int]:
+    """The group number of each stored parameter, in the stored order."""
+    lists = {number: child(group, "params") for number, group in groups.items()}
+    entries = {n: entry for n, entry in lists.items() if isinstance(entry, StoredEntry)}
+    members = incoming.read_values(list(entries.values()))
+    numbers: list[Any] = list(entries)
+    return {name: n for n, names in zip(numbers, members, strict=True) for name in names}
+
+
+def _blank(param: torch.Tensor, slot: Hashable, stored: Stored, current: dict[Any, Any]) -> Any:
+    """A tensor to load one slot of a parameter's state into, sharded as the optimizer would."""
+    if isinstance(stored, Branch) or not stored.is_tensor:
+        return current.get(slot)
+    dtype, existing = torch_dtype(stored.dtype), current.get(slot)
+    if isinstance(existing, torch.Tensor) and existing.shape == stored.shape:
+        return existing
+    if stored.shape == param.shape and slot != "step":
+        return torch.empty_like(param.detach(), dtype=dtype)
+    if stored.shape == ():
+        return torch.empty((), dtype=dtype, device="cpu")
+    return param.detach().new_empty(stored.shape, dtype=dtype)

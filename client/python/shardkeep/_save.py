@@ -1,0 +1,67 @@
+"""One rank's part in one save, whichever interface asked for it."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator, Mapping
+
+from shardkeep import _core
+from shardkeep._connection import checked_name
+from shardkeep._errors import Error, InvalidArgumentError, first_few, warn
+from shardkeep._optimizers import is_member_list
+from shardkeep._outgoing import Outgoing
+from shardkeep._results import SaveReport
+
+Labels = Mapping[str, str | int | float]
+
+# Telling the others is a courtesy, and must not hold up this rank's own error for long.
+_ABANDON_TIMEOUT = 5.0
+
+
+class Save:
+    def __init__(
+        self, client: _core.Client, name: str, member: _core.Member, timeout: float
+    ) -> None:
+        self.outgoing = Outgoing()
+        self._client = client
+        self._name = name
+        self._timeout = timeout
+        self._options = _core.SaveOptions()
+        self._options.member = member
+
+    @contextlib.contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Passes a failure on to the other ranks, which would otherwise wait for their timeout."""
+        try:
+            yield
+        except BaseException as error:
+            if self._options.member.world_size > 1:
+                why = f"{type(error).__name__}: {error}".encode(errors="backslashreplace").decode()
+                with contextlib.suppress(Error):
+                    self._client.abandon_save(self._name, why, self._options, _ABANDON_TIMEOUT)
+            raise
+
+    def set_options(
+        self, *, overwrite: bool, step: int | None, base: str | None, labels: Labels | None
+    ) -> None:
+        self._options.overwrite = bool(overwrite)
+        self._options.base = "" if base is None else checked_name(base)
+        try:
+            self._options.step = None if step is None else operator.index(step)
+        except TypeError:
+            raise InvalidArgumentError(f"step must be a 64-bit integer, not {step!r}") from None
+        for name, value in (labels or {}).items():
+            if not isinstance(name, str) or not isinstance(value, str | int | float):
+                raise InvalidArgumentError(f"label {name!r} must map text to text or a number")
+        self._options.labels = {name: str(value) for name, value in (labels or {}).items()}
+
+    def send(self, on_progress: Callable[[int], None] | None = None) -> SaveReport:
+        report = self._client.save(
+            self._name, self.outgoing.state, self._options, self._timeout, on_progress
+        )
+        if differing := [repr(key) for key in report.differing_keys if not is_member_list(key)]:
+            warn(
+                f"ranks hold different values for {first_few(differing)}. Each rank's was kept, "
+                "but another world size will load the lowest rank's; "
+                "shardkeep.PerRank declares such state"
+            )
+        return report

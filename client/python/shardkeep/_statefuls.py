@@ -1,0 +1,53 @@
+"""Chooses how each Stateful object of a state is saved and loaded."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from torch.nn import Module
+
+from shardkeep._errors import InvalidArgumentError
+from shardkeep._flatten import Leaf, flatten, is_stateful
+from shardkeep._modules import ModuleState, modules_in
+from shardkeep._optimizers import Fsdp1OptimizerState, OptimizerState, is_stock_optimizer
+from shardkeep._per_rank import PerRank
+
+
+class Statefuls:
+    """The Stateful objects of one state."""
+
+    def __init__(self, state: Any) -> None:
+        if isinstance(state, PerRank) or not (isinstance(state, Mapping) or is_stateful(state)):
+            raise InvalidArgumentError(
+                f"a state is a dict or has state_dict and load_state_dict; got {type(state)}"
+            )
+        self._state = state
+
+    def view(self, node: Any) -> Any:
+        """The object whose `state_dict` and `load_state_dict` to use for `node`."""
+        if isinstance(node, Module):
+            return ModuleState(node)
+        if not is_stock_optimizer(node):
+            return node
+        params = {id(param) for group in node.param_groups for param in group["params"]}
+        for _, owner in self._modules:
+            if owner.is_fsdp1 and not params.isdisjoint(map(id, owner.module.parameters())):
+                return Fsdp1OptimizerState(node, owner.module)
+        return OptimizerState(node, [found for found in self._modules if not found[1].is_fsdp1])
+
+    def leaves(self, reserved: Mapping[str, object]) -> list[Leaf]:
+        top = self._expand(self._state)
+        if not isinstance(top, Mapping):
+            raise InvalidArgumentError(f"the state's state_dict() gave {type(top)}, not a dict")
+        return flatten(top, expand=self._expand, reserved=reserved)
+
+    def _expand(self, node: Any) -> Any:
+        while is_stateful(node):
+            if isinstance(node, PerRank):
+                return node.state_dict()
+            node = self.view(node).state_dict()
+        return node
+
+    @functools.cached_property
+    def _modules(self) -> list[tuple[str, ModuleState]]:
+        return list(modules_in(self._state))

@@ -1,0 +1,269 @@
+"""The native interface."""
+
+import builtins
+import contextlib
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from typing import Any, TypedDict
+
+from torch.distributed import ProcessGroup
+from typing_extensions import Self, Unpack
+
+from shardkeep import _async, _core, _load
+from shardkeep._connection import DEFAULT_TIMEOUT, Connection, Target, checked_name
+from shardkeep._errors import NotFoundError
+from shardkeep._incoming import Incoming
+from shardkeep._listing import Selection
+from shardkeep._member import Caller
+from shardkeep._results import CheckpointInfo, LoadReport, SaveReport
+from shardkeep._save import Labels, Save
+from shardkeep._statefuls import Statefuls
+
+
+class CallerArguments(TypedDict, total=False):
+    """Who takes part in a save or load. By default, every rank of the default process group.
+
+    Attributes:
+        group: Another process group.
+        alone: This rank makes the call by itself.
+        rank, world_size, job_id: For jobs without a process group. `job_id` is any text that the
+            ranks of this job share and no other job uses.
+    """
+
+    group: ProcessGroup | None
+    alone: bool
+    rank: int | None
+    world_size: int | None
+    job_id: str | None
+
+
+def connect(server: Target = None, *, timeout: float = DEFAULT_TIMEOUT) -> "Store":
+    """Connects to a server, or raises UnavailableError.
+
+    Args:
+        server: "HOST:PORT" or "unix:PATH"; by default, $SHARDKEEP_SERVER. Given a directory, such
+            as "./ckpts", it starts a private server there. The processes of this host share that
+            server, and it exits when the last of them has closed its store or ended.
+        timeout: The seconds that a call may go without progress, unless it is given its own.
+    """
+    connection = Connection(server, timeout)
+    try:
+        connection.client.ping(timeout)
+    except BaseException:
+        connection.close()
+        raise
+    return Store(connection, timeout)
+
+
+class Store:
+    """The checkpoints of one server. Made by `connect`. Thread-safe; does not survive fork()."""
+
+    def __init__(self, connection: Connection, timeout: float) -> None:
+        self._connection = connection
+        self._timeout = timeout
+        self._queue = _async.SaveQueue.of(connection.server)
+
+    @property
+    def address(self) -> str:
+        """Where the server listens, in the form that `connect` and the command line take."""
+        return self._connection.address
+
+    def save(
+        self,
+        name: str,
+        state: Any,
+        *,
+        overwrite: bool = False,
+        step: int | None = None,
+        labels: Labels | None = None,
+        base: str | None = None,
+        files: Mapping[str, bytes] | None = None,
+        timeout: float | None = None,
+        **caller: Unpack[CallerArguments],
+    ) -> SaveReport:
+        """Saves this rank's share of RUN/NAME, and returns once the whole checkpoint is durable.
+
+        It commits after any pending `async_save`. If it fails on one rank, it fails on all.
+
+        Args:
+            state: Nested dicts, lists and tuples of tensors, modules, optimizers, other Stateful
+                objects and values; or one Stateful object.
+            overwrite: Replace a checkpoint of this name, atomically.
+            step: By default, the digits that end the name.
+            labels: Notes to show in listings.
+            base: The checkpoint to reuse unchanged pieces from. By default, the run's latest.
+            files: Files to attach, by name. `read_files` gives them back.
+            timeout: The seconds that the save may go without progress.
+        """
+        save = self._begin_save(name, Caller(**caller), timeout)
+        with save.preparing():
+            save.set_options(overwrite=overwrite, step=step, base=base, labels=labels)
+            self.wait()
+            _describe(save, state, files or {})
+        return save.send()
+
+    def async_save(
+        self,
+        name: str,
+        state: Any,
+        *,
+        overwrite: bool = False,
+        step: int | None = None,
+        labels: Labels | None = None,
+        base: str | None = None,
+        files: Mapping[str, bytes] | None = None,
+        timeout: float | None = None,
+        **caller: Unpack[CallerArguments],
+    ) -> Future[SaveReport]:
+        """Like `save`, but returns as soon as the state has been copied.
+
+        Saves commit in order, and the process waits for them at exit. With two pending, this call
+        waits for the older one. A failure that nobody has taken from its future is raised by the
+        next `save`, `async_save`, `wait` or `close`, or else makes the process exit with status 1.
+        """
+        save = self._begin_save(name, Caller(**caller), timeout)
+        with save.preparing():
+            save.set_options(overwrite=overwrite, step=step, base=base, labels=labels)
+            self._queue.raise_unseen_failure()
+            _describe(save, state, files or {})
+            return self._queue.submit(
+                name, save.outgoing, lambda: save.send(_async.stop_if_exiting)
+            )
+
+    def wait(self) -> None:
+        """Waits for pending async saves, and raises a failure that nobody has looked at."""
+        self._queue.wait()
+        self._queue.raise_unseen_failure()
+
+    def load(
+        self,
+        name: str,
+        state: Any,
+        *,
+        keys: str | Iterable[str] | None = None,
+        cast: bool = False,
+        allow_missing: bool = False,
+        allow_pickle: bool = False,
+        timeout: float | None = None,
+        **caller: Unpack[CallerArguments],
+    ) -> LoadReport:
+        """Loads RUN/NAME or RUN/latest into `state` in place, resharding as needed.
+
+        It waits for no other rank, yet all the ranks of the call read the same checkpoint. Missing
+        keys and wrong shapes or dtypes raise one StateMismatchError before anything is changed.
+        After a failure in mid-transfer, the tensors' contents are undefined.
+
+        Args:
+            keys: Load only the keys that these globs name, and those below them.
+            cast: Convert dtypes that differ. A value that the new dtype cannot hold is an error.
+            allow_missing: Leave alone what the checkpoint lacks, and list it in the report.
+            allow_pickle: Load arbitrary pickled objects, which can run code.
+        """
+        started = time.monotonic()
+        member = Caller(**caller).begin("load", checked_name(name))
+        selection = Selection(keys)
+        with self._open(name, member, timeout, allow_pickle=allow_pickle) as incoming:
+            return _load.Loader(
+                state,
+                incoming,
+                selection,
+                world_size=member.world_size,
+                cast=cast,
+                allow_missing=allow_missing,
+            ).run(started)
+
+    def read(
+        self,
+        name: str,
+        *,
+        keys: str | Iterable[str] | None = None,
+        allow_pickle: bool = False,
+        timeout: float | None = None,
+    ) -> dict[Any, Any]:
+        """Returns a checkpoint's state, with whole CPU tensors in the nesting that was saved.
+
+        No other rank takes part. A `PerRank` comes back as a dict from rank to value.
+        """
+        selection = Selection(keys)
+        with self._open(name, None, timeout, allow_pickle=allow_pickle) as incoming:
+            return _load.read(incoming, selection)
+
+    def read_files(self, name: str, *, timeout: float | None = None) -> dict[str, bytes]:
+        """Returns a checkpoint's attached files, by name."""
+        with self._open(name, None, timeout) as incoming:
+            files = [entry for entry in incoming.entries if entry.is_file]
+            return dict(zip((f.key for f in files), incoming.read_bytes(files), strict=True))
+
+    def info(self, name: str) -> CheckpointInfo:
+        """Describes RUN/NAME or RUN/latest, or raises NotFoundError."""
+        return self._client.get(checked_name(name), self._timeout)
+
+    def latest(self, run: str) -> CheckpointInfo | None:
+        """The run's last committed checkpoint, or None if it has none."""
+        try:
+            return self.info(f"{checked_name(run)}/latest")
+        except NotFoundError:
+            return None
+
+    def list(self, run: str) -> builtins.list[CheckpointInfo]:
+        """The run's checkpoints, oldest commit first."""
+        return self._client.checkpoints(checked_name(run), self._timeout)
+
+    def runs(self) -> builtins.list[str]:
+        """The names of the runs that have a checkpoint."""
+        return self._client.runs(self._timeout)
+
+    def delete(self, name: str) -> None:
+        """Deletes RUN/NAME. Call it from one rank. Loads in progress finish."""
+        self._client.delete(checked_name(name), self._timeout)
+
+    def close(self) -> None:
+        """Waits for pending saves, then frees their staging memory and disconnects."""
+        self._queue.wait()
+        self._queue.release_memory()
+        self._connection.close()
+        self._queue.raise_unseen_failure()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<shardkeep.Store {self._connection.server}>"
+
+    @property
+    def _client(self) -> _core.Client:
+        return self._connection.client
+
+    def _timeout_or_default(self, timeout: float | None) -> float:
+        return self._timeout if timeout is None else timeout
+
+    def _begin_save(self, name: str, caller: Caller, timeout: float | None) -> Save:
+        member = caller.begin("save", checked_name(name))
+        return Save(self._client, name, member, self._timeout_or_default(timeout))
+
+    @contextlib.contextmanager
+    def _open(
+        self,
+        name: str,
+        member: _core.Member | None,
+        timeout: float | None,
+        allow_pickle: bool = False,
+    ) -> Iterator[Incoming]:
+        """Opens a checkpoint for a rank or, with no member, alone and with every rank's entries."""
+        timeout = self._timeout_or_default(timeout)
+        all_ranks = member is None
+        checkpoint = self._client.open(
+            checked_name(name), member or _core.Member(), all_ranks, timeout
+        )
+        with contextlib.closing(checkpoint):
+            yield Incoming(checkpoint, timeout, allow_pickle)
+
+
+def _describe(save: Save, state: Any, files: Mapping[str, bytes]) -> None:
+    save.outgoing.add_leaves(Statefuls(state).leaves(reserved=files))
+    save.outgoing.add_files(files)
+    save.outgoing.streams.follow_caller()
