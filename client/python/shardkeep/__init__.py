@@ -1,1 +1,80 @@
-"""Checkpoint storage for distributed training."""
+"""Checkpoint storage for distributed training.
+
+store = shardkeep.connect("ckpt.internal:7070")
+store.save("llama/step-900", {"model": model, "optimizer": optimizer})
+store.load("llama/latest", {"model": model, "optimizer": optimizer})
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from shardkeep._errors import (
+    AbortedError,
+    AlreadyExistsError,
+    CheckpointWarning,
+    DataLossError,
+    DeadlineExceededError,
+    Error,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    PermissionDeniedError,
+    ResourceExhaustedError,
+    StateMismatchError,
+    UnavailableError,
+    UnsafeValueError,
+)
+from shardkeep._per_rank import PerRank
+from shardkeep._results import CheckpointInfo, LoadReport, SaveReport
+from shardkeep._shards import FlatShard, LocalShardsContainer, Shard
+from shardkeep._store import Store, connect
+
+if TYPE_CHECKING:
+    from shardkeep._chunks import chunk_as_dtensor, chunk_as_sharded_tensor
+    from shardkeep._dcp_reader import Reader
+    from shardkeep._dcp_writer import Writer
+
+__all__ = [
+    "AbortedError",
+    "AlreadyExistsError",
+    "CheckpointInfo",
+    "CheckpointWarning",
+    "DataLossError",
+    "DeadlineExceededError",
+    "Error",
+    "FailedPreconditionError",
+    "FlatShard",
+    "InvalidArgumentError",
+    "LoadReport",
+    "LocalShardsContainer",
+    "NotFoundError",
+    "PerRank",
+    "PermissionDeniedError",
+    "Reader",
+    "ResourceExhaustedError",
+    "SaveReport",
+    "Shard",
+    "StateMismatchError",
+    "Store",
+    "UnavailableError",
+    "UnsafeValueError",
+    "Writer",
+    "chunk_as_dtensor",
+    "chunk_as_sharded_tensor",
+    "connect",
+]
+
+# These need DCP or DTensor, which are slow to import.
+_LAZY = {
+    "Reader": "_dcp_reader",
+    "Writer": "_dcp_writer",
+    "chunk_as_dtensor": "_chunks",
+    "chunk_as_sharded_tensor": "_chunks",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'shardkeep' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"shardkeep.{_LAZY[name]}"), name)

@@ -1,0 +1,203 @@
+"""A StorageWriter for torch.distributed.checkpoint.
+
+DCP removes replicas from the plans before a writer sees them, which would hide ranks that disagree.
+So in `write_data` each rank submits all that it holds, the server plans the save again, and the
+checkpoint is committed by the time that call returns on any rank.
+"""
+
+import io
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.distributed import ProcessGroup
+from torch.distributed.checkpoint import (
+    DefaultSavePlanner,
+    Metadata,
+    SavePlan,
+    SavePlanner,
+    StorageWriter,
+    WriteItem,
+)
+from torch.distributed.checkpoint.staging import AsyncStager, DefaultStager, StagingOptions
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+
+from shardkeep import _values
+from shardkeep._connection import DEFAULT_TIMEOUT, Target
+from shardkeep._dcp_common import PLANNER_DATA_FILE, PlugIn, dcp_locals, overrides
+from shardkeep._distributed import shaped_as
+from shardkeep._errors import invalid
+from shardkeep._flatten import is_valid_key
+from shardkeep._layouts import PLAIN_TENSORS, is_dense
+from shardkeep._member import Caller
+from shardkeep._nesting import dotted, nesting_of
+from shardkeep._outgoing import Outgoing
+from shardkeep._save import Labels, Save
+from shardkeep._shards import Layout, LocalShardsContainer
+
+_GLOBAL_STEPS = ("create_global_plan", "_create_global_plan", "_dedup_save_plans", "finish_plan")
+_DATA_STEPS = ("resolve_data", "lookup_object", "transform_object")
+
+
+class Writer(PlugIn, StorageWriter, AsyncStager):
+    """The `storage_writer` for `dcp.save` and `dcp.async_save`.
+
+    Args:
+        url: "shardkeep://HOST:PORT/RUN/NAME", or RUN/NAME on `server`. It may be given to DCP as
+            `checkpoint_id` instead.
+        server: As for `connect`.
+        overwrite: Replace a checkpoint of this name, atomically.
+        step, labels, base, timeout: As for `Store.save`.
+        group: The ranks that save together, if they are not the ones that DCP was given.
+    """
+
+    _synchronize_after_execute = False
+
+    def __init__(
+        self,
+        url: str | os.PathLike[str] | None = None,
+        *,
+        server: Target = None,
+        overwrite: bool = True,
+        step: int | None = None,
+        labels: Labels | None = None,
+        base: str | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        group: ProcessGroup | None = None,
+    ) -> None:
+        super().__init__(url, server, group, timeout)
+        self._options: dict[str, Any] = {
+            "overwrite": overwrite,
+            "step": step,
+            "labels": labels,
+            "base": base,
+        }
+
+    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        stager = DefaultStager(StagingOptions(False, False, False, False))
+        try:
+            staged: dict[str, Any] = _snapshot(state_dict, stager, {})
+            return staged
+        finally:
+            stager.close()
+
+    def storage_meta(self) -> None:
+        # DCP's first call, and so the only one that every rank makes even if a planner then fails.
+        server, name = self._locate()
+        self._call.begun = server, name, self._caller(Caller()).begin("save", name)
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        self._call.planner_data = None
+        if not hasattr(self._call, "begun"):
+            self.storage_meta()
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        self._call.local_plan = plan
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        # `finish` is handed the metadata too, but only after the commit.
+        metadata = dcp_locals().get("global_metadata")
+        self._call.planner_data = getattr(metadata, "planner_data", None)
+        return plans
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        call = vars(self._call)
+        server, name, member = call.pop("begun")
+        save = Save(self._client(server), name, member, self._timeout)
+        with save.preparing():
+            save.set_options(**self._options)
+            _describe(save.outgoing, planner, call.pop("local_plan"), plan)
+            if _is_custom(planner_data := call.pop("planner_data")):
+                encoded = _values.encode("planner_data", planner_data)
+                save.outgoing.add_files({PLANNER_DATA_FILE: encoded})
+            save.outgoing.streams.follow_caller()
+        save.send()
+        done: Future[list[WriteResult]] = Future()
+        done.set_result([])
+        return done
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        """Nothing is left to do: the server has committed."""
+
+
+def _is_custom(planner_data: Any) -> bool:
+    """Whether this is more than the default planner's paths, which the entries record anyway."""
+    if not isinstance(planner_data, dict):
+        return planner_data is not None
+    return not all(type(p) is tuple and dotted(p) == key for key, p in planner_data.items())
+
+
+def _describe(outgoing: Outgoing, planner: Any, local_plan: SavePlan, final_plan: SavePlan) -> None:
+    paths = getattr(planner, "mappings", {})
+
+    def nesting(key: str) -> bytes:
+        if not isinstance(key, str) or not is_valid_key(key):
+            raise invalid(ascii(key), "is not a key that DCP can store here; use Store.save")
+        path = paths.get(key)
+        return nesting_of(key, path) if path and dotted(path) == key else b""
+
+    if overrides(planner, DefaultSavePlanner, *_GLOBAL_STEPS):
+        items = final_plan.items  # It may have moved, renamed or dropped items.
+    elif overrides(planner, DefaultSavePlanner, "create_local_plan", *_DATA_STEPS):
+        cached = SavePlanner._cached_save_plan
+        items = (local_plan if local_plan.usable else cached[planner._cached_plans_key]).items
+    else:
+        outgoing.add_leaves((key, nesting(key), node) for key, node in planner.state_dict.items())
+        return
+
+    by_key: defaultdict[str, list[WriteItem]] = defaultdict(list)
+    for item in items:
+        by_key[item.index.fqn].append(item)
+    for key, parts in by_key.items():
+        if parts[0].tensor_data is not None:
+            outgoing.add_tensor(key, nesting(key), _resolve_layout(key, parts, planner))
+        elif overrides(planner, DefaultSavePlanner, *_DATA_STEPS):
+            encoded = _encode_resolved(key, planner.resolve_data(parts[0]))
+            outgoing.state.add_value(key, nesting(key), encoded, False)
+        else:
+            outgoing.add_leaves([(key, nesting(key), planner.lookup_object(parts[0].index))])
+
+
+def _resolve_layout(key: str, items: list[Any], planner: Any) -> Layout:
+    described = items[0].tensor_data
+    shards = [
+        (tuple(chunk.offsets), shaped_as(key, planner.resolve_data(item), chunk.sizes))
+        for item in items
+        if 0 not in (chunk := item.tensor_data.chunk).sizes
+    ]
+    if not all(is_dense(local) for _, local in shards):
+        raise invalid(key, "is sparse or quantized, which a custom planner cannot save here")
+    # The data decides: the planner may have converted it, and a cached plan's dtype may be stale.
+    dtypes = {local.dtype for _, local in shards} or {described.properties.dtype}
+    if len(dtypes) > 1:
+        raise invalid(key, "has shards of different dtypes")
+    return Layout(dtypes.pop(), described.size, shards)
+
+
+def _encode_resolved(key: str, resolved: io.BytesIO) -> bytes:
+    data = resolved.getvalue()
+    if _values.is_torch_save(data):
+        return _values.encode_saved(key, data)
+    return _values.PLANNER_BYTES + data
+
+
+def _snapshot(node: Any, stager: DefaultStager, copies: dict[object, torch.Tensor]) -> Any:
+    """Copies a state to the CPU. DCP's own stager copies storage, and so drops a lazy conjugate."""
+    if type(node) in PLAIN_TENSORS and is_dense(node):
+        view = (node.device, node.data_ptr(), node.dtype, node.shape, node.stride())
+        identity = (*view, node.is_conj(), node.is_neg())
+        if identity not in copies:
+            copies[identity] = torch.empty(node.shape, dtype=node.dtype, device="cpu")
+            copies[identity].copy_(node.detach())
+        return copies[identity]
+    if isinstance(node, LocalShardsContainer):
+        return node._map(lambda local: _snapshot(local, stager, copies))
+    if isinstance(node, Mapping):
+        return {name: _snapshot(item, stager, copies) for name, item in node.items()}
+    if type(node) is list:
+        return [_snapshot(item, stager, copies) for item in node]
+    return stager.stage(node)
