@@ -1,0 +1,28 @@
+// Owns a file descriptor.
+#pragma once
+
+#include <unistd.h>
+
+#include <utility>
+
+namespace shardkeep {
+
+class Descriptor {
+ public:
+  // Takes what open() returned, even -1.
+  explicit Descriptor(int number) : number_(number) {}
+  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  Descriptor& operator=(Descriptor&&) = delete;
+  ~Descriptor() { Close(); }
+
+  bool is_open() const { return number_ >= 0; }
+  int number() const { return number_; }
+  void Close() {
+    if (is_open()) close(std::exchange(number_, -1));
+  }
+
+ private:
+  int number_;
+};
+
+}  // namespace shardkeep

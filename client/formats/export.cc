@@ -1,0 +1,153 @@
+#include "client/formats/export.h"
+
+#include <limits>
+
+#include "client/formats/dcp_sharding.h"
+#include "client/formats/output_file.h"
+#include "client/formats/windows.h"
+#include "common/status.h"
+
+namespace shardkeep {
+namespace {
+
+// A file to write: some text, then stored bytes.
+struct Output {
+  std::string name;
+  std::string text;
+  std::vector<Slice> slices;
+};
+
+absl::StatusOr<LayoutOptions> LayoutFor(const ExportOptions& options) {
+  LayoutOptions layout{.sharded = options.sharded, .drop_tied = options.drop_tied};
+  if (options.format != Format::kHf) layout.max_file_bytes = std::numeric_limits<int64_t>::max();
+  if (options.max_shard_bytes) layout.max_file_bytes = *options.max_shard_bytes;
+  if (!options.index.empty()) {
+    ASSIGN_OR_RETURN(layout.weight_map, ReadIndex(options.index));
+  }
+  return layout;
+}
+
+// Takes the metadata that an import kept out of the attached files.
+absl::StatusOr<Metadata> TakeMetadata(Checkpoint& checkpoint, const CallOptions& call,
+                                      std::vector<const StoredEntry*>& files) {
+  const auto found = std::ranges::find_if(
+      files, [](const StoredEntry* file) { return file->entry.key == kMetadataFile; });
+  if (found == files.end()) return Metadata();
+  const Slice whole = Slice::Whole(**found);
+  WindowReader reader(checkpoint, call);
+  ASSIGN_OR_RETURN(const Bytes text, reader.Load({&whole, 1}));
+  files.erase(found);
+  std::optional<Metadata> metadata = MetadataFromJson(Json::Parse(AsText(text)).value_or(Json()));
+  if (!metadata) return InvalidArgument("{} is not a map from text to text", kMetadataFile);
+  return *std::move(metadata);
+}
+
+Output IndexOf(const ExportPlan& plan) {
+  WeightMap weight_map;
+  int64_t total_bytes = 0;
+  for (const PlannedFile& file : plan.files) {
+    for (const HeaderTensor& tensor : file.header.tensors) weight_map[tensor.key] = file.name;
+    total_bytes += BytesOf(file.slices);
+  }
+  return {kIndexFile, EncodeIndex(weight_map, total_bytes), {}};
+}
+
+// In the order to publish them.
+absl::StatusOr<std::vector<Output>> PlanOutputs(Checkpoint& checkpoint,
+                                                const ExportOptions& options,
+                                                ExportReport& report) {
+  ASSIGN_OR_RETURN(const LayoutOptions layout, LayoutFor(options));
+  ASSIGN_OR_RETURN(Selection selection, Select(checkpoint.entries(), options.select));
+  ASSIGN_OR_RETURN(const Metadata metadata,
+                   TakeMetadata(checkpoint, options.call, selection.files));
+  ASSIGN_OR_RETURN(const ExportPlan plan,
+                   PlanExport(selection, checkpoint.info().world_size, metadata, layout));
+  report.left_out = plan.left_out;
+  report.notes = plan.notes;
+
+  std::vector<Output> outputs;
+  for (const StoredEntry* file : selection.files) {
+    if (options.format == Format::kHf) {
+      outputs.push_back({file->entry.key, "", {Slice::Whole(*file)}});
+    } else {
+      report.left_out.push_back({file->entry.key, "an attached file"});
+    }
+  }
+  for (const PlannedFile& file : plan.files) {
+    ASSIGN_OR_RETURN(std::string header, EncodeSafetensorsHeader(file.header));
+    outputs.push_back({file.name, std::move(header), file.slices});
+  }
+  if (options.format == Format::kHf && !options.sharded) outputs.push_back(IndexOf(plan));
+  return outputs;
+}
+
+absl::StatusOr<int64_t> Write(const Output& output, const Path& path, WindowReader& reader) {
+  ASSIGN_OR_RETURN(OutputFile file, OutputFile::Create(path));
+  RETURN_IF_ERROR(file.Append(AsBytes(output.text)));
+  RETURN_IF_ERROR(reader.Stream(output.slices, [&](Bytes bytes) { return file.Append(bytes); }));
+  RETURN_IF_ERROR(file.Close());
+  return file.size_bytes();
+}
+
+}  // namespace
+
+absl::Status ValidateExportOptions(const ExportOptions& options) {
+  const bool has_index = !options.index.empty();
+  if (options.format != Format::kHf && (options.max_shard_bytes || has_index || options.sharded)) {
+    return InvalidArgument("a shard size, an index and sharded output apply only to format hf");
+  }
+  if (options.max_shard_bytes && has_index) {
+    return InvalidArgument("give a shard size or an index, not both");
+  }
+  if (options.drop_tied && IsPickle(options.format)) {
+    return InvalidArgument("dropping tied keys applies only to formats safetensors and hf");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<StagedOutput>> StageExport(Format format, const Path& path,
+                                                          std::vector<std::string> names,
+                                                          bool force) {
+  switch (format) {
+    case Format::kHf:
+      return StagedOutput::ForFolder(
+          path, std::move(names),
+          {kIndexFile, "model.safetensors", "model-*-of-*.safetensors", kRankFileGlob}, force);
+    case Format::kDcp:
+      return StagedOutput::ForFolder(path, std::move(names),
+                                     {".metadata", "__*.metadata", "*.distcp"}, force);
+    default:
+      return StagedOutput::ForFile(path, force);
+  }
+}
+
+absl::StatusOr<ExportReport> Export(const Client& client, std::string_view name, const Path& path,
+                                    const ExportOptions& options, const Progress& progress) {
+  CHECK(!IsPickle(options.format));
+  RETURN_IF_ERROR(ValidateExportOptions(options));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Checkpoint> checkpoint,
+                   client.Open(name, {.call = options.call, .shards = options.sharded}));
+  ExportReport report;
+  report.checkpoint = checkpoint->info().name;
+  ASSIGN_OR_RETURN(std::vector<Output> outputs, PlanOutputs(*checkpoint, options, report));
+  if (options.format == Format::kSafetensors) outputs.front().name = path.filename();
+
+  int64_t total_bytes = 0;
+  for (const Output& output : outputs) {
+    report.files.push_back(output.name);
+    total_bytes += BytesOf(output.slices);
+  }
+  ASSIGN_OR_RETURN(const std::unique_ptr<StagedOutput> staged,
+                   StageExport(options.format, path, report.files, options.force));
+
+  WindowReader reader(*checkpoint, options.call, progress, total_bytes);
+  for (const Output& output : outputs) {
+    ASSIGN_OR_RETURN(const int64_t bytes, Write(output, staged->PathOf(output.name), reader));
+    report.bytes += bytes;
+  }
+  if (auto note = reader.OverflowNote()) report.notes.push_back(*std::move(note));
+  RETURN_IF_ERROR(staged->Publish());
+  return report;
+}
+
+}  // namespace shardkeep

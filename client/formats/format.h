@@ -1,0 +1,39 @@
+// The formats that checkpoints are imported from and exported to, and how to tell them apart.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "client/formats/paths.h"
+
+namespace shardkeep {
+
+enum class Format : uint8_t { kSafetensors, kHf, kTorch, kDcp };
+
+// "safetensors", "hf", "torch" or "dcp".
+std::string_view FormatName(Format format);
+absl::StatusOr<Format> ParseFormat(std::string_view name);
+
+// The format that a file's extension implies, for writing it.
+absl::StatusOr<Format> FormatForName(const Path& path);
+
+// Pickles are left to the Python package.
+inline bool IsPickle(Format format) { return format == Format::kTorch || format == Format::kDcp; }
+
+// Where the weights are.
+struct Located {
+  Format format;
+  // A weights file; an index, which ends in ".json"; or a folder of DCP's files.
+  Path weights;
+  // The model folder whose other files belong with the weights. Empty if there is none.
+  Path folder = {};
+
+  bool is_index() const { return weights.extension() == ".json"; }
+};
+
+// Judges a file by its first bytes, and a folder by the names in it. An index stands for its
+// folder, which settles any doubt about which weights are meant.
+absl::StatusOr<Located> Locate(const Path& path);
+
+}  // namespace shardkeep

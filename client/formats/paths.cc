@@ -1,0 +1,85 @@
+#include "client/formats/paths.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+
+#include "absl/strings/str_split.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace shardkeep {
+namespace {
+
+// Never UNAVAILABLE or PERMISSION_DENIED, which would blame the server.
+absl::StatusCode CodeFor(int error_number) {
+  switch (error_number) {
+    case ENOENT:
+      return absl::StatusCode::kNotFound;
+    case EEXIST:
+    case ENOTEMPTY:
+      return absl::StatusCode::kAlreadyExists;
+    case ENOSPC:
+    case EDQUOT:
+    case EFBIG:
+      return absl::StatusCode::kResourceExhausted;
+    case EIO:
+      return absl::StatusCode::kInternal;
+    default:
+      return absl::StatusCode::kInvalidArgument;
+  }
+}
+
+}  // namespace
+
+absl::Status ValidateFileName(std::string_view name) {
+  if (Printable(name) != name) {
+    return InvalidArgument("file name {} has a control character", Quote(name));
+  }
+  for (const absl::string_view part :
+       absl::StrSplit(absl::string_view(name.data(), name.size()), '/')) {
+    if (part.empty() || part == "." || part == "..") {
+      return InvalidArgument("file name {} is not a plain path inside the folder", Quote(name));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<std::string>> ListFolder(const Path& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (std::filesystem::directory_iterator it(folder, error), end; !error && it != end;
+       it.increment(error)) {
+    names.push_back(it->path().filename());
+  }
+  if (error) return FileError(folder, "list", error.value());
+  std::ranges::sort(names);
+  return names;
+}
+
+absl::Status InFile(const Path& path, const absl::Status& status) {
+  return status.ok() ? status : Annotate(status, Printable(path.native()));
+}
+
+absl::Status FileError(const Path& path, std::string_view action, int error_number) {
+  return InFile(path, Error(CodeFor(error_number), "cannot {}: {}", action,
+                            std::generic_category().message(error_number)));
+}
+
+bool MatchesGlob(const std::string& glob, const std::string& text) {
+  return fnmatch(glob.c_str(), text.c_str(), FNM_NOESCAPE) == 0;
+}
+
+std::string QuoteSome(std::span<const std::string> names) {
+  constexpr size_t kMaxQuoted = 8;
+  std::string out;
+  for (const std::string& name : names.first(std::min(names.size(), kMaxQuoted))) {
+    out += (out.empty() ? "" : ", ") + Quote(name);
+  }
+  if (names.size() > kMaxQuoted) out += fmt::format(" and {} more", names.size() - kMaxQuoted);
+  return out;
+}
+
+}  // namespace shardkeep

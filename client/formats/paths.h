@@ -1,0 +1,41 @@
+// File names that come from outside, and errors about files.
+#pragma once
+
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace shardkeep {
+
+using Path = std::filesystem::path;
+
+// That `name`, joined to a folder, stays inside it and has only one spelling: it is relative, and
+// no component is empty, "." or "..".
+absl::Status ValidateFileName(std::string_view name);
+
+// The names in a folder, sorted.
+absl::StatusOr<std::vector<std::string>> ListFolder(const Path& folder);
+
+// `status` with the path before its message. OK stays OK.
+absl::Status InFile(const Path& path, const absl::Status& status);
+
+template <typename T>
+absl::StatusOr<T> InFile(const Path& path, absl::StatusOr<T> result) {
+  if (!result.ok()) return InFile(path, result.status());
+  return result;
+}
+
+// Such as "model.safetensors: cannot open: Permission denied", for `action` "open".
+absl::Status FileError(const Path& path, std::string_view action, int error_number);
+
+// Shell-style: "*" matches any text, dots and slashes included; "?" and "[a-z]" match a character.
+bool MatchesGlob(const std::string& glob, const std::string& text);
+
+// Such as "'a', 'b' and 7 more".
+std::string QuoteSome(std::span<const std::string> names);
+
+}  // namespace shardkeep

@@ -1,0 +1,99 @@
+#include "client/formats/selection.h"
+
+#include <algorithm>
+#include <map>
+
+#include "client/formats/cast.h"
+#include "client/formats/paths.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace shardkeep {
+namespace {
+
+absl::Status StripPrefix(const std::string& prefix, std::vector<Selected>& entries) {
+  if (prefix.empty()) return absl::OkStatus();
+  bool matched = false;
+  std::map<std::string_view, std::string_view> stored_key_of;
+  for (Selected& selected : entries) {
+    const std::string& stored_key = selected.stored->entry.key;
+    if (stored_key.starts_with(prefix) && stored_key != prefix) {
+      selected.key.erase(0, prefix.size());
+      matched = true;
+    }
+    const std::string_view other = stored_key_of.emplace(selected.key, stored_key).first->second;
+    if (other != stored_key) {
+      return InvalidArgument("without the prefix, {} and {} would be the same key", Quote(other),
+                             Quote(stored_key));
+    }
+  }
+  return matched ? absl::OkStatus() : InvalidArgument("no key starts with {}", Quote(prefix));
+}
+
+void ChangeDType(DType dtype, Selection& selection) {
+  std::vector<std::string> packed;
+  for (Selected& selected : selection.entries) {
+    if (IsCastable(selected.dtype)) selected.dtype = dtype;
+    if (selected.dtype == DType::kFloat4E2m1fnX2) packed.push_back(selected.key);
+  }
+  if (!packed.empty()) selection.notes.push_back("float4 is not converted: " + QuoteSome(packed));
+}
+
+void FindTies(std::vector<Selected>& entries) {
+  std::map<std::string_view, std::string_view> first_of_group;
+  for (Selected& selected : entries) {
+    const Entry& entry = selected.stored->entry;
+    const std::string_view group = entry.tied_to.empty() ? entry.key : entry.tied_to;
+    const std::string_view first = first_of_group.emplace(group, selected.key).first->second;
+    if (first != selected.key) selected.tied_to = first;
+  }
+}
+
+}  // namespace
+
+bool IsWanted(std::span<const std::string> globs, const std::string& key) {
+  return globs.empty() || std::ranges::any_of(globs, [&](const std::string& glob) {
+           // A key may itself contain a glob's special characters.
+           return key == glob || key.starts_with(glob + ".") || MatchesGlob(glob, key) ||
+                  MatchesGlob(glob + ".*", key);
+         });
+}
+
+absl::Status CheckGlobsMatch(std::span<const std::string> globs,
+                             std::span<const StoredEntry> entries,
+                             std::span<const StoredEntry> more_entries) {
+  for (const std::string& glob : globs) {
+    const auto matches = [&](const StoredEntry& e) { return IsWanted({&glob, 1}, e.entry.key); };
+    if (std::ranges::none_of(entries, matches) && std::ranges::none_of(more_entries, matches)) {
+      return InvalidArgument("no key matches {}", Quote(glob));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Selection> Select(std::span<const StoredEntry> entries,
+                                 const SelectOptions& options) {
+  RETURN_IF_ERROR(CheckGlobsMatch(options.keys, entries));
+  Selection selection;
+  std::vector<std::string> differing;
+  for (const StoredEntry& stored : entries) {
+    if (stored.entry.kind == EntryKind::kFile) {
+      selection.files.push_back(&stored);
+    } else if (IsWanted(options.keys, stored.entry.key)) {
+      selection.entries.push_back({&stored, stored.entry.key, stored.entry.dtype});
+    } else {
+      continue;
+    }
+    if (stored.replicas_differ) differing.push_back(stored.entry.key);
+  }
+  if (!differing.empty()) {
+    selection.notes.push_back("took the lowest rank's copy where ranks differed: " +
+                              QuoteSome(differing));
+  }
+  RETURN_IF_ERROR(StripPrefix(options.strip_prefix, selection.entries));
+  if (options.dtype) ChangeDType(*options.dtype, selection);
+  FindTies(selection.entries);
+  return selection;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,53 @@
+// Choosing what to export, under which keys and in which dtypes.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "shardkeep/client.h"
+
+namespace shardkeep {
+
+struct SelectOptions {
+  // Globs for the stored keys. Empty means all.
+  std::vector<std::string> keys = {};
+  // Removed from the keys that start with it.
+  std::string strip_prefix = {};
+  // For floating-point tensors.
+  std::optional<DType> dtype = {};
+};
+
+struct Selected {
+  const StoredEntry* stored;
+  std::string key;
+  DType dtype;
+  // The `key` of the first selected entry that shares this one's memory. Empty for that first one.
+  std::string tied_to = {};
+};
+
+struct Selection {
+  // Tensors and values, in the checkpoint's order.
+  std::vector<Selected> entries;
+  // Attached files, which the options do not affect.
+  std::vector<const StoredEntry*> files;
+  std::vector<std::string> notes;
+};
+
+// Whether one of `globs` names `key` or a key above it, as "model" is above "model.bias"; or there
+// are no globs.
+bool IsWanted(std::span<const std::string> globs, const std::string& key);
+
+// That each glob matches one of the keys, since one that does not is probably a mistake.
+absl::Status CheckGlobsMatch(std::span<const std::string> globs,
+                             std::span<const StoredEntry> entries,
+                             std::span<const StoredEntry> more_entries = {});
+
+// Refuses a glob or a prefix that matches nothing, and a prefix whose removal makes two keys equal.
+// The result points into `entries`.
+absl::StatusOr<Selection> Select(std::span<const StoredEntry> entries,
+                                 const SelectOptions& options);
+
+}  // namespace shardkeep

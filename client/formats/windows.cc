@@ -1,0 +1,86 @@
+#include "client/formats/windows.h"
+
+#include <future>
+
+#include "client/formats/cast.h"
+#include "client/formats/paths.h"
+#include "common/status.h"
+#include "common/strided.h"
+
+namespace shardkeep {
+
+int64_t BytesOf(std::span<const Slice> slices) {
+  int64_t bytes = 0;
+  for (const Slice& slice : slices) bytes += slice.bytes();
+  return bytes;
+}
+
+WindowReader::WindowReader(Checkpoint& checkpoint, CallOptions call, Progress progress,
+                           int64_t total_bytes)
+    : checkpoint_(checkpoint),
+      call_(std::move(call)),
+      progress_(std::move(progress)),
+      total_bytes_(total_bytes) {}
+
+absl::StatusOr<Bytes> WindowReader::Load(std::span<const Slice> slices) {
+  const int64_t bytes = BytesOf(slices);
+  if (std::ssize(loading_) < bytes) loading_ = std::vector<std::byte>(bytes);
+  std::vector<LoadTarget> targets;
+  std::byte* place = loading_.data();
+  for (const Slice& slice : slices) {
+    if (!slice.box.empty()) targets.push_back(TargetFor(slice, place));
+    place += slice.bytes();
+  }
+  if (!targets.empty()) RETURN_IF_ERROR(checkpoint_.Load(targets, call_).status());
+
+  done_bytes_ += bytes;
+  if (progress_) progress_(done_bytes_, total_bytes_);
+  // A window can load too quickly for the client to ask.
+  if (call_.keep_going && !call_.keep_going(done_bytes_)) return absl::CancelledError("cancelled");
+  return Bytes(loading_).first(bytes);
+}
+
+absl::Status WindowReader::Stream(std::span<const Slice> slices,
+                                  const std::function<absl::Status(Bytes)>& consume) {
+  std::future<absl::Status> consumed;  // Its destructor waits.
+  for (const std::vector<Slice>& window : CutIntoWindows(slices)) {
+    ASSIGN_OR_RETURN(const Bytes bytes, Load(window));
+    if (consumed.valid()) RETURN_IF_ERROR(consumed.get());
+    loading_.swap(consuming_);
+    consumed = std::async(std::launch::async, std::cref(consume), bytes);
+  }
+  return consumed.valid() ? consumed.get() : absl::OkStatus();
+}
+
+LoadTarget WindowReader::TargetFor(const Slice& slice, std::byte* place) {
+  const Entry& entry = slice.stored->entry;
+  LoadTarget target{.key = entry.key,
+                    .dtype = entry.dtype,
+                    .shape = entry.shape,
+                    .box = slice.box,
+                    .owner = slice.stored->owner};
+  if (slice.dtype == entry.dtype) {
+    target.data = place;
+    return target;
+  }
+  target.deliver = [this, &slice, &entry, place](const Box& region, Bytes bytes) {
+    thread_local std::vector<std::byte> converted;
+    converted.resize(region.elements() * ElementBytes(slice.dtype));
+    if (Cast(entry.dtype, bytes, slice.dtype, converted)) {
+      const MutexLock lock(mu_);
+      overflowed_.insert(entry.key);
+    }
+    Strides(slice.box.sizes, ElementBytes(slice.dtype)).Scatter(converted.data(), region, place);
+    return absl::OkStatus();
+  };
+  return target;
+}
+
+std::optional<std::string> WindowReader::OverflowNote() {
+  const MutexLock lock(mu_);
+  if (overflowed_.empty()) return std::nullopt;
+  return "numbers too large for the new dtype became infinite in " +
+         QuoteSome(std::vector(overflowed_.begin(), overflowed_.end()));
+}
+
+}  // namespace shardkeep
