@@ -26,6 +26,16 @@ absl::Status ValidateRun(std::string_view run) {
 
 std::string_view ProjectOf(std::string_view name) { return name.substr(0, name.find('/')); }
 
+absl::Status ValidateLabels(const std::map<std::string, std::string>& labels) {
+  RETURN_IF_ERROR(CheckLimit("labels", labels.size(), kMaxLabels));
+  for (const auto& [name, value] : labels) {
+    if (name.empty()) return InvalidArgument("a label has no name");
+    RETURN_IF_ERROR(
+        CheckLimit("bytes in a label", std::max(name.size(), value.size()), kMaxLabelBytes));
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<CheckpointName> CheckpointName::Parse(std::string_view name) {
   RETURN_IF_ERROR(ValidateRun(name));
   if (name.find('/') == std::string_view::npos) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -16,6 +17,9 @@ absl::Status ValidateRun(std::string_view run);
 
 // The first component of a run or of a checkpoint's name.
 std::string_view ProjectOf(std::string_view name);
+
+// A label's name is not empty.
+absl::Status ValidateLabels(const std::map<std::string, std::string>& labels);
 
 // A valid RUN/NAME.
 class CheckpointName {

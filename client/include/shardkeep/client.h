@@ -152,6 +152,15 @@ struct ClientOptions {
   // How long to try a server that this client has never reached. Once it has, a call's own timeout
   // applies, so that a trainer rides through a restart.
   absl::Duration connect_timeout = absl::Seconds(2);
+  // A bearer token, for a server that asks for one.
+  std::string token = {};
+  // Use TLS, trusting the system's authorities. Any of the three PEM files below implies it.
+  bool tls = false;
+  // The authorities to trust in place of the system's.
+  std::string tls_ca_file = {};
+  // This client's certificate chain and key, for mutual TLS.
+  std::string tls_cert_file = {};
+  std::string tls_key_file = {};
 };
 
 class Connection;
@@ -196,6 +205,7 @@ class Client {
   absl::Status Delete(std::string_view name, const CallOptions& call = {}) const;
 
  private:
+  friend class Admin;
   explicit Client(std::shared_ptr<Connection> connection) : connection_(std::move(connection)) {}
 
   std::shared_ptr<Connection> connection_;

@@ -1,0 +1,195 @@
+#include "shardkeep/admin.h"
+
+#include "client/convert.h"
+#include "client/stream.h"
+#include "common/limits.h"
+#include "common/names.h"
+#include "common/status.h"
+#include "shardkeep/v1/admin.pb.h"
+
+namespace shardkeep {
+namespace {
+
+int64_t Signed(uint64_t number) { return static_cast<int64_t>(number); }
+
+TensorStats FromProto(const v1::TensorStats& stats) {
+  TensorStats out{
+      .key = stats.key(), .nans = Signed(stats.nans()), .infinities = Signed(stats.infinities())};
+  if (stats.has_owner()) out.owner = stats.owner();
+  if (stats.has_min()) {
+    out.min = stats.min();
+    out.max = stats.max();
+    out.mean = stats.mean();
+  }
+  return out;
+}
+
+Operation FromProto(const v1::Operation& operation) {
+  Operation out{.id = operation.id(),
+                .name = operation.name(),
+                .job = operation.job(),
+                .phase = static_cast<Operation::Phase>(operation.phase()),
+                .world_size = static_cast<int>(operation.world_size()),
+                .age = absl::Milliseconds(operation.age_ms()),
+                .idle = absl::Milliseconds(operation.idle_ms()),
+                .waiting_for = {operation.waiting_for().begin(), operation.waiting_for().end()}};
+  for (const v1::RankProgress& rank : operation.ranks()) {
+    out.ranks.push_back({static_cast<int>(rank.rank()), Signed(rank.done_bytes()),
+                         Signed(rank.total_bytes()), rank.connected()});
+  }
+  return out;
+}
+
+}  // namespace
+
+absl::StatusOr<CheckpointInfo> Admin::Copy(std::string_view source, std::string_view destination,
+                                           bool overwrite, const CallOptions& call) const {
+  RETURN_IF_ERROR(CheckpointName::Parse(source).status());
+  RETURN_IF_ERROR(CheckpointName::ParseExact(destination).status());
+  v1::CopyCheckpointRequest request;
+  request.mutable_source()->assign(source);
+  request.mutable_destination()->assign(destination);
+  request.set_overwrite(overwrite);
+  request.set_request_id(RandomId());
+  v1::CopyCheckpointResponse reply;
+  RETURN_IF_ERROR(Ask(*connection_, "AdminService/CopyCheckpoint", request, &reply, call));
+  return FromProto(reply.checkpoint());
+}
+
+absl::StatusOr<CheckpointInfo> Admin::SetPinned(std::string_view name, bool pinned,
+                                                const CallOptions& call) const {
+  RETURN_IF_ERROR(CheckpointName::Parse(name).status());
+  v1::SetPinnedRequest request;
+  request.mutable_name()->assign(name);
+  request.set_pinned(pinned);
+  v1::SetPinnedResponse reply;
+  RETURN_IF_ERROR(Ask(*connection_, "AdminService/SetPinned", request, &reply, call));
+  return FromProto(reply.checkpoint());
+}
+
+absl::StatusOr<RetentionResult> Admin::SetRetention(std::string_view run,
+                                                    const Retention& retention, bool dry_run,
+                                                    const CallOptions& call) const {
+  RETURN_IF_ERROR(ValidateRun(run));
+  if (retention.keep_last < 0 || retention.keep_every_steps < 0 || retention.keep_best < 0 ||
+      retention.keep_within < absl::ZeroDuration()) {
+    return InvalidArgument("a retention rule cannot be negative");
+  }
+  v1::SetRetentionRequest request;
+  request.mutable_run()->assign(run);
+  request.set_dry_run(dry_run);
+  v1::Retention& rules = *request.mutable_retention();
+  rules.set_keep_last(retention.keep_last);
+  rules.set_keep_every_steps(retention.keep_every_steps);
+  rules.set_keep_best(retention.keep_best);
+  rules.set_best_label(retention.best_label);
+  rules.set_best_is_highest(retention.best_is_highest);
+  rules.set_keep_within_seconds(
+      absl::ToInt64Seconds(absl::Ceil(retention.keep_within, absl::Seconds(1))));
+  v1::SetRetentionResponse reply;
+  RETURN_IF_ERROR(Ask(*connection_, "AdminService/SetRetention", request, &reply, call));
+  return RetentionResult{{reply.deleted_names().begin(), reply.deleted_names().end()},
+                         Signed(reply.deleted()),
+                         Signed(reply.deleted_bytes()),
+                         Signed(reply.kept())};
+}
+
+absl::StatusOr<Retention> Admin::GetRetention(std::string_view run, const CallOptions& call) const {
+  RETURN_IF_ERROR(ValidateRun(run));
+  v1::GetRetentionRequest request;
+  request.mutable_run()->assign(run);
+  v1::GetRetentionResponse reply;
+  RETURN_IF_ERROR(Ask(*connection_, "AdminService/GetRetention", request, &reply, call));
+  const v1::Retention& rules = reply.retention();
+  return Retention{static_cast<int>(rules.keep_last()), Signed(rules.keep_every_steps()),
+                   static_cast<int>(rules.keep_best()), rules.best_label(),
+                   rules.best_is_highest(),             absl::Seconds(rules.keep_within_seconds())};
+}
+
+absl::StatusOr<CollectResult> Admin::Collect(bool dry_run, const CallOptions& call) const {
+  v1::CollectRequest request;
+  request.set_dry_run(dry_run);
+  v1::CollectResponse reply;
+  RETURN_IF_ERROR(Ask(*connection_, "AdminService/Collect", request, &reply, call,
+                      [&](Watch&) { return !reply.last(); }));
+  return CollectResult{Signed(reply.freed_bytes()), Signed(reply.deleted_packs()),
+                       Signed(reply.moved_bytes()), absl::Milliseconds(reply.wait_ms())};
+}
+
+absl::StatusOr<VerifyResult> Admin::Verify(std::string_view scope, const CallOptions& call) const {
+  if (!scope.empty()) RETURN_IF_ERROR(ValidateRun(scope));
+  v1::VerifyRequest request;
+  request.mutable_scope()->assign(scope);
+  v1::VerifyResponse reply;
+  VerifyResult result;
+  const auto take = [&](Watch& watch) {
+    watch.Progress(Signed(reply.verified_bytes()) - result.verified_bytes);
+    result.checkpoints = Signed(reply.checkpoints());
+    result.verified_bytes = Signed(reply.verified_bytes());
+    for (const v1::Damage& damage : reply.damage()) {
+      result.damage.push_back({damage.name(),
+                               {damage.keys().begin(), damage.keys().end()},
+                               Signed(damage.key_count()),
+                               damage.problem()});
+    }
+    return !reply.last();
+  };
+  RETURN_IF_ERROR(Ask(*connection_, "AdminService/Verify", request, &reply, call, take,
+                      [&] { result.damage.clear(); }));
+  return result;
+}
+
+absl::StatusOr<std::vector<TensorStats>> Admin::Stats(std::string_view name,
+                                                      std::span<const std::string> keys,
+                                                      const CallOptions& call) const {
+  RETURN_IF_ERROR(CheckpointName::Parse(name).status());
+  std::vector<TensorStats> all;
+  do {
+    v1::GetTensorStatsRequest request;
+    request.mutable_name()->assign(name);
+    for (int64_t bytes = 0; !keys.empty() && bytes < kPageBytes; keys = keys.subspan(1)) {
+      request.add_keys(keys.front());
+      bytes += std::ssize(keys.front()) + 4;
+    }
+    v1::GetTensorStatsResponse reply;
+    const auto take = [&](Watch&) {
+      for (const v1::TensorStats& stats : reply.tensors()) all.push_back(FromProto(stats));
+      return !reply.last();
+    };
+    RETURN_IF_ERROR(Ask(*connection_, "AdminService/GetTensorStats", request, &reply, call, take,
+                        [&, before = all.size()] { all.resize(before); }));
+  } while (!keys.empty());
+  return all;
+}
+
+absl::StatusOr<ServerStatus> Admin::Status(const CallOptions& call) const {
+  v1::GetStatusResponse reply;
+  std::vector<Operation> operations;
+  const auto take = [&](Watch&) {
+    if (reply.has_operation()) operations.push_back(FromProto(reply.operation()));
+    return !reply.has_server();
+  };
+  RETURN_IF_ERROR(Ask(*connection_, "AdminService/GetStatus", v1::GetStatusRequest(), &reply, call,
+                      take, [&] { operations.clear(); }));
+  const v1::ServerStatus& server = reply.server();
+  return ServerStatus{.version = server.version(),
+                      .start_time = absl::FromUnixMicros(server.start_time_us()),
+                      .read_only_reason = server.read_only_reason(),
+                      .capacity_bytes = Signed(server.capacity_bytes()),
+                      .free_bytes = Signed(server.free_bytes()),
+                      .checkpoints = Signed(server.checkpoints()),
+                      .logical_bytes = Signed(server.logical_bytes()),
+                      .reused_bytes = Signed(server.reused_bytes()),
+                      .pack_bytes = Signed(server.pack_bytes()),
+                      .damaged_pieces = Signed(server.damaged_pieces()),
+                      .operations = std::move(operations)};
+}
+
+absl::Status Admin::Abort(uint64_t operation_id, const CallOptions& call) const {
+  v1::AbortRequest request;
+  request.set_id(operation_id);
+  v1::AbortResponse reply;
+  return Ask(*connection_, "AdminService/Abort", request, &reply, call);
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,163 @@
+// A rank's conversation with the server about one open checkpoint. download.cc moves the bytes.
+#include <google/protobuf/arena.h>
+
+#include <algorithm>
+
+#include "client/download.h"
+#include "client/listing.h"
+#include "client/progress_reporter.h"
+#include "client/stream.h"
+#include "common/limits.h"
+#include "common/names.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "common/tiling.h"
+#include "common/validate.h"
+#include "proto/convert.h"
+#include "shardkeep/v1/planning.pb.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr std::string_view kMethod = "PlanningService/Load";
+// Even with the most dimensions, this many fit in one message.
+constexpr size_t kWantsPerBatch = 4096;
+
+absl::Status BadPlan(const LoadTarget& target) {
+  return Error(absl::StatusCode::kInternal, "the server's plan does not fill {} exactly",
+               Quote(target.key));
+}
+
+// No target may be left partly unfilled, whatever the server says.
+absl::Status CheckCoverage(std::span<const LoadTarget> targets, std::span<const PlannedRead> reads) {
+  std::vector<const Box*> regions;
+  for (const LoadTarget& target : targets) {
+    regions.clear();
+    for (; !reads.empty() && reads.front().target == &target; reads = reads.subspan(1)) {
+      regions.push_back(&reads.front().region);
+    }
+    if (regions.size() == 1 && regions[0]->sizes == target.box.sizes) continue;
+    if (regions.empty() && target.box.empty()) continue;
+    std::ranges::sort(regions, [](const Box* a, const Box* b) { return TileOrder(*a, *b); });
+    ASSIGN_OR_RETURN(const auto fault, FindTilingFault(target.box.sizes, regions));
+    if (fault) return BadPlan(target);
+  }
+  return reads.empty() ? absl::OkStatus() : BadPlan(*reads.front().target);
+}
+
+class OpenCheckpoint final : public Checkpoint {
+ public:
+  OpenCheckpoint(std::shared_ptr<Connection> connection, v1::LoadRequest open, const Member& member)
+      : connection_(std::move(connection)), open_(std::move(open)), listing_(member) {}
+
+  ~OpenCheckpoint() override {
+    v1::LoadRequest request;
+    request.set_close(true);
+    if (session_) session_->Farewell(request);
+  }
+
+  absl::Status List(const OpenOptions& options) {
+    Watch watch(*connection_, options.call);
+    RETURN_IF_ERROR(InSession(watch, [&] {
+      listing_ = Listing(options.member);
+      for (v1::LoadResponse reply; !reply.listing().last(); watch.Alive()) {
+        RETURN_IF_ERROR(session_->Receive(&reply, watch.tick()));
+        RETURN_IF_ERROR(listing_.Add(reply.listing()));
+      }
+      return absl::OkStatus();
+    }));
+    open_.mutable_open()->set_resume_manifest_id(listing_.manifest_id());
+    open_.mutable_open()->set_name(info().name);
+    return absl::OkStatus();
+  }
+
+  const CheckpointInfo& info() const override { return listing_.info(); }
+  std::span<const StoredEntry> entries() const override { return listing_.entries(); }
+
+  absl::StatusOr<LoadResult> Load(std::span<const LoadTarget> targets,
+                                  const CallOptions& call) override {
+    ASSIGN_OR_RETURN(const std::vector<uint32_t> ids, listing_.Match(targets));
+    Watch watch(*connection_, call);
+    Download download(info().name, watch);
+    RETURN_IF_ERROR(InSession(watch, [&] {
+      google::protobuf::Arena arena;
+      std::vector<PlannedRead> reads;
+      for (size_t first = 0; first < targets.size(); first += kWantsPerBatch) {
+        const size_t count = std::min(kWantsPerBatch, targets.size() - first);
+        RETURN_IF_ERROR(
+            Plan(targets.subspan(first, count), std::span(ids).subspan(first), watch, arena, reads));
+      }
+      RETURN_IF_ERROR(CheckCoverage(targets, reads));
+      ProgressReporter<v1::LoadRequest> reporter(*session_, watch);
+      return download.Fetch(reads, [&] { return reporter(); });
+    }));
+    return LoadResult{download.received_bytes()};
+  }
+
+ private:
+  // Retries `use`, opening a session whenever there is none. A failure ends the session, which may
+  // have replies outstanding, but the server keeps the lease for a while.
+  absl::Status InSession(Watch& watch, absl::FunctionRef<absl::Status()> use) {
+    return watch.Retry([&] {
+      absl::Status status;
+      if (!session_) {
+        session_.emplace(*connection_, Lane::kControl, kMethod);
+        status = session_->Send(Encode(open_), watch.tick());
+      }
+      if (status.ok()) status = use();
+      if (!status.ok()) session_.reset();
+      return status;
+    });
+  }
+
+  absl::Status Plan(std::span<const LoadTarget> targets, std::span<const uint32_t> ids, Watch& watch,
+                    google::protobuf::Arena& arena, std::vector<PlannedRead>& reads) {
+    auto& request = *google::protobuf::Arena::CreateMessage<v1::LoadRequest>(&arena);
+    for (size_t i = 0; i < targets.size(); ++i) {
+      v1::Want& want = *request.mutable_wants()->add_wants();
+      want.set_entry_id(ids[i]);
+      ToProto(targets[i].box, want.mutable_box());
+    }
+    RETURN_IF_ERROR(session_->Send(Encode(request), watch.tick()));
+    for (bool last = false; !last; watch.Alive()) {
+      auto& reply = *google::protobuf::Arena::CreateMessage<v1::LoadResponse>(&arena);
+      RETURN_IF_ERROR(session_->Receive(&reply, watch.tick()));
+      for (v1::PlannedRead& planned : *reply.mutable_plan()->mutable_reads()) {
+        if (planned.want() >= targets.size()) return BadPlan(targets.front());
+        const LoadTarget& target = targets[planned.want()];
+        const Box box = FromProto(planned.box());
+        if (!ValidateBox(box, target.shape).ok() || box.empty() || !target.box.Contains(box)) {
+          return BadPlan(target);
+        }
+        reads.push_back({&target, box.RelativeTo(target.box), planned.mutable_read()});
+        if (reads.back().LengthBytes() > kPieceBytes) return BadPlan(target);
+      }
+      last = reply.plan().last();
+    }
+    return absl::OkStatus();
+  }
+
+  const std::shared_ptr<Connection> connection_;
+  v1::LoadRequest open_;
+  Listing listing_;
+  std::optional<Stream> session_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Checkpoint>> Client::Open(std::string_view name,
+                                                         const OpenOptions& options) const {
+  RETURN_IF_ERROR(CheckpointName::Parse(name).status());
+  v1::LoadRequest request;
+  v1::OpenLoad& open = *request.mutable_open();
+  RETURN_IF_ERROR(Identify(options.member, "load", name, open.mutable_member()));
+  open.mutable_name()->assign(name);
+  open.set_all_ranks(options.all_ranks);
+  open.set_shards(options.shards);
+  auto checkpoint =
+      std::make_unique<OpenCheckpoint>(connection_, std::move(request), options.member);
+  RETURN_IF_ERROR(checkpoint->List(options));
+  return checkpoint;
+}
+
+}  // namespace shardkeep

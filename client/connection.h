@@ -1,0 +1,59 @@
+// What the calls of one client share: channels to the server, and the process's identity.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/mutex.h"
+#include "shardkeep/client.h"
+
+namespace grpc {
+class Channel;
+class ChannelCredentials;
+}  // namespace grpc
+
+namespace shardkeep {
+
+namespace v1 {
+class Member;
+}
+
+// Control calls share one connection. A data stream has one to itself while it lasts.
+enum class Lane { kControl, kData };
+
+// Thread-safe.
+class Connection {
+ public:
+  static absl::StatusOr<std::shared_ptr<Connection>> Create(const ClientOptions& options);
+  Connection(ClientOptions options, std::shared_ptr<grpc::ChannelCredentials> credentials);
+
+  const ClientOptions& options() const { return options_; }
+
+  std::shared_ptr<grpc::Channel> Take(Lane lane);
+  // A broken channel is dropped, so that the next call dials at once and not after gRPC's backoff.
+  void Return(Lane lane, std::shared_ptr<grpc::Channel> channel, bool broken);
+
+  // Whether a server has ever answered.
+  bool reached() const { return reached_; }
+  void SetReached() { reached_ = true; }
+
+ private:
+  std::shared_ptr<grpc::Channel> Dial() const;
+
+  const ClientOptions options_;
+  const std::shared_ptr<grpc::ChannelCredentials> credentials_;
+  std::atomic<bool> reached_ = false;
+  Mutex mu_;
+  std::shared_ptr<grpc::Channel> control_ ABSL_GUARDED_BY(mu_);
+  std::vector<std::shared_ptr<grpc::Channel>> idle_ ABSL_GUARDED_BY(mu_);
+};
+
+// Fills in what `member` leaves unset. Calls are counted for the whole process, so a rank may use a
+// new Client for each. `kind` keeps the count of saves apart from that of loads.
+absl::Status Identify(const Member& member, std::string_view kind, std::string_view name,
+                      v1::Member* out);
+
+}  // namespace shardkeep

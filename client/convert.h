@@ -1,0 +1,22 @@
+// From the wire's messages to the client's public types.
+#pragma once
+
+#include "shardkeep/client.h"
+#include "shardkeep/v1/types.pb.h"
+
+namespace shardkeep {
+
+inline CheckpointInfo FromProto(const v1::Checkpoint& checkpoint) {
+  return {.name = checkpoint.name(),
+          .version = checkpoint.version(),
+          .step = checkpoint.has_step() ? std::optional(checkpoint.step()) : std::nullopt,
+          .labels = {checkpoint.labels().begin(), checkpoint.labels().end()},
+          .commit_time = absl::FromUnixMicros(checkpoint.commit_time_us()),
+          .world_size = static_cast<int>(checkpoint.world_size()),
+          .entries = static_cast<int64_t>(checkpoint.entries()),
+          .logical_bytes = static_cast<int64_t>(checkpoint.logical_bytes()),
+          .stored_bytes = static_cast<int64_t>(checkpoint.stored_bytes()),
+          .pinned = checkpoint.pinned()};
+}
+
+}  // namespace shardkeep

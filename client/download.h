@@ -1,0 +1,59 @@
+// Fetches planned reads into a load's targets, and remembers which have arrived.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "client/watch.h"
+#include "proto/frame.h"
+#include "shardkeep/v1/data.pb.h"
+
+namespace shardkeep {
+
+struct PlannedRead {
+  const LoadTarget* target = nullptr;
+  // The elements that it fills, counted from the target's first.
+  Box region;
+  v1::PieceRead* read = nullptr;
+
+  int64_t LengthBytes() const { return region.elements() * ElementBytes(target->dtype); }
+};
+
+// One for the whole of a load, so that a retry fetches nothing twice.
+class Download {
+ public:
+  Download(std::string_view checkpoint, Watch& watch) : checkpoint_(checkpoint), watch_(watch) {}
+
+  // Fetches on other threads, while this one runs `supervise` every tick. Each call must be given
+  // the same regions in the same order. UNAVAILABLE asks for a new plan and another call.
+  absl::Status Fetch(std::span<const PlannedRead> reads,
+                     absl::FunctionRef<absl::Status()> supervise);
+
+  int64_t received_bytes() const { return received_bytes_; }
+
+ private:
+  using Batch = std::vector<uint32_t>;  // Indexes into reads_.
+
+  std::vector<Batch> MakeBatches() const;
+  absl::Status FetchOnOneStream(std::span<const Batch> batches, std::atomic<size_t>& next,
+                                const Tick& tick);
+  absl::Status Take(const Batch& batch, const Inbound& frame);
+  absl::Status Place(const PlannedRead& read, const v1::PieceHeader& sent, SliceReader& payload);
+  absl::Status Refusal(const PlannedRead& read, v1::ReadOutcome outcome);
+
+  const std::string checkpoint_;
+  Watch& watch_;
+  std::span<const PlannedRead> reads_;
+  std::vector<uint8_t> arrived_;
+  std::atomic<int64_t> received_bytes_ = 0;
+  // Packs that were missing under an earlier plan, and under this one.
+  absl::flat_hash_set<std::string> missed_before_;
+  Mutex mu_;
+  std::vector<std::string> missed_now_ ABSL_GUARDED_BY(mu_);
+};
+
+}  // namespace shardkeep

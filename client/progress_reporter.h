@@ -1,0 +1,44 @@
+// Tells the server how far a rank has got, often enough for its deadline and no more.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+
+#include "client/stream.h"
+
+namespace shardkeep {
+
+// `Request` is the session's message, which has `progress_bytes`.
+template <typename Request>
+class ProgressReporter {
+ public:
+  ProgressReporter(Stream& session, Watch& watch) : session_(session), watch_(watch) {}
+
+  // Call it every tick. It also notices the end of the session. The server has nothing to say
+  // meanwhile but that it is still there.
+  absl::Status operator()() {
+    const absl::StatusOr<std::optional<Inbound>> heard = session_.TryReceive();
+    if (!heard.ok()) return heard.status();
+    if (heard->has_value()) watch_.Alive();
+
+    const auto now = std::chrono::steady_clock::now();
+    const absl::Duration interval = std::min(absl::Milliseconds(250), watch_.timeout() / 8);
+    if (absl::FromChrono(now - told_at_) < interval || watch_.moved_bytes() == told_bytes_) {
+      return absl::OkStatus();
+    }
+    told_at_ = now;
+    told_bytes_ = watch_.moved_bytes();
+    Request request;
+    request.set_progress_bytes(told_bytes_ - start_bytes_);
+    return session_.Send(Encode(request), watch_.tick());
+  }
+
+ private:
+  Stream& session_;
+  Watch& watch_;
+  const int64_t start_bytes_ = watch_.moved_bytes();
+  int64_t told_bytes_ = start_bytes_;
+  std::chrono::steady_clock::time_point told_at_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,175 @@
+// A rank's conversation with the server about one save. upload.cc moves the bytes.
+#include "client/convert.h"
+#include "client/held_state.h"
+#include "client/progress_reporter.h"
+#include "client/stream.h"
+#include "client/upload.h"
+#include "common/limits.h"
+#include "common/names.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "proto/convert.h"
+#include "shardkeep/v1/planning.pb.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr std::string_view kMethod = "PlanningService/Save";
+// When a save stalls, the server knows which ranks are at fault, so it gets to speak first.
+constexpr absl::Duration kGrace = absl::Seconds(2);
+constexpr size_t kMaxFailureBytes = 1000;
+
+absl::StatusOr<v1::SaveRequest> MakeJoin(std::string_view name, const SaveOptions& options) {
+  RETURN_IF_ERROR(CheckpointName::ParseExact(name).status());
+  v1::SaveRequest request;
+  v1::JoinSave& join = *request.mutable_join();
+  RETURN_IF_ERROR(Identify(options.member, "save", name, join.mutable_member()));
+  join.mutable_name()->assign(name);
+  join.set_request_id(RandomId());
+  join.set_timeout_ms(std::max<int64_t>(1, absl::ToInt64Milliseconds(options.call.timeout)));
+  return request;
+}
+
+absl::Status AddOptions(const SaveOptions& options, v1::JoinSave& join) {
+  RETURN_IF_ERROR(ValidateLabels(options.labels));
+  if (!options.base.empty()) RETURN_IF_ERROR(CheckpointName::Parse(options.base).status());
+  join.set_overwrite(options.overwrite);
+  if (options.step) join.set_step(*options.step);
+  join.set_base(options.base);
+  join.mutable_labels()->insert(options.labels.begin(), options.labels.end());
+  return absl::OkStatus();
+}
+
+absl::Status Abandon(Connection& connection, v1::SaveRequest request, std::string_view why,
+                     const CallOptions& call) {
+  if (request.join().member().world_size() == 1) return absl::OkStatus();
+  request.mutable_join()->set_failure(Shorten(Printable(why), kMaxFailureBytes));
+  v1::SaveResponse reply;
+  const absl::Status status =
+      Ask(connection, kMethod, request, &reply, call, [](Watch&) { return true; });
+  return GetErrorInfo(status).reason == Reason::kRankFailed ? absl::OkStatus() : status;
+}
+
+class SaveCall {
+ public:
+  SaveCall(Connection& connection, const v1::SaveRequest& join, const HeldState& state,
+           const CallOptions& call)
+      : join_(join), state_(state), watch_(connection, call, kGrace), upload_(state, watch_) {}
+
+  absl::StatusOr<SaveResult> Run() {
+    RETURN_IF_ERROR(watch_.Retry([&] {
+      Stream session(watch_.connection(), Lane::kControl, kMethod);
+      absl::Status status = Converse(session);
+      if (!status.ok() && !watch_.WorthRetrying(status)) {
+        v1::SaveRequest failure;
+        failure.set_failure(Shorten(Printable(Message(status)), kMaxFailureBytes));
+        session.Farewell(failure);
+      }
+      return status;
+    }));
+    result_.sent_bytes = upload_.sent_bytes();
+    result_.reused_bytes = upload_.ReusedBytes();
+    return std::move(result_);
+  }
+
+ private:
+  absl::Status Converse(Stream& session) {
+    watch_.Rewind();
+    RETURN_IF_ERROR(session.Send(Encode(join_), watch_.tick()));
+    v1::AssignmentPage assignment;
+    for (v1::SaveResponse reply; !reply.has_committed();) {
+      RETURN_IF_ERROR(session.Receive(&reply, watch_.tick()));
+      watch_.Alive();
+      if (reply.has_send_plan()) RETURN_IF_ERROR(SendPlan(session));
+      if (reply.has_assignment()) Append(reply.assignment(), assignment);
+      if (assignment.last()) RETURN_IF_ERROR(Fulfil(session, std::exchange(assignment, {})));
+      if (reply.has_committed()) {
+        const v1::Committed& committed = reply.committed();
+        result_.checkpoint = FromProto(committed.checkpoint());
+        result_.differing_keys = {committed.differing_keys().begin(),
+                                  committed.differing_keys().end()};
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  // Merging appends lists, but would replace the digests.
+  static void Append(const v1::AssignmentPage& page, v1::AssignmentPage& whole) {
+    std::string digests = std::move(*whole.mutable_known_digests()) + page.known_digests();
+    whole.MergeFrom(page);
+    whole.set_known_digests(std::move(digests));
+  }
+
+  absl::Status SendPlan(Stream& session) {
+    result_.plan_cached = false;
+    v1::SaveRequest request;
+    v1::PlanPage& page = *request.mutable_plan();
+    size_t page_bytes = 0;
+    const auto added = [&](size_t bytes) {
+      page_bytes += bytes + 4;
+      if (page_bytes < kPageBytes / 2) return absl::OkStatus();
+      absl::Status sent = Send(session, request);
+      page.Clear();
+      page_bytes = 0;
+      return sent;
+    };
+    for (const Entry& entry : *state_.plan().entries) {
+      v1::Entry& out = *page.add_entries();
+      ToProto(entry, &out);
+      RETURN_IF_ERROR(added(out.ByteSizeLong()));
+    }
+    for (const LocalShard& shard : state_.plan().shards) {
+      v1::PlanShard& out = *page.add_shards();
+      out.set_entry(shard.entry);
+      ToProto(shard.box, out.mutable_box());
+      RETURN_IF_ERROR(added(out.ByteSizeLong()));
+    }
+    page.set_last(true);
+    return Send(session, request);
+  }
+
+  absl::Status Fulfil(Stream& session, const v1::AssignmentPage& assignment) {
+    ProgressReporter<v1::SaveRequest> reporter(session, watch_);
+    RETURN_IF_ERROR(upload_.Fulfil(assignment, [&] { return reporter(); }));
+    return upload_.Report(assignment,
+                          [&](const v1::SaveRequest& page) { return Send(session, page); });
+  }
+
+  absl::Status Send(Stream& session, const v1::SaveRequest& request) {
+    RETURN_IF_ERROR(session.Send(Encode(request), watch_.tick()));
+    watch_.Alive();
+    return absl::OkStatus();
+  }
+
+  const v1::SaveRequest& join_;
+  const HeldState& state_;
+  Watch watch_;
+  Upload upload_;
+  SaveResult result_{.plan_cached = true};
+};
+
+}  // namespace
+
+absl::StatusOr<SaveResult> Client::Save(std::string_view name, std::span<const SaveEntry> state,
+                                        const SaveOptions& options) const {
+  ASSIGN_OR_RETURN(v1::SaveRequest request, MakeJoin(name, options));
+  v1::JoinSave& join = *request.mutable_join();
+  const absl::StatusOr<HeldState> held = HeldState::Describe(state);
+  if (const absl::Status valid = held.ok() ? AddOptions(options, join) : held.status();
+      !valid.ok()) {
+    Abandon(*connection_, request, Message(valid), options.call).IgnoreError();
+    return Annotate(valid, name);
+  }
+  join.mutable_plan_fingerprint()->assign(
+      DigestPlan(held->plan(), options.member.rank, options.member.world_size)
+          .fingerprint.encoded());
+  return SaveCall(*connection_, request, *held, options.call).Run();
+}
+
+absl::Status Client::AbandonSave(std::string_view name, std::string_view why,
+                                 const SaveOptions& options) const {
+  ASSIGN_OR_RETURN(v1::SaveRequest request, MakeJoin(name, options));
+  return Abandon(*connection_, std::move(request), why, options.call);
+}
+
+}  // namespace shardkeep

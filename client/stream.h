@@ -1,0 +1,55 @@
+// One gRPC call of any shape, with waits that can be interrupted.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string_view>
+
+#include "client/connection.h"
+#include "client/watch.h"
+#include "proto/frame.h"
+
+namespace shardkeep {
+
+// Use it from one thread at a time. When a call has ended, every method returns its error; a broken
+// connection is UNAVAILABLE. After a tick's error the call is still open.
+class Stream {
+ public:
+  // `method` is such as "DataService/Read".
+  Stream(Connection& connection, Lane lane, std::string_view method);
+  // Cancels the call if it is still open.
+  ~Stream();
+
+  // Waits for the previous message to leave, and then starts this one on its way. `last` tells the
+  // server that no more follow.
+  absl::Status Send(const Outbound& frame, const Tick& tick, bool last = false);
+
+  // The end of the call is an error here, even if its status is OK.
+  absl::StatusOr<Inbound> Receive(const Tick& tick);
+  absl::Status Receive(google::protobuf::MessageLite* message, const Tick& tick);
+  // The same, without waiting.
+  absl::StatusOr<std::optional<Inbound>> TryReceive();
+
+  // Says that no more messages follow, and waits for the call to end. Drops what still arrives.
+  absl::Status Finish(const Tick& tick);
+
+  // Sends a last message, and gives the server a moment to take it in.
+  void Farewell(const google::protobuf::MessageLite& message);
+
+ private:
+  class Call;
+
+  Connection& connection_;
+  const Lane lane_;
+  std::unique_ptr<Call> call_;
+};
+
+// Makes a call of one request, with retries. Each reply is parsed into `reply`, until `more` says
+// that it was the last; `restart` runs before each attempt.
+absl::Status Ask(
+    Connection& connection, std::string_view method, const google::protobuf::MessageLite& request,
+    google::protobuf::MessageLite* reply, const CallOptions& call,
+    absl::FunctionRef<bool(Watch&)> more = [](Watch&) { return false; },
+    absl::FunctionRef<void()> restart = [] {});
+
+}  // namespace shardkeep

@@ -1,0 +1,112 @@
+#include "client/watch.h"
+
+#include <algorithm>
+#include <thread>
+#include <vector>
+
+#include "absl/time/clock.h"
+#include "common/bytes.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr absl::Duration kFirstPause = absl::Milliseconds(20);
+constexpr absl::Duration kLongestPause = absl::Seconds(1);
+// An attempt that got somewhere puts off the deadline, so those need bounds of their own.
+constexpr int kMaxSetbacks = 200;
+constexpr int kMaxDamagedInTransit = 3;
+
+}  // namespace
+
+Watch::Watch(Connection& connection, const CallOptions& call, absl::Duration grace)
+    : connection_(connection), call_(call), grace_(grace) {}
+
+absl::Status Watch::Fatal(absl::Status status) {
+  if (!status.ok()) fatal_ = true;
+  return status;
+}
+
+absl::Status Watch::Check() {
+  if (call_.keep_going && !cancelled_ && Since(asked_at_) >= kTick / 2) {
+    cancelled_ = !call_.keep_going(moved_bytes_ - rewound_bytes_);
+    asked_at_ = Now();
+  }
+  if (cancelled_) return absl::CancelledError("the call was cancelled");
+  if (Since(alive_at_) <= call_.timeout + grace_) return absl::OkStatus();
+  return Error(absl::StatusCode::kDeadlineExceeded, "no progress with the server at {} for {}",
+               Printable(connection_.options().address), absl::FormatDuration(call_.timeout));
+}
+
+bool Watch::WorthRetrying(const absl::Status& status) const {
+  return absl::IsUnavailable(status) && !fatal_;
+}
+
+absl::Status Watch::Retry(absl::FunctionRef<absl::Status()> attempt) {
+  if (call_.timeout <= absl::ZeroDuration()) return InvalidArgument("a timeout must be positive");
+  const Instant started = Now();
+  absl::Duration pause = kFirstPause;
+  for (int setbacks = 0, damaged = 0;; pause = std::min(2 * pause, kLongestPause)) {
+    const Instant attempted = Now();
+    absl::Status status = attempt();
+    if (!WorthRetrying(status)) return status;
+    if (GetErrorInfo(status).reason == Reason::kDamagedInTransit &&
+        ++damaged > kMaxDamagedInTransit) {
+      return status;
+    }
+    const absl::Status unreachable = Annotate(
+        status, "cannot reach a server at " + Printable(connection_.options().address));
+    if (alive_at_.load() > attempted) {
+      if (++setbacks > kMaxSetbacks) return unreachable;
+      pause = kFirstPause;
+    }
+
+    // With jitter, so that a job's ranks do not all come back at the same moment.
+    const absl::Duration wait = pause * (0.5 + static_cast<double>(RandomId() % 1000) / 2000);
+    for (const Instant paused = Now(); Since(paused) < wait;) {
+      absl::SleepFor(std::min(kTick, wait - Since(paused)));
+      const absl::Status going = Check();
+      if (absl::IsCancelled(going)) return going;
+      if (!going.ok() ||
+          (!connection_.reached() && Since(started) > connection_.options().connect_timeout)) {
+        return unreachable;
+      }
+    }
+  }
+}
+
+absl::Status Watch::RunThreads(int threads, absl::FunctionRef<absl::Status(const Tick&)> work,
+                               absl::FunctionRef<absl::Status()> supervise) {
+  struct {
+    Mutex mu;
+    CondVar finished;
+    int running;
+    absl::Status failure;
+  } crew{.running = threads};
+  const Tick first_failure = [&] {
+    const MutexLock lock(crew.mu);
+    return crew.failure;
+  };
+  const auto run = [&] {
+    const absl::Status status = work(first_failure);
+    const MutexLock lock(crew.mu);
+    // A lasting failure counts for more than the broken streams that came with it.
+    if (!status.ok() && WorthRetrying(crew.failure)) crew.failure = status;
+    crew.failure.Update(status);
+    if (--crew.running == 0) crew.finished.NotifyOne();
+  };
+  std::vector<std::jthread> workers;
+  workers.reserve(threads);
+  for (int i = 0; i < threads; ++i) workers.emplace_back(run);
+
+  for (absl::Status status;; status = status.ok() ? supervise() : status) {
+    if (status.ok()) status = Check();
+    const MutexLock lock(crew.mu);
+    crew.failure.Update(status);
+    if (crew.running > 0) crew.finished.WaitFor(crew.mu, kTick);
+    if (crew.running == 0) return crew.failure;
+  }
+}
+
+}  // namespace shardkeep

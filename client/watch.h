@@ -1,0 +1,72 @@
+// How long one call goes on: its deadline, its retries, its cancellation and its helper threads.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <functional>
+
+#include "absl/functional/function_ref.h"
+#include "client/connection.h"
+
+namespace shardkeep {
+
+// Asked at least every kTick by whatever waits. An error ends the wait with that error.
+using Tick = std::function<absl::Status()>;
+inline constexpr absl::Duration kTick = absl::Milliseconds(50);
+
+// Belongs to the calling thread, except where noted.
+class Watch {
+ public:
+  // The deadline is `grace` longer than the timeout, for when the server has a better error to give.
+  Watch(Connection& connection, const CallOptions& call, absl::Duration grace = {});
+
+  Connection& connection() const { return connection_; }
+  absl::Duration timeout() const { return call_.timeout; }
+
+  // Both put off the deadline, from any thread.
+  void Alive() { alive_at_ = Now(); }
+  void Progress(int64_t bytes) {
+    moved_bytes_ += bytes;
+    Alive();
+  }
+  // Only grows, even when work is done over.
+  int64_t moved_bytes() const { return moved_bytes_; }
+  // Starts the count that the caller sees from 0 again.
+  void Rewind() { rewound_bytes_ = moved_bytes_; }
+
+  // Marks a failure of the caller's own, such as a callback's, as not worth retrying. Any thread.
+  absl::Status Fatal(absl::Status status);
+
+  // Fails once the caller has cancelled or the deadline has passed.
+  const Tick& tick() const { return tick_; }
+
+  // Repeats `attempt`, with backoff, while it fails with UNAVAILABLE and time remains.
+  absl::Status Retry(absl::FunctionRef<absl::Status()> attempt);
+  bool WorthRetrying(const absl::Status& status) const;
+
+  // Runs `work` on `threads` new threads, and `supervise` on this one every tick until they end. The
+  // first failure is returned, and reaches the threads through the tick that they are given.
+  absl::Status RunThreads(int threads, absl::FunctionRef<absl::Status(const Tick&)> work,
+                          absl::FunctionRef<absl::Status()> supervise);
+
+ private:
+  using Instant = std::chrono::steady_clock::time_point;
+  static Instant Now() { return std::chrono::steady_clock::now(); }
+  static absl::Duration Since(Instant then) { return absl::FromChrono(Now() - then); }
+
+  absl::Status Check();
+
+  Connection& connection_;
+  const CallOptions& call_;
+  const absl::Duration grace_;
+  const Tick tick_ = [this] { return Check(); };
+  std::atomic<Instant> alive_at_ = Now();
+  std::atomic<int64_t> moved_bytes_ = 0;
+  std::atomic<bool> fatal_ = false;
+  int64_t rewound_bytes_ = 0;
+  Instant asked_at_ = Now();
+  bool cancelled_ = false;
+};
+
+}  // namespace shardkeep
