@@ -64,7 +64,6 @@ absl::StatusOr<std::shared_ptr<const ReadyPlan>> PlanCache::Reconcile(
   auto ready = std::make_shared<ReadyPlan>();
   ASSIGN_OR_RETURN(static_cast<GlobalPlan&>(*ready), shardkeep::Reconcile(locals));
   ready->encoded_layout = ready->layout->Encode();
-  ready->layout_id = Sha256(ready->encoded_layout);
   int64_t bytes = ready->layout->MemoryBytes() + std::ssize(ready->encoded_layout);
   for (const RankPlan& rank : ready->ranks) {
     bytes += static_cast<int64_t>((rank.write.size() + rank.compare.size()) * sizeof(ShardRef));

@@ -24,8 +24,6 @@ struct KnownPlan {
 // A global plan, with its layout ready to store.
 struct ReadyPlan : GlobalPlan {
   std::string encoded_layout;
-  // SHA-256 of the above.
-  std::string layout_id;
 };
 
 // Thread-safe. Fingerprints can be forged, so each project sees only its own plans.

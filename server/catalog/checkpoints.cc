@@ -1,0 +1,167 @@
+#include "server/catalog/checkpoints.h"
+
+#include "common/digest.h"
+#include "common/status.h"
+#include "server/base/logging.h"
+#include "server/catalog/retention.h"
+
+namespace shardkeep {
+namespace {
+
+absl::Status CheckNotPinned(const v1::Checkpoint& checkpoint) {
+  if (!checkpoint.pinned()) return absl::OkStatus();
+  return Error({Reason::kPinned}, "{} is pinned; unpin it first", checkpoint.name());
+}
+
+void Stamp(const v1::LogRecord& record, v1::Checkpoint& checkpoint) {
+  checkpoint.set_version(record.number());
+  checkpoint.set_commit_time_us(record.time_us());
+}
+
+}  // namespace
+
+absl::StatusOr<uint64_t> Checkpoints::VersionToReplace(const CheckpointName& name,
+                                                       bool overwrite) const {
+  ASSIGN_OR_RETURN(const std::optional<v1::Checkpoint> present, catalog_.Find(name));
+  if (!present) return 0;
+  if (!overwrite) {
+    return Error(absl::StatusCode::kAlreadyExists,
+                 "{} exists already; choose another name, or ask to overwrite it", name.full());
+  }
+  RETURN_IF_ERROR(CheckNotPinned(*present));
+  return present->version();
+}
+
+absl::StatusOr<v1::Checkpoint> Checkpoints::Commit(const CheckpointName& name,
+                                                   v1::CommitRecord commit, v1::RequestKey request,
+                                                   bool overwrite, uint64_t seen_version) {
+  v1::Checkpoint committed;
+  RETURN_IF_ERROR(ledger_.Append(Need::kOrdinary, [&](v1::LogRecord& record) {
+    ASSIGN_OR_RETURN(const uint64_t version, VersionToReplace(name, overwrite));
+    // If it was deleted meanwhile, as retention may do, nobody's work is lost by going ahead.
+    if (version != seen_version && version != 0) {
+      return Error({Reason::kOverwriteRace}, "another save wrote {} while this one was running",
+                   name.full());
+    }
+    for (const v1::PieceSet& use : commit.uses()) {
+      ASSIGN_OR_RETURN(const PackId origin, PackId::Decode(use.origin_pack_id()));
+      ASSIGN_OR_RETURN(const SlotSet damaged, catalog_.DamagedSlots(origin));
+      if (damaged.Overlaps(SlotSet(use.slots()))) return Damaged("a reused piece is damaged");
+    }
+    Stamp(record, *commit.mutable_checkpoint());
+    committed = commit.checkpoint();
+    *record.mutable_request() = std::move(request);
+    *record.mutable_commit() = std::move(commit);
+    return absl::OkStatus();
+  }));
+  RetainAfterCommit(name.run());
+  return committed;
+}
+
+Catalog::Maybe<v1::OutcomeRow> Checkpoints::Identify(const CheckpointName& name, uint64_t request_id,
+                                                     v1::LogRecord& record) const {
+  if (request_id == 0) return std::nullopt;
+  const uint64_t id = FromBigEndian(Sha256(BigEndian(request_id) + name.full()).substr(0, 8));
+  record.mutable_request()->set_id(id);
+  record.mutable_request()->add_request_ids(request_id);
+  return catalog_.Outcome(id);
+}
+
+absl::Status Checkpoints::Delete(const CheckpointName& name, uint64_t request_id) {
+  return ledger_.Append(Need::kEssential, [&](v1::LogRecord& record) {
+    ASSIGN_OR_RETURN(const auto earlier, Identify(name, request_id, record));
+    if (earlier) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const v1::Checkpoint checkpoint, catalog_.Get(name));
+    RETURN_IF_ERROR(CheckNotPinned(checkpoint));
+    record.mutable_deletion()->add_names(checkpoint.name());
+    return absl::OkStatus();
+  });
+}
+
+absl::StatusOr<v1::Checkpoint> Checkpoints::Copy(const CheckpointName& source,
+                                                 const CheckpointName& destination, bool overwrite,
+                                                 uint64_t request_id) {
+  if (source.project() != destination.project()) {
+    return InvalidArgument("{} and {} are in different projects, which never share pieces",
+                           source.full(), destination.full());
+  }
+  v1::Checkpoint copy;
+  RETURN_IF_ERROR(ledger_.Append(Need::kOrdinary, [&](v1::LogRecord& record) {
+    ASSIGN_OR_RETURN(const auto earlier, Identify(destination, request_id, record));
+    if (earlier) {
+      copy = earlier->checkpoint();
+      return absl::OkStatus();
+    }
+    ASSIGN_OR_RETURN(copy, catalog_.Get(source));
+    RETURN_IF_ERROR(VersionToReplace(destination, overwrite).status());
+    copy.set_name(destination.full());
+    copy.set_pinned(false);
+    copy.set_stored_bytes(0);
+    Stamp(record, copy);
+    *record.mutable_copy() = copy;
+    return absl::OkStatus();
+  }));
+  RetainAfterCommit(destination.run());
+  return copy;
+}
+
+absl::StatusOr<v1::Checkpoint> Checkpoints::SetPinned(const CheckpointName& name, bool pinned) {
+  v1::Checkpoint checkpoint;
+  RETURN_IF_ERROR(ledger_.Append(Need::kEssential, [&](v1::LogRecord& record) {
+    ASSIGN_OR_RETURN(checkpoint, catalog_.Get(name));
+    if (checkpoint.pinned() == pinned) return absl::OkStatus();
+    checkpoint.set_pinned(pinned);
+    record.mutable_pin()->set_name(checkpoint.name());
+    record.mutable_pin()->set_pinned(pinned);
+    return absl::OkStatus();
+  }));
+  return checkpoint;
+}
+
+absl::StatusOr<RetentionOutcome> Checkpoints::SetRetention(std::string_view run,
+                                                           const v1::Retention& policy,
+                                                           bool dry_run) {
+  RETURN_IF_ERROR(ValidateRetention(policy));
+  if (dry_run) return Retain(run, &policy, dry_run);
+  RETURN_IF_ERROR(ledger_.Append(Need::kEssential, [&](v1::LogRecord& record) {
+    record.mutable_retention()->mutable_run()->assign(run);
+    *record.mutable_retention()->mutable_retention() = policy;
+    return absl::OkStatus();
+  }));
+  return Retain(run, nullptr, dry_run);
+}
+
+absl::StatusOr<RetentionOutcome> Checkpoints::Retain(std::string_view run,
+                                                     const v1::Retention* policy, bool dry_run) {
+  RetentionOutcome outcome;
+  RETURN_IF_ERROR(ledger_.Append(Need::kEssential, [&](v1::LogRecord& record) {
+    ASSIGN_OR_RETURN(const v1::Retention own, catalog_.RetentionOf(run));
+    std::vector<v1::Checkpoint> all;
+    RETURN_IF_ERROR(catalog_.ForEachInRun(run, 0, [&](const v1::Checkpoint& checkpoint) {
+      all.push_back(checkpoint);
+      return true;
+    }));
+    const absl::Time now = absl::FromUnixMicros(record.time_us());
+    for (const v1::Checkpoint* expired : Expired(policy ? *policy : own, all, now)) {
+      outcome.deleted.push_back(*expired);
+      if (!dry_run) record.mutable_deletion()->add_names(expired->name());
+    }
+    outcome.kept = std::ssize(all) - std::ssize(outcome.deleted);
+    return absl::OkStatus();
+  }));
+  for (const v1::Checkpoint& deleted : outcome.deleted) {
+    if (!dry_run) Log(Level::kInfo, "deleted by retention", {{"checkpoint", deleted.name()}});
+  }
+  return outcome;
+}
+
+// The commit stands whatever happens here, and the next one tries again.
+void Checkpoints::RetainAfterCommit(std::string_view run) {
+  const absl::StatusOr<v1::Retention> policy = catalog_.RetentionOf(run);
+  if (policy.ok() && KeepsEverything(*policy)) return;
+  if (const absl::Status status = Retain(run, nullptr, false).status(); !status.ok()) {
+    Log(Level::kError, "retention failed", {{"run", run}, {"error", status}});
+  }
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,54 @@
+// The changes that clients make to names, each decided and logged in one step.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "server/catalog/ledger.h"
+
+namespace shardkeep {
+
+struct RetentionOutcome {
+  std::vector<v1::Checkpoint> deleted;
+  int64_t kept = 0;
+};
+
+// Thread-safe. Results are as for Ledger::Append. A call repeated with the same `request_id`, other
+// than 0, changes nothing and gets the first answer.
+class Checkpoints {
+ public:
+  Checkpoints(const Catalog& catalog, Ledger& ledger) : catalog_(catalog), ledger_(ledger) {}
+
+  // The version that writing to `name` would replace, or 0 if none. Fails if that is not allowed.
+  absl::StatusOr<uint64_t> VersionToReplace(const CheckpointName& name, bool overwrite) const;
+
+  // Publishes a manifest if the name still has the version that the save began with, or has none.
+  // DATA_LOSS if a piece that it uses is known to be damaged.
+  absl::StatusOr<v1::Checkpoint> Commit(const CheckpointName& name, v1::CommitRecord commit,
+                                        v1::RequestKey request, bool overwrite,
+                                        uint64_t seen_version);
+
+  absl::Status Delete(const CheckpointName& name, uint64_t request_id);
+  absl::StatusOr<v1::Checkpoint> Copy(const CheckpointName& source,
+                                      const CheckpointName& destination, bool overwrite,
+                                      uint64_t request_id);
+  absl::StatusOr<v1::Checkpoint> SetPinned(const CheckpointName& name, bool pinned);
+  absl::StatusOr<RetentionOutcome> SetRetention(std::string_view run, const v1::Retention& policy,
+                                                bool dry_run);
+
+ private:
+  // Without `policy`, applies the run's own.
+  absl::StatusOr<RetentionOutcome> Retain(std::string_view run, const v1::Retention* policy,
+                                          bool dry_run);
+  void RetainAfterCommit(std::string_view run);
+
+  // Labels `record` with the request, and returns the earlier outcome if there is one.
+  Catalog::Maybe<v1::OutcomeRow> Identify(const CheckpointName& name, uint64_t request_id,
+                                          v1::LogRecord& record) const;
+
+  const Catalog& catalog_;
+  Ledger& ledger_;
+};
+
+}  // namespace shardkeep

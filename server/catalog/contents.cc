@@ -1,0 +1,122 @@
+#include "server/catalog/contents.h"
+
+#include "common/status.h"
+#include "server/storage/blob_names.h"
+#include "server/storage/record.h"
+
+namespace shardkeep {
+
+Contents::Contents(BlobStore& blobs, const Catalog& catalog, Leases& leases, int64_t cache_bytes)
+    : blobs_(blobs),
+      catalog_(catalog),
+      leases_(leases),
+      layouts_(cache_bytes / 4),
+      manifests_(cache_bytes / 2),
+      packs_(cache_bytes / 4) {}
+
+absl::StatusOr<OpenedCheckpoint> Contents::Open(const CheckpointName& name) {
+  for (uint64_t tried = 0;;) {
+    ASSIGN_OR_RETURN(v1::Checkpoint checkpoint, catalog_.Get(name));
+    absl::StatusOr<LeasedManifest> leased = Open(name.project(), ManifestId{checkpoint.manifest_id()});
+    if (leased.ok()) return OpenedCheckpoint{*std::move(leased), std::move(checkpoint)};
+    if (!absl::IsNotFound(leased.status())) return Annotate(leased.status(), checkpoint.name());
+    // It was replaced and collected between the two steps, unless the name still says the same.
+    if (std::exchange(tried, checkpoint.version()) == tried) {
+      return Damaged("{}: the catalog has no record of its manifest", checkpoint.name());
+    }
+  }
+}
+
+absl::StatusOr<LeasedManifest> Contents::Open(std::string_view project, ManifestId id) {
+  auto lease = std::make_shared<const Lease>(leases_, id);
+  ASSIGN_OR_RETURN(const std::optional<v1::ManifestRow> row, catalog_.FindManifest(id));
+  if (!row || row->project() != project) {
+    return NotFound("it was deleted, and collected after this load's lease ran out");
+  }
+  std::shared_ptr<const Manifest> manifest = manifests_.Find(id);
+  if (!manifest) {
+    ASSIGN_OR_RETURN(manifest, ReadManifest(id));
+    manifest = manifests_.Insert(id, manifest,
+                                 manifest->MemoryBytes() + manifest->layout().MemoryBytes());
+  }
+  return LeasedManifest{id, std::move(manifest), std::move(lease)};
+}
+
+absl::StatusOr<LeasedManifest> Contents::Put(std::shared_ptr<const Manifest> manifest,
+                                             const std::string& encoded_layout) {
+  const ManifestId id{RandomId()};
+  auto lease = std::make_shared<const Lease>(leases_, id);
+  v1::Manifest record;
+  record.set_manifest_id(Number(id));
+  record.set_layout(encoded_layout);
+  record.set_pieces(manifest->EncodePieces());
+  RETURN_IF_ERROR(
+      PutRecord(blobs_, ManifestName(id), RecordKind::kManifest, record, Need::kOrdinary));
+  manifests_.Insert(id, manifest, manifest->MemoryBytes() + manifest->layout().MemoryBytes());
+  return LeasedManifest{id, std::move(manifest), std::move(lease)};
+}
+
+absl::StatusOr<std::shared_ptr<const Manifest>> Contents::ReadManifest(ManifestId id) {
+  const std::string name = ManifestName(id);
+  v1::Manifest record;
+  const absl::Status read = GetRecord(blobs_, name, RecordKind::kManifest, &record);
+  if (absl::IsNotFound(read)) return Damaged("{} is gone", name);
+  RETURN_IF_ERROR(read);
+  if (record.manifest_id() != Number(id)) return Damaged("{}: it holds another manifest", name);
+
+  const std::string layout_id = Sha256(record.layout());
+  absl::StatusOr<std::shared_ptr<const Layout>> layout = layouts_.Find(layout_id);
+  if (*layout == nullptr) layout = Layout::Decode(record.layout());
+  if (!layout.ok()) return Annotate(layout.status(), name);
+  layouts_.Insert(layout_id, *layout, (*layout)->MemoryBytes());
+  absl::StatusOr<Manifest> manifest = Manifest::Decode(*layout, record.pieces());
+  if (!manifest.ok()) return Annotate(manifest.status(), name);
+  return std::make_shared<const Manifest>(*std::move(manifest));
+}
+
+absl::StatusOr<std::shared_ptr<const PackIndex>> Contents::PackFor(std::string_view project,
+                                                                   PackId origin) {
+  for (std::optional<PackId> tried;;) {
+    ASSIGN_OR_RETURN(const PackId home, catalog_.HomeOf(origin));
+    const std::string name = PackName(project, home);
+    if (std::exchange(tried, home) == home) return Damaged("{} is gone", name);
+    if (std::shared_ptr<const PackIndex> cached = packs_.Find(name)) return cached;
+    absl::StatusOr<PackIndex> read = PackIndex::Read(blobs_, project, home);
+    if (absl::IsNotFound(read.status())) continue;  // Compaction may just have replaced it.
+    RETURN_IF_ERROR(read.status());
+    auto index = std::make_shared<const PackIndex>(*std::move(read));
+    Remember(index);
+    return index;
+  }
+}
+
+void Contents::Remember(const std::shared_ptr<const PackIndex>& index) {
+  packs_.Insert(index->name(), index, std::ssize(index->pieces()) * sizeof(PackedPiece));
+}
+
+absl::StatusOr<PieceFinder::Location> PieceFinder::Find(const Piece& piece) {
+  const auto [found, is_new] = packs_.try_emplace(piece.id.origin);
+  if (is_new) found->second = contents_.PackFor(project_, piece.id.origin);
+  RETURN_IF_ERROR(found->second.status());
+  const PackIndex& pack = **found->second;
+  const PackedPiece* packed = pack.Find(piece.id);
+  if (packed == nullptr || packed->digest != piece.digest) {
+    return Damaged("{} lacks a piece that it should hold", pack.name());
+  }
+  return Location{&pack, packed};
+}
+
+absl::StatusOr<Bytes> PieceFinder::Read(const Piece& piece, MutableBytes scratch) {
+  for (std::optional<PackId> tried;; packs_.erase(piece.id.origin)) {
+    ASSIGN_OR_RETURN(const Location at, Find(piece));
+    if (std::exchange(tried, at.pack->id()) == tried) return Damaged("{} is gone", at.pack->name());
+    const absl::StatusOr<std::unique_ptr<ReadableFile>> file = contents_.blobs().Open(at.pack->name());
+    if (absl::IsNotFound(file.status())) continue;
+    RETURN_IF_ERROR(file.status());
+    const MutableBytes bytes = scratch.first(at.piece->length_bytes);
+    RETURN_IF_ERROR(ReadPiece(**file, at.piece->offset_bytes, piece.digest, bytes));
+    return bytes;
+  }
+}
+
+}  // namespace shardkeep

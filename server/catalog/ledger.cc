@@ -1,0 +1,162 @@
+#include "server/catalog/ledger.h"
+
+#include "common/limits.h"
+#include "common/status.h"
+#include "server/base/logging.h"
+#include "server/catalog/apply.h"
+#include "server/catalog/keys.h"
+#include "server/storage/blob_names.h"
+#include "server/storage/record.h"
+
+namespace shardkeep {
+namespace {
+
+// Far longer than any client goes on retrying one call.
+constexpr absl::Duration kOutcomeLife = absl::Hours(24);
+// A flush that ran out of space would block the deletions that make some.
+constexpr int64_t kRoomToFlushBytes = 32 * kMiB;
+
+absl::Status NewEpoch(v1::LogRecord& record) {
+  record.set_new_epoch(true);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<bool> Ledger::Start(OnLogDamage on_damage) {
+  const MutexLock lock(upkeep_mu_);
+  RETURN_IF_ERROR(Recover(blobs_, rows_, on_damage));
+  ASSIGN_OR_RETURN(const v1::AppliedRow applied, Catalog(rows_).Applied());
+  ASSIGN_OR_RETURN(const std::vector<uint64_t> snapshots, ListNumbers(blobs_, kSnapshotFolder));
+  snapshotted_ = snapshots.empty() ? 0 : snapshots.back();
+  RETURN_IF_ERROR(Append(Need::kEssential, NewEpoch));
+  if (applied.salvaged() && on_damage == OnLogDamage::kSkip) RETURN_IF_ERROR(TakeSnapshot());
+  return applied.number() == 0;
+}
+
+absl::Status Ledger::Append(Need need, absl::FunctionRef<absl::Status(v1::LogRecord&)> decide) {
+  const MutexLock lock(mu_);
+  return AppendLocked(need, decide);
+}
+
+absl::Status Ledger::AppendLocked(Need need,
+                                  absl::FunctionRef<absl::Status(v1::LogRecord&)> decide) {
+  RETURN_IF_ERROR(Health());
+  ASSIGN_OR_RETURN(const v1::AppliedRow applied, Catalog(rows_).Applied());
+  v1::LogRecord record;
+  record.set_number(applied.number() + 1);
+  record.set_time_us(absl::ToUnixMicros(clock_.Wall()));
+  record.set_nonce(RandomId());
+  RETURN_IF_ERROR(decide(record));
+  if (record.change_case() == v1::LogRecord::CHANGE_NOT_SET) return absl::OkStatus();
+
+  // First, so that a record that cannot be applied is never logged.
+  ASSIGN_OR_RETURN(const RowChanges changes, ChangesFor(rows_, record));
+  const absl::Status logged =
+      PutRecord(blobs_, NumberedName(kLogFolder, record.number()), RecordKind::kLog, record, need);
+  if (absl::IsAlreadyExists(logged)) return Stop("another server has taken the store over");
+  RETURN_IF_ERROR(logged);
+  const absl::Status written = rows_.Write(changes);
+  return written.ok() ? written : Stop(Message(written));
+}
+
+absl::Status Ledger::Stop(std::string_view why) {
+  const MutexLock lock(fault_mu_);
+  fault_ = Error({Reason::kReadOnly}, "the server is read-only until it restarts: {}", why);
+  Log(Level::kError, "stopped writing", {{"error", why}});
+  return fault_;
+}
+
+absl::Status Ledger::Health() {
+  RETURN_IF_ERROR(blobs_.Health());
+  const MutexLock lock(fault_mu_);
+  return fault_;
+}
+
+absl::Status Ledger::ForgetCondemned(std::span<const std::string> blobs) {
+  RowChanges changes;
+  for (const std::string& blob : blobs) changes[keys::Of(keys::kCondemned, blob)] = std::nullopt;
+  return changes.empty() ? absl::OkStatus() : rows_.Write(changes);
+}
+
+absl::Status Ledger::Maintain() {
+  const MutexLock lock(upkeep_mu_);
+  ASSIGN_OR_RETURN(const v1::AppliedRow applied, Catalog(rows_).Applied());
+  if (applied.number() == flushed_ || !Health().ok()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Space space, blobs_.GetSpace());
+  if (space.free_bytes < kRoomToFlushBytes) return absl::OkStatus();
+  // A snapshot costs as much as the catalog is large, so a large catalog takes them less often.
+  const uint64_t due = std::max<uint64_t>(records_per_snapshot_, applied.checkpoints() / 4);
+  if (applied.number() >= snapshotted_ + due) RETURN_IF_ERROR(TakeSnapshot());
+  RETURN_IF_ERROR(rows_.Flush());
+  flushed_ = applied.number();
+  return absl::OkStatus();
+}
+
+absl::Status Ledger::Audit() {
+  const MutexLock lock(upkeep_mu_);
+  ASSIGN_OR_RETURN(const v1::AppliedRow applied, Catalog(rows_).Applied());
+  absl::Status sound;
+  if (v1::Snapshot snapshot; snapshotted_ > 0) {
+    sound = GetRecord(blobs_, NumberedName(kSnapshotFolder, snapshotted_), RecordKind::kSnapshot,
+                      &snapshot);
+  }
+  v1::LogRecord record;
+  for (uint64_t number = snapshotted_ + 1; sound.ok() && number <= applied.number(); ++number) {
+    sound = GetRecord(blobs_, NumberedName(kLogFolder, number), RecordKind::kLog, &record);
+  }
+  if (!absl::IsNotFound(sound) && !absl::IsDataLoss(sound)) return sound;
+  Log(Level::kError, "the log is damaged; replacing it with a snapshot", {{"error", sound}});
+  RETURN_IF_ERROR(Append(Need::kEssential, NewEpoch));  // The snapshot needs a number of its own.
+  return TakeSnapshot();
+}
+
+absl::Status Ledger::TakeSnapshot() {
+  RETURN_IF_ERROR(ForgetOldOutcomes());
+  v1::Snapshot snapshot;
+  v1::AppliedRow applied;
+  absl::Status parsed;
+  RETURN_IF_ERROR(rows_.Scan("", "", [&](std::string_view key, std::string_view value) {
+    if (key == keys::kApplied) parsed = ParseRow(value, &applied);
+    v1::Snapshot::Row& row = *snapshot.add_rows();
+    row.mutable_key()->assign(key);
+    row.mutable_value()->assign(value);
+    return true;
+  }));
+  RETURN_IF_ERROR(parsed);
+  RETURN_IF_ERROR(PutRecord(blobs_, NumberedName(kSnapshotFolder, applied.number()),
+                            RecordKind::kSnapshot, snapshot, Need::kOrdinary));
+  // The previous snapshot and the records since stay, in case this one rots.
+  return Trim(std::exchange(snapshotted_, applied.number()));
+}
+
+absl::Status Ledger::ForgetOldOutcomes() {
+  const MutexLock lock(mu_);
+  const int64_t oldest_us = absl::ToUnixMicros(clock_.Wall() - kOutcomeLife);
+  RowChanges changes;
+  v1::OutcomeRow outcome;
+  RETURN_IF_ERROR(rows_.Scan(keys::kOutcome, "", [&](std::string_view id, std::string_view value) {
+    if (ParseRow(value, &outcome).ok() && outcome.time_us() < oldest_us) {
+      changes[keys::Of(keys::kOutcome, id)] = std::nullopt;
+    }
+    return true;
+  }));
+  return rows_.Write(changes);
+}
+
+absl::Status Ledger::Trim(uint64_t through) {
+  ASSIGN_OR_RETURN(const std::vector<uint64_t> log, ListNumbers(blobs_, kLogFolder));
+  for (const uint64_t number : log) {
+    if (number > through) break;
+    // A new-epoch record is what stops the server that it replaced, however long that one sleeps.
+    ASSIGN_OR_RETURN(const auto epoch, rows_.Get(keys::Of(keys::kEpoch, number)));
+    if (!epoch) RETURN_IF_ERROR(blobs_.Delete(NumberedName(kLogFolder, number)));
+  }
+  ASSIGN_OR_RETURN(const std::vector<uint64_t> snapshots, ListNumbers(blobs_, kSnapshotFolder));
+  for (const uint64_t number : snapshots) {
+    if (number < through) RETURN_IF_ERROR(blobs_.Delete(NumberedName(kSnapshotFolder, number)));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,69 @@
+// The one commit point: every change to the store is the creation of the next log record.
+//
+// A record is durable before the catalog shows it, so nothing that a client has seen can be undone
+// by a crash. Records are created only if absent, so of two servers on one store the later one's
+// new-epoch record takes the earlier one's next number and stops it for good.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "common/mutex.h"
+#include "server/base/clock.h"
+#include "server/catalog/catalog.h"
+#include "server/catalog/recovery.h"
+
+namespace shardkeep {
+
+// Thread-safe.
+class Ledger {
+ public:
+  Ledger(BlobStore& blobs, Rows& rows, const Clock& clock, uint64_t records_per_snapshot)
+      : blobs_(blobs), rows_(rows), clock_(clock), records_per_snapshot_(records_per_snapshot) {}
+
+  // Recovers the catalog and takes the store over. Returns whether the store is new.
+  absl::StatusOr<bool> Start(OnLogDamage on_damage);
+
+  // Runs `decide` while nothing else can change the catalog. It is given the next record, with its
+  // number and time, and sets the change or leaves it unset to do nothing.
+  //
+  // OK survives power loss. After Reason::kReadOnly the change may appear at the next start; after
+  // any other error it never will.
+  absl::Status Append(Need need, absl::FunctionRef<absl::Status(v1::LogRecord&)> decide);
+
+  // OK, or why nothing can be appended any more.
+  absl::Status Health();
+
+  // Notes that condemned blobs are gone. This needs no record: deleting them again is harmless.
+  absl::Status ForgetCondemned(std::span<const std::string> blobs);
+
+  // Keeps start-up short: flushes the catalog, and replaces a long log with a snapshot.
+  absl::Status Maintain();
+
+  // Reads everything that a rebuild would, and if any of it is lost, takes a snapshot in its place.
+  absl::Status Audit();
+
+ private:
+  absl::Status AppendLocked(Need need, absl::FunctionRef<absl::Status(v1::LogRecord&)> decide)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::Status Stop(std::string_view why);
+  absl::Status TakeSnapshot() ABSL_EXCLUSIVE_LOCKS_REQUIRED(upkeep_mu_);
+  absl::Status ForgetOldOutcomes();
+  absl::Status Trim(uint64_t through);
+
+  BlobStore& blobs_;
+  Rows& rows_;
+  const Clock& clock_;
+  const uint64_t records_per_snapshot_;
+
+  Mutex upkeep_mu_ ABSL_ACQUIRED_BEFORE(mu_);
+  uint64_t flushed_ ABSL_GUARDED_BY(upkeep_mu_) = 0;
+  uint64_t snapshotted_ ABSL_GUARDED_BY(upkeep_mu_) = 0;
+  Mutex mu_;
+  Mutex fault_mu_;
+  absl::Status fault_ ABSL_GUARDED_BY(fault_mu_);
+};
+
+}  // namespace shardkeep
