@@ -3,6 +3,7 @@
 // error is seen even in the middle of sending.
 #include "client/stream.h"
 
+#include <grpcpp/channel.h>
 #include <grpcpp/generic/generic_stub.h>
 
 #include <array>
@@ -49,9 +50,9 @@ class Stream::Call {
   bool Step(absl::Duration limit) {
     void* tag = nullptr;
     bool ok = false;
-    const gpr_timespec deadline = gpr_time_add(
-        gpr_now(GPR_CLOCK_MONOTONIC),
-        gpr_time_from_micros(absl::ToInt64Microseconds(limit), GPR_TIMESPAN));
+    const gpr_timespec deadline =
+        gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
+                     gpr_time_from_micros(absl::ToInt64Microseconds(limit), GPR_TIMESPAN));
     if (queue_.AsyncNext(&tag, &ok, deadline) != grpc::CompletionQueue::GOT_EVENT) return false;
     *static_cast<bool*>(tag) = false;
     if (tag == &pending[kWrite]) {
