@@ -8,7 +8,7 @@
 
 namespace shardkeep {
 
-// Hears how many bytes are done, out of how many. May be empty.
+// Hears how many bytes are done, out of how many, or out of 0 if that is unknown. May be empty.
 using Progress = std::function<void(int64_t done_bytes, int64_t total_bytes)>;
 
 // `call`, also telling `progress` of a save or load of `total_bytes`.

@@ -52,6 +52,7 @@ struct DiffReport {
   // By key, then rank.
   std::vector<Difference> differences;
   int64_t identical = 0;
+  std::vector<std::string> notes = {};
 };
 
 // Compares the bytes themselves, in bounded memory, so how each was sharded plays no part.

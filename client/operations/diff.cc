@@ -1,13 +1,14 @@
-#include "client/diff/diff.h"
+#include "client/operations/diff.h"
 
 #include <algorithm>
 #include <array>
 #include <map>
 #include <set>
 
-#include "client/diff/distance.h"
+#include "client/formats/paths.h"
 #include "client/formats/selection.h"
 #include "client/formats/windows.h"
+#include "client/operations/distance.h"
 #include "common/status.h"
 
 namespace shardkeep {
@@ -128,6 +129,17 @@ absl::Status CompareContents(Checkpoint& before, Checkpoint& after, std::span<Pa
   return absl::OkStatus();
 }
 
+std::vector<std::string> NotesOn(std::span<const Pair> pairs) {
+  std::vector<std::string> keys;
+  for (const Pair& pair : pairs) {
+    if (!pair.change && (pair.before->replicas_differ || pair.after->replicas_differ)) {
+      keys.push_back(pair.before->entry.key);
+    }
+  }
+  if (keys.empty()) return {};
+  return {"compared only the lowest rank's copy where ranks differed: " + QuoteSome(keys)};
+}
+
 std::optional<Entry> EntryOf(const StoredEntry* stored) {
   return stored == nullptr ? std::nullopt : std::optional(stored->entry);
 }
@@ -149,7 +161,10 @@ absl::StatusOr<DiffReport> Diff(const Client& client, std::string_view before,
   std::vector<Pair> pairs = PairUp(*a, *b, options.keys);
   RETURN_IF_ERROR(CompareContents(*a, *b, pairs, options, progress));
 
-  DiffReport report{.before = a->info().name, .after = b->info().name, .differences = {}};
+  DiffReport report{.before = a->info().name,
+                    .after = b->info().name,
+                    .differences = {},
+                    .notes = NotesOn(pairs)};
   for (const Pair& pair : pairs) {
     if (!pair.change) {
       ++report.identical;

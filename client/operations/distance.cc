@@ -1,4 +1,4 @@
-#include "client/diff/distance.h"
+#include "client/operations/distance.h"
 
 #include <algorithm>
 #include <array>

@@ -1,0 +1,64 @@
+#include "client/cli/commands.h"
+
+namespace shardkeep::cli {
+
+Command RootCommand() {
+  return {
+      .name = "shardkeep",
+      .summary = "Manage the checkpoints of a Shardkeep server",
+      .parameters = {{.name = "--server",
+                      .value = "HOST:PORT",
+                      .help = "The server's address; 127.0.0.1:7070 by default",
+                      .environment = "SHARDKEEP_SERVER"},
+                     {.name = "--json", .help = "Print JSON in place of text"},
+                     {.name = "--timeout",
+                      .value = "DURATION",
+                      .help = "Give up after this long without progress; 5m by default"},
+                     {.name = "--token",
+                      .value = "TOKEN",
+                      .help =
+                          "A bearer token; other users can see arguments, so prefer the variable",
+                      .environment = "SHARDKEEP_TOKEN"},
+                     {.name = "--tls", .help = "Use TLS, trusting the system's authorities"},
+                     {.name = "--ca-cert",
+                      .value = "FILE",
+                      .help = "Use TLS, trusting these authorities",
+                      .suggest = Suggest::kPath,
+                      .environment = "SHARDKEEP_CA_CERT"},
+                     {.name = "--client-cert",
+                      .value = "FILE",
+                      .help = "This client's certificate, for mutual TLS",
+                      .suggest = Suggest::kPath,
+                      .environment = "SHARDKEEP_CLIENT_CERT"},
+                     {.name = "--client-key",
+                      .value = "FILE",
+                      .help = "That certificate's private key",
+                      .suggest = Suggest::kPath,
+                      .environment = "SHARDKEEP_CLIENT_KEY"}},
+      .examples = {"ls", "--server ckpt.internal:7070 inspect llama/latest", "export --help"},
+      .subcommands = {LsCommand(), InspectCommand(), DiffCommand(), VerifyCommand(),
+                      StatusCommand(), AbortCommand(), CpCommand(), RmCommand(), PinCommand(),
+                      UnpinCommand(), RetentionCommand(), GcCommand(), ImportCommand(),
+                      ExportCommand(), PingCommand(), CompletionCommand()},
+  };
+}
+
+Parameter CheckpointParameter(std::string name, std::string help, Arity arity) {
+  return {.name = std::move(name),
+          .help = std::move(help),
+          .arity = arity,
+          .suggest = Suggest::kCheckpoint};
+}
+
+Parameter KeysParameter() {
+  return {.name = "--keys",
+          .value = "GLOB",
+          .help = "Only these keys and those below them; may be repeated",
+          .arity = Arity::kRepeated};
+}
+
+Parameter DryRunParameter() {
+  return {.name = "--dry-run", .help = "Say what would happen, and change nothing"};
+}
+
+}  // namespace shardkeep::cli

@@ -1,0 +1,67 @@
+#include "client/cli/commands.h"
+#include "client/cli/context.h"
+#include "client/cli/describe.h"
+#include "client/cli/progress_bar.h"
+#include "client/operations/copy.h"
+#include "common/names.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace shardkeep::cli {
+namespace {
+
+// Whether the copy would replace a checkpoint, or the error that it would meet there.
+absl::StatusOr<bool> WouldReplace(const std::string& name, bool overwrite, const Context& context) {
+  RETURN_IF_ERROR(CheckpointName::ParseExact(name).status());
+  const absl::StatusOr<CheckpointInfo> old = context.client().Get(name, context.call());
+  if (absl::IsNotFound(old.status())) return false;
+  RETURN_IF_ERROR(old.status());
+  if (!overwrite) {
+    return Error(absl::StatusCode::kAlreadyExists, "{} exists; --overwrite replaces it", name);
+  }
+  if (old->pinned) return Error({Reason::kPinned}, "{} is pinned; unpin it first", name);
+  return true;
+}
+
+Outcome Cp(const Arguments& arguments, Context& context) {
+  const std::string destination = arguments.Text("DESTINATION");
+  const bool overwrite = arguments.Has("--overwrite");
+  const bool dry_run = arguments.Has("--dry-run");
+  ASSIGN_OR_RETURN(const CheckpointInfo source,
+                   context.client().Get(arguments.Text("SOURCE"), context.call()));
+  ASSIGN_OR_RETURN(const bool replaces, WouldReplace(destination, overwrite, context));
+  if (!dry_run) {
+    ProgressBar bar;
+    RETURN_IF_ERROR(
+        Copy(context.client(), source.name, destination, overwrite, context.call(), bar.Callback())
+            .status());
+  }
+  context.Print(
+      [&] {
+        return Json::Object{{"source", source.name},
+                            {"destination", destination},
+                            {"replaced", replaces},
+                            {"dry_run", dry_run}};
+      },
+      [&] {
+        return fmt::format("{} {} ({}) {} {}.{}\n", dry_run ? "Would copy" : "Copied",
+                           Printable(source.name), HumanBytes(source.logical_bytes),
+                           replaces ? "over" : "to", Printable(destination), DryRunNote(dry_run));
+      });
+  return ExitCode::kOk;
+}
+
+}  // namespace
+
+Command CpCommand() {
+  return {.name = "cp",
+          .summary = "Copy a checkpoint, instantly within a project",
+          .parameters = {CheckpointParameter("SOURCE", "RUN/NAME or RUN/latest"),
+                         CheckpointParameter("DESTINATION", "The RUN/NAME to make"),
+                         {.name = "--overwrite", .help = "Replace a checkpoint of that name"},
+                         DryRunParameter()},
+          .examples = {"cp llama/latest llama/releases/v1"},
+          .run = Cp};
+}
+
+}  // namespace shardkeep::cli

@@ -1,0 +1,48 @@
+// How the things that several commands show are put into words and into JSON.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "absl/time/clock.h"
+#include "client/formats/json.h"
+#include "shardkeep/client.h"
+
+namespace shardkeep::cli {
+
+// Such as "1 rank" or "3 ranks".
+std::string Count(int64_t count, std::string_view singular, std::string_view plural = {});
+
+// What follows the sentence that says what a command did, or would have done.
+inline std::string_view DryRunNote(bool dry_run) { return dry_run ? " Nothing changed." : ""; }
+
+// Such as "45s", "12m", "5h" or "3d": the largest unit of which there are two, rounded down.
+std::string HumanDuration(absl::Duration duration);
+
+// In the local time zone, such as "2026-03-01 14:05:09 (12m ago)".
+std::string HumanTime(absl::Time time, absl::Time now = absl::Now());
+
+// Such as "loss=1.9 stage=sft".
+std::string HumanLabels(const std::map<std::string, std::string>& labels);
+
+// A printable line for each.
+std::string HumanNotes(std::span<const std::string> notes);
+
+// Such as "bfloat16 [4096, 512]" or "value".
+std::string HumanType(const Entry& entry);
+
+// "tensor", "value" or "file".
+std::string_view KindName(EntryKind kind);
+
+int64_t BytesOf(const Entry& entry);
+
+// RFC 3339, in UTC.
+Json TimeJson(absl::Time time);
+Json::Object CheckpointJson(const CheckpointInfo& info);
+// The dtype and shape are null unless the entry is a tensor.
+Json::Object TypeJson(const Entry& entry);
+
+}  // namespace shardkeep::cli

@@ -1,0 +1,77 @@
+#include "client/cli/commands.h"
+#include "client/cli/context.h"
+#include "client/cli/describe.h"
+#include "client/cli/table.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace shardkeep::cli {
+namespace {
+
+std::string StepOf(const CheckpointInfo& info) {
+  return info.step ? std::to_string(*info.step) : "";
+}
+
+Json RunJson(const RunInfo& run) {
+  return Json::Object{
+      {"name", run.name}, {"checkpoints", run.checkpoints}, {"latest", CheckpointJson(run.latest)}};
+}
+
+std::string RunsText(std::span<const RunInfo> runs) {
+  if (runs.empty()) return "No checkpoints yet.\n";
+  Table table({{"RUN"}, Right("CHECKPOINTS"), {"LATEST"}, Right("STEP"), {"SAVED"}, Right("SIZE")});
+  for (const RunInfo& run : runs) {
+    table.Add({run.name, std::to_string(run.checkpoints),
+               run.latest.name.substr(run.latest.name.rfind('/') + 1), StepOf(run.latest),
+               HumanTime(run.latest.commit_time), HumanBytes(run.latest.logical_bytes)});
+  }
+  return table.ToString();
+}
+
+std::string CheckpointsText(std::string_view run, std::span<const CheckpointInfo> checkpoints) {
+  if (checkpoints.empty()) {
+    return fmt::format("Run {} has no checkpoints. 'shardkeep ls' lists the runs.\n", Quote(run));
+  }
+  Table table({{"NAME"},
+               Right("STEP"),
+               {"SAVED"},
+               Right("RANKS"),
+               Right("SIZE"),
+               Right("STORED"),
+               {"PINNED"},
+               {"LABELS"}});
+  for (const CheckpointInfo& info : checkpoints) {
+    table.Add({info.name, StepOf(info), HumanTime(info.commit_time),
+               std::to_string(info.world_size), HumanBytes(info.logical_bytes),
+               HumanBytes(info.stored_bytes), info.pinned ? "pinned" : "",
+               HumanLabels(info.labels)});
+  }
+  return table.ToString();
+}
+
+Outcome Ls(const Arguments& arguments, Context& context) {
+  if (!arguments.Has("RUN")) {
+    ASSIGN_OR_RETURN(const auto runs, context.client().ListRuns(context.call()));
+    context.Print([&] { return Json::ArrayOf(runs, RunJson); }, [&] { return RunsText(runs); });
+    return ExitCode::kOk;
+  }
+  const std::string run = arguments.Run("RUN");
+  ASSIGN_OR_RETURN(const auto checkpoints, context.client().List(run, context.call()));
+  context.Print([&] { return Json::ArrayOf(checkpoints, CheckpointJson); },
+                [&] { return CheckpointsText(run, checkpoints); });
+  return ExitCode::kOk;
+}
+
+}  // namespace
+
+Command LsCommand() {
+  return {.name = "ls",
+          .summary = "List the runs, or one run's checkpoints",
+          .parameters = {{.name = "RUN",
+                          .help = "List this run's checkpoints, oldest first",
+                          .suggest = Suggest::kRun}},
+          .examples = {"ls", "ls llama", "ls llama --json | jq -r '.[-1].name'"},
+          .run = Ls};
+}
+
+}  // namespace shardkeep::cli

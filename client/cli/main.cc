@@ -1,0 +1,43 @@
+#include <csignal>
+#include <cstdio>
+#include <string>
+#include <vector>
+
+#include "client/cli/commands.h"
+#include "client/cli/context.h"
+#include "client/cli/parse.h"
+#include "common/status.h"
+
+namespace shardkeep::cli {
+namespace {
+
+Outcome Run(const std::string& program, const std::vector<std::string>& words) {
+  const Command root = RootCommand();
+  ASSIGN_OR_RETURN(const Invocation invocation, Parse(root, words));
+  if (invocation.command == nullptr) {
+    Write(invocation.text);
+    return ExitCode::kOk;
+  }
+  ASSIGN_OR_RETURN(Context context, Context::Create(program, invocation.arguments));
+  return invocation.command->run(invocation.arguments, context);
+}
+
+ExitCode Main(const std::string& program, const std::vector<std::string>& words) {
+  CatchInterrupts();
+  std::signal(SIGXFSZ, SIG_IGN);  // A file past `ulimit -f` fails like one on a full disk.
+  Outcome outcome = Run(program, words);
+  if (outcome.ok() && std::ferror(stdout) != 0) {
+    outcome = absl::InternalError("cannot write to standard output");
+  }
+  if (outcome.ok()) return *outcome;
+  // Read from the words, because the failure may be that they did not parse.
+  PrintError(outcome.status(), /*json=*/std::ranges::find(words, "--json") != words.end());
+  return ExitCodeFor(outcome.status());
+}
+
+}  // namespace
+}  // namespace shardkeep::cli
+
+int main(int argc, char** argv) {
+  return static_cast<int>(shardkeep::cli::Main(argv[0], {argv + 1, argv + argc}));
+}

@@ -1,0 +1,68 @@
+#include <set>
+
+#include "client/cli/commands.h"
+#include "client/cli/context.h"
+#include "client/cli/describe.h"
+#include "common/names.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace shardkeep::cli {
+namespace {
+
+// Looks at every name first, so that one mistyped or pinned name deletes nothing.
+absl::StatusOr<std::vector<CheckpointInfo>> Plan(std::span<const std::string> names,
+                                                 const Context& context) {
+  std::vector<CheckpointInfo> doomed;
+  std::set<std::string_view> seen;
+  for (const std::string& name : names) {
+    if (!seen.insert(name).second) continue;
+    RETURN_IF_ERROR(CheckpointName::ParseExact(name).status());
+    ASSIGN_OR_RETURN(CheckpointInfo info, context.client().Get(name, context.call()));
+    if (info.pinned) return Error({Reason::kPinned}, "{} is pinned; unpin it first", name);
+    doomed.push_back(std::move(info));
+  }
+  return doomed;
+}
+
+std::string Summary(std::span<const CheckpointInfo> doomed, bool dry_run) {
+  std::string text;
+  int64_t bytes = 0;
+  for (const CheckpointInfo& info : doomed) {
+    text += Printable(info.name) + "\n";
+    bytes += info.logical_bytes;
+  }
+  return fmt::format("{}{} {} ({}).{}\n", text, dry_run ? "Would delete" : "Deleted",
+                     Count(std::ssize(doomed), "checkpoint"), HumanBytes(bytes),
+                     DryRunNote(dry_run));
+}
+
+Outcome Rm(const Arguments& arguments, Context& context) {
+  const bool dry_run = arguments.Has("--dry-run");
+  ASSIGN_OR_RETURN(const auto doomed, Plan(arguments.List("CHECKPOINT"), context));
+  for (size_t i = 0; i < doomed.size() && !dry_run; ++i) {
+    const absl::Status status = context.client().Delete(doomed[i].name, context.call());
+    if (status.ok()) continue;
+    return i == 0 ? status : Annotate(status, "stopped after deleting " + doomed[i - 1].name);
+  }
+  context.Print(
+      [&] {
+        return Json::Object{{"deleted", Json::ArrayOf(doomed, CheckpointJson)},
+                            {"dry_run", dry_run}};
+      },
+      [&] { return Summary(doomed, dry_run); });
+  return ExitCode::kOk;
+}
+
+}  // namespace
+
+Command RmCommand() {
+  return {.name = "rm",
+          .summary = "Delete checkpoints",
+          .parameters = {CheckpointParameter("CHECKPOINT", "RUN/NAME", Arity::kOneOrMore),
+                         DryRunParameter()},
+          .examples = {"rm llama/step-100 llama/step-200", "rm --dry-run llama/step-100"},
+          .run = Rm};
+}
+
+}  // namespace shardkeep::cli

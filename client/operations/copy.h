@@ -1,0 +1,17 @@
+// Copying a checkpoint to any name on its server.
+#pragma once
+
+#include <string_view>
+
+#include "client/formats/progress.h"
+#include "shardkeep/client.h"
+
+namespace shardkeep {
+
+// Within a project this is Admin::Copy. Projects share no pieces, so between two the bytes pass
+// through this process, in bounded memory. Either way the copy appears whole or not at all.
+absl::StatusOr<CheckpointInfo> Copy(const Client& client, std::string_view source,
+                                    std::string_view destination, bool overwrite,
+                                    const CallOptions& call, const Progress& progress = {});
+
+}  // namespace shardkeep
