@@ -8,13 +8,15 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/call.cc
   binding/checkpoint.cc
   binding/client.cc
+  binding/formats.cc
   binding/module.cc
+  binding/operations.cc
   binding/save_state.cc)
-target_link_libraries(_core PRIVATE shardkeep::client shardkeep_warnings)
+target_link_libraries(_core PRIVATE shardkeep::client shardkeep_operations shardkeep_warnings)
 
 if(SKBUILD)
   install(TARGETS _core LIBRARY DESTINATION shardkeep)
-  install(TARGETS shardkeep-server shardkeep-cli RUNTIME DESTINATION "${SKBUILD_SCRIPTS_DIR}")
+  install(TARGETS shardkeep-server shardkeep_cli RUNTIME DESTINATION "${SKBUILD_SCRIPTS_DIR}")
 else()
   # Beside the sources, so that the package imports from the checkout.
   set_target_properties(_core PROPERTIES

@@ -66,11 +66,13 @@ Call::Call(double timeout_seconds, nb::handle on_progress) {
   }
   options_.timeout = absl::Seconds(timeout_seconds);
   options_.keep_going = [this, on_progress](int64_t done_bytes) {
+    bool raised_earlier = false;
     const auto check = [&] {
+      raised_earlier = exception_ != nullptr;
       if (PyErr_CheckSignals() != 0) throw nb::python_error();
       if (on_progress && !on_progress.is_none()) on_progress(done_bytes);
     };
-    return CallBack(check).ok();
+    return CallBack(check).ok() && !raised_earlier;
   };
 }
 
@@ -83,6 +85,14 @@ absl::Status Call::CallBack(const std::function<void()>& python) {
     if (!exception_) exception_ = std::current_exception();
     return absl::AbortedError(nb::repr(error.value()).c_str());
   }
+}
+
+Progress Call::ProgressTo(nb::handle on_progress) {
+  if (on_progress.is_none()) return {};
+  return [this, on_progress](int64_t done_bytes, int64_t total_bytes) {
+    // What it raises ends the call at the next keep_going.
+    CallBack([&] { on_progress(done_bytes, total_bytes); }).IgnoreError();
+  };
 }
 
 absl::Status Call::CopyRegion(nb::handle copy, const Box& region, const std::byte* bytes) {

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "client/formats/progress.h"
 #include "module.h"
 
 namespace shardkeep::python {
@@ -45,6 +46,9 @@ class Call {
 
   // Runs `python` with the GIL. For any thread, during Run.
   absl::Status CallBack(const std::function<void()>& python);
+
+  // `on_progress` is None, or a borrowed callable that takes the bytes done and the bytes in all.
+  Progress ProgressTo(nb::handle on_progress);
 
   // Calls `copy(offsets, sizes, address)`: the Python form of a Fetch or a Deliver.
   absl::Status CopyRegion(nb::handle copy, const Box& region, const std::byte* bytes);

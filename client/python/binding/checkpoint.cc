@@ -50,8 +50,6 @@ class LoadTargets {
   std::vector<std::pair<size_t, nb::object>> delivered_;
 };
 
-nb::tuple ToTuple(const Dims& dims) { return nb::tuple(nb::cast(dims)); }
-
 void BindStoredEntry(nb::module_& module) {
   using Self = const StoredEntry&;
   nb::class_<StoredEntry>(module, "StoredEntry")

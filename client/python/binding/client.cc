@@ -17,11 +17,14 @@ nb::object ResultType(const char* name) {
   return nb::module_::import_("shardkeep._results").attr(name);
 }
 
-nb::object ToDatetime(absl::Time time) {
-  const nb::module_ datetime = nb::module_::import_("datetime");
-  return datetime.attr("datetime")
-      .attr("fromtimestamp")(absl::ToDoubleSeconds(time - absl::UnixEpoch()),
-                             datetime.attr("timezone").attr("utc"));
+Client MakeClient(std::string address, std::string token, bool tls, std::string ca_cert,
+                  std::string client_cert, std::string client_key) {
+  return Unwrap(Client::Create({.address = std::move(address),
+                                .token = std::move(token),
+                                .tls = tls,
+                                .tls_ca_file = std::move(ca_cert),
+                                .tls_cert_file = std::move(client_cert),
+                                .tls_key_file = std::move(client_key)}));
 }
 
 void Ping(const Client& client, double timeout) {
@@ -103,6 +106,13 @@ void BindOptions(nb::module_& module) {
 
 }  // namespace
 
+nb::object ToDatetime(absl::Time time) {
+  const nb::module_ datetime = nb::module_::import_("datetime");
+  return datetime.attr("datetime")
+      .attr("fromtimestamp")(absl::ToDoubleSeconds(time - absl::UnixEpoch()),
+                             datetime.attr("timezone").attr("utc"));
+}
+
 nb::object ToPython(const CheckpointInfo& info) {
   return ResultType("CheckpointInfo")(
       "name"_a = info.name, "version"_a = info.version, "step"_a = info.step,
@@ -115,9 +125,8 @@ nb::object ToPython(const CheckpointInfo& info) {
 void BindClient(nb::module_& module) {
   BindOptions(module);
   nb::class_<Client>(module, "Client")
-      .def(nb::new_([](std::string address) {
-        return Unwrap(Client::Create({.address = std::move(address)}));
-      }))
+      .def(nb::new_(&MakeClient), "address"_a, "token"_a = "", "tls"_a = false, "ca_cert"_a = "",
+           "client_cert"_a = "", "client_key"_a = "")
       .def("ping", Ping)
       .def("save", Save, "name"_a, "state"_a, "options"_a, "timeout"_a, "on_progress"_a.none())
       .def("abandon_save", AbandonSave)

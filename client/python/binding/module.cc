@@ -26,6 +26,8 @@ void Bind(nb::module_& module) {
   BindSaveState(module);
   BindCheckpoint(module);
   BindClient(module);
+  BindFormats(module);
+  BindOperations(module);
 }
 
 }  // namespace

@@ -24,9 +24,15 @@ namespace nb = nanobind;
 void BindSaveState(nb::module_& module);
 void BindCheckpoint(nb::module_& module);
 void BindClient(nb::module_& module);
+void BindFormats(nb::module_& module);
+void BindOperations(nb::module_& module);
 
 // A shardkeep.CheckpointInfo.
 nb::object ToPython(const CheckpointInfo& info);
+
+nb::object ToDatetime(absl::Time time);
+
+inline nb::tuple ToTuple(const Dims& dims) { return nb::tuple(nb::cast(dims)); }
 
 // Python passes memory as the integer from Tensor.data_ptr(), so that nothing links libtorch.
 inline std::byte* ToPointer(uintptr_t address) {

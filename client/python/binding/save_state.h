@@ -26,6 +26,9 @@ class SaveState {
   void AddFetchedShard(Dims offsets, Dims sizes, nb::object fetch);
 
   size_t size() const { return entries_.size(); }
+  std::span<SaveEntry> entries() { return entries_; }
+  // Raises unless the last entry is a tensor.
+  SaveEntry& LastTensor();
 
   // The size of the buffer that Stage needs.
   int64_t StagingBytes() const;
@@ -47,8 +50,6 @@ class SaveState {
     size_t entry;
     size_t origin;
   };
-
-  SaveEntry& LastTensor();
 
   std::vector<SaveEntry> entries_;  // A tied entry has no shards until Prepare.
   std::vector<Fetched> fetched_;

@@ -24,6 +24,7 @@ from shardkeep._errors import (
     UnavailableError,
     UnsafeValueError,
 )
+from shardkeep._formats import ExportReport, ImportReport, convert
 from shardkeep._per_rank import PerRank
 from shardkeep._results import CheckpointInfo, LoadReport, SaveReport
 from shardkeep._shards import FlatShard, LocalShardsContainer, Shard
@@ -42,8 +43,10 @@ __all__ = [
     "DataLossError",
     "DeadlineExceededError",
     "Error",
+    "ExportReport",
     "FailedPreconditionError",
     "FlatShard",
+    "ImportReport",
     "InvalidArgumentError",
     "LoadReport",
     "LocalShardsContainer",
@@ -62,6 +65,7 @@ __all__ = [
     "chunk_as_dtensor",
     "chunk_as_sharded_tensor",
     "connect",
+    "convert",
 ]
 
 # These need DCP or DTensor, which are slow to import.

@@ -5,7 +5,10 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
+from typing_extensions import Unpack
+
 from shardkeep import _core
+from shardkeep._credentials import Credentials, client_for
 from shardkeep._errors import FailedPreconditionError, InvalidArgumentError
 from shardkeep._flatten import is_valid_key
 from shardkeep._private_server import PrivateServer
@@ -41,12 +44,14 @@ def checked_name(name: object) -> str:
 class Connection:
     """A client, and for a directory a hold on its server. That lasts until `close` or exit."""
 
-    def __init__(self, target: Target, timeout: float) -> None:
+    def __init__(self, target: Target, timeout: float, **credentials: Unpack[Credentials]) -> None:
         location = _locate(target)
         self.server = str(location)
         self._private = PrivateServer(location, timeout) if isinstance(location, Path) else None
         self.address = self._private.address if self._private else self.server
-        self._client: _core.Client | None = _core.Client(self.address)
+        self._client: _core.Client | None = (
+            _core.Client(self.address) if self._private else client_for(self.address, **credentials)
+        )
         self._pid = os.getpid()
 
     @property

@@ -5,8 +5,11 @@ check an address or keep its memory alive: the caller does both.
 """
 
 from collections.abc import Callable, Sequence
+from os import PathLike
+from pathlib import Path
 from typing import TypeAlias
 
+from shardkeep import admin
 from shardkeep._results import CheckpointInfo, SaveReport
 
 _Dims: TypeAlias = Sequence[int]
@@ -99,7 +102,15 @@ class Checkpoint:
     def close(self) -> None: ...
 
 class Client:
-    def __init__(self, address: str, /) -> None: ...
+    def __init__(
+        self,
+        address: str,
+        token: str = "",
+        tls: bool = False,
+        ca_cert: str = "",
+        client_cert: str = "",
+        client_key: str = "",
+    ) -> None: ...
     def ping(self, timeout: float, /) -> None: ...
     def save(
         self,
@@ -118,3 +129,143 @@ class Client:
     def checkpoints(self, run: str, timeout: float, /) -> list[CheckpointInfo]: ...
     def runs(self, timeout: float, /) -> list[str]: ...
     def delete(self, name: str, timeout: float, /) -> None: ...
+
+# Import and export. client/formats documents these.
+
+_Path: TypeAlias = str | PathLike[str]
+# Takes the bytes done and the bytes in all.
+_Progress: TypeAlias = Callable[[int, int], None] | None
+
+class Located:
+    """The weights that a path stands for."""
+
+    def __init__(self, path: _Path, /) -> None: ...
+    @property
+    def format(self) -> str: ...
+    @property
+    def weights(self) -> Path: ...
+
+class FolderSurvey:
+    def __init__(self, located: Located, /) -> None: ...
+    @property
+    def weight_files(self) -> list[Path]: ...
+    @property
+    def attachments(self) -> dict[str, bytes]: ...
+    @property
+    def notes(self) -> list[str]: ...
+    def check_index(self, located: Located, file_of: dict[str, Path], /) -> None: ...
+
+class InputFile:
+    """A file whose reads fail once it has changed."""
+
+    def __init__(self, path: _Path, /) -> None: ...
+    @property
+    def path(self) -> Path: ...
+    @property
+    def size(self) -> int: ...
+    def read(self, offset: int, max_bytes: int, /) -> bytes: ...
+
+def validate_file_name(name: str, /) -> None: ...
+def add_file_shard(
+    state: SaveState, offsets: _Dims, sizes: _Dims, file: InputFile, at: int, strides: _Dims, /
+) -> None: ...
+def unmap(state: SaveState, file: InputFile, address: int, /) -> None:
+    """Has the shards that lie in a mapping of `file` at `address` read from the file instead."""
+
+def import_files(
+    client: Client,
+    located: Located,
+    name: str,
+    options: SaveOptions,
+    timeout: float,
+    progress: _Progress,
+    /,
+) -> tuple[CheckpointInfo, list[str]]:
+    """Returns the checkpoint and the notes."""
+
+class ExportOptions:
+    def __init__(
+        self,
+        *,
+        path: _Path,
+        format: str | None,
+        keys: list[str],
+        strip_prefix: str,
+        dtype: str | None,
+        max_shard_size: str | None,
+        index: _Path | None,
+        sharded: bool,
+        drop_tied: bool,
+        force: bool,
+    ) -> None: ...
+    @property
+    def format(self) -> str: ...
+    @property
+    def strip_prefix(self) -> str: ...
+
+class Staging:
+    """Files that appear under their final names only once published."""
+
+    def __init__(self, path: _Path, names: list[str], options: ExportOptions, /) -> None: ...
+    def path_of(self, name: str, /) -> Path: ...
+    def publish(self) -> None: ...
+    def close(self) -> None: ...
+
+def select(
+    entries: list[StoredEntry], options: ExportOptions, /
+) -> tuple[list[tuple[str, str, int]], list[str]]:
+    """Returns each selected entry's key, new key and new dtype; and the notes."""
+
+def stream(
+    checkpoint: Checkpoint,
+    items: list[tuple[StoredEntry, int]],
+    consume: Callable[[int, list[int], list[int], bytearray], None],
+    timeout: float,
+    progress: _Progress,
+    /,
+) -> list[str]:
+    """Passes on each entry, converted to its dtype, in bounded boxes. Returns the notes."""
+
+def export_files(
+    client: Client,
+    name: str,
+    path: _Path,
+    options: ExportOptions,
+    timeout: float,
+    progress: _Progress,
+    /,
+) -> tuple[str, list[str], int, dict[str, str], list[str]]:
+    """Returns the checkpoint's name, the files, their size, what was left out, and the notes."""
+
+# The operator's calls. `_operations` documents these.
+
+def inspect(
+    client: Client, name: str, keys: list[str], stats: bool, timeout: float, /
+) -> list[admin.EntryInfo]: ...
+def diff(
+    client: Client, before: str, after: str, keys: list[str], values: bool, timeout: float, /
+) -> tuple[list[admin.Difference], list[str]]:
+    """Returns the differences and the notes."""
+
+def verify(client: Client, scope: str, timeout: float, /) -> admin.VerifyReport: ...
+def copy(
+    client: Client, source: str, destination: str, overwrite: bool, timeout: float, /
+) -> CheckpointInfo: ...
+def set_pinned(client: Client, name: str, pinned: bool, timeout: float, /) -> CheckpointInfo: ...
+def set_retention(
+    client: Client,
+    run: str,
+    keep_last: int,
+    keep_every_steps: int,
+    keep_best: int,
+    best_label: str,
+    best_is_highest: bool,
+    within_seconds: float,
+    dry_run: bool,
+    timeout: float,
+    /,
+) -> admin.RetentionReport: ...
+def get_retention(client: Client, run: str, timeout: float, /) -> admin.Retention: ...
+def collect(client: Client, dry_run: bool, timeout: float, /) -> admin.GcReport: ...
+def status(client: Client, timeout: float, /) -> admin.ServerStatus: ...
+def abort(client: Client, operation_id: int, timeout: float, /) -> None: ...

@@ -43,16 +43,7 @@ class Save:
     def set_options(
         self, *, overwrite: bool, step: int | None, base: str | None, labels: Labels | None
     ) -> None:
-        self._options.overwrite = bool(overwrite)
-        self._options.base = "" if base is None else checked_name(base)
-        try:
-            self._options.step = None if step is None else operator.index(step)
-        except TypeError:
-            raise InvalidArgumentError(f"step must be a 64-bit integer, not {step!r}") from None
-        for name, value in (labels or {}).items():
-            if not isinstance(name, str) or not isinstance(value, str | int | float):
-                raise InvalidArgumentError(f"label {name!r} must map text to text or a number")
-        self._options.labels = {name: str(value) for name, value in (labels or {}).items()}
+        fill_options(self._options, overwrite=overwrite, step=step, base=base, labels=labels)
 
     def send(self, on_progress: Callable[[int], None] | None = None) -> SaveReport:
         report = self._client.save(
@@ -65,3 +56,23 @@ class Save:
                 "shardkeep.PerRank declares such state"
             )
         return report
+
+
+def fill_options(
+    options: _core.SaveOptions,
+    *,
+    overwrite: bool,
+    step: int | None,
+    base: str | None,
+    labels: Labels | None,
+) -> None:
+    options.overwrite = bool(overwrite)
+    options.base = "" if base is None else checked_name(base)
+    try:
+        options.step = None if step is None else operator.index(step)
+    except TypeError:
+        raise InvalidArgumentError(f"step must be a 64-bit integer, not {step!r}") from None
+    for name, value in (labels or {}).items():
+        if not isinstance(name, str) or not isinstance(value, str | int | float):
+            raise InvalidArgumentError(f"label {name!r} must map text to text or a number")
+    options.labels = {name: str(value) for name, value in (labels or {}).items()}

@@ -12,10 +12,12 @@ from typing_extensions import Self, Unpack
 
 from shardkeep import _async, _core, _load
 from shardkeep._connection import DEFAULT_TIMEOUT, Connection, Target, checked_name
+from shardkeep._credentials import Credentials
 from shardkeep._errors import NotFoundError
 from shardkeep._incoming import Incoming
 from shardkeep._listing import Selection
 from shardkeep._member import Caller
+from shardkeep._operations import Operations
 from shardkeep._results import CheckpointInfo, LoadReport, SaveReport
 from shardkeep._save import Labels, Save
 from shardkeep._statefuls import Statefuls
@@ -38,7 +40,9 @@ class CallerArguments(TypedDict, total=False):
     job_id: str | None
 
 
-def connect(server: Target = None, *, timeout: float = DEFAULT_TIMEOUT) -> "Store":
+def connect(
+    server: Target = None, *, timeout: float = DEFAULT_TIMEOUT, **credentials: Unpack[Credentials]
+) -> "Store":
     """Connects to a server, or raises UnavailableError.
 
     Args:
@@ -47,7 +51,7 @@ def connect(server: Target = None, *, timeout: float = DEFAULT_TIMEOUT) -> "Stor
             server, and it exits when the last of them has closed its store or ended.
         timeout: The seconds that a call may go without progress, unless it is given its own.
     """
-    connection = Connection(server, timeout)
+    connection = Connection(server, timeout, **credentials)
     try:
         connection.client.ping(timeout)
     except BaseException:
@@ -56,7 +60,7 @@ def connect(server: Target = None, *, timeout: float = DEFAULT_TIMEOUT) -> "Stor
     return Store(connection, timeout)
 
 
-class Store:
+class Store(Operations):
     """The checkpoints of one server. Made by `connect`. Thread-safe; does not survive fork()."""
 
     def __init__(self, connection: Connection, timeout: float) -> None:
@@ -233,10 +237,6 @@ class Store:
 
     def __repr__(self) -> str:
         return f"<shardkeep.Store {self._connection.server}>"
-
-    @property
-    def _client(self) -> _core.Client:
-        return self._connection.client
 
     def _timeout_or_default(self, timeout: float | None) -> float:
         return self._timeout if timeout is None else timeout

@@ -1,0 +1,222 @@
+"""Import, export and conversion. C++ does safetensors and hf, and `_pickles` the other two."""
+
+import contextlib
+import errno
+import os
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TypeAlias, TypedDict, cast
+
+import torch
+from typing_extensions import Unpack
+
+from shardkeep import _core
+from shardkeep._connection import DEFAULT_TIMEOUT, Connection
+from shardkeep._errors import Error, InvalidArgumentError, ResourceExhaustedError, first_few, warn
+from shardkeep._pickles import dcp_import, torch_import
+from shardkeep._pickles.outline import Outline
+from shardkeep._pickles.source import Progress, Source
+from shardkeep._results import CheckpointInfo
+
+Format: TypeAlias = Literal["safetensors", "hf", "torch", "dcp"]
+StrPath: TypeAlias = str | os.PathLike[str]
+
+
+class ExportArguments(TypedDict, total=False):
+    """What to export, and how to lay it out.
+
+    Attributes:
+        keys: Only the keys that these globs name, and those below them.
+        strip_prefix: Removed from the keys that start with it.
+        dtype: For floating-point tensors: bfloat16, float16, float32 or float64.
+        max_shard_size: For hf, the most tensor bytes in a file, such as "5GB", the default.
+        index: For hf, an index that says which file each key goes in.
+        sharded: For hf, write DCP's per-rank files without consolidating.
+        drop_tied: For safetensors and hf, write only the first of tied tensors.
+        force: Replace an earlier export.
+    """
+
+    keys: str | Iterable[str] | None
+    strip_prefix: str
+    dtype: torch.dtype | str | None
+    max_shard_size: int | str | None
+    index: StrPath | None
+    sharded: bool
+    drop_tied: bool
+    force: bool
+
+
+@dataclass(frozen=True)
+class ImportReport:
+    """What an import did. `notes` are also issued as warnings."""
+
+    format: Format
+    checkpoint: CheckpointInfo
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class ExportReport:
+    """What an export wrote. `left_out` and `notes` are also issued as warnings.
+
+    Attributes:
+        checkpoint: RUN/NAME, never "latest".
+        files: The names of the files written.
+        bytes: Their total size.
+        left_out: The keys that the format has no place for, each with the reason.
+    """
+
+    checkpoint: str
+    format: Format
+    files: list[str]
+    bytes: int
+    left_out: dict[str, str]
+    notes: list[str]
+
+
+def convert(
+    src: StrPath,
+    dst: StrPath,
+    format: Format | None = None,
+    *,
+    allow_pickle: bool = False,
+    **arguments: Unpack[ExportArguments],
+) -> ExportReport:
+    """Converts files from one format to another, with no server to set up.
+
+    It is `Store.import_` and then `Store.export`, through a temporary store beside `dst`. So that
+    disk needs room for two copies, and memory for none.
+    """
+    located = _core.Located(src)
+    options = export_options(dst, format, **arguments)
+    _core.Staging(dst, [], options).close()  # Refuses an earlier export now, not after the import.
+    beside = Path(dst) if Path(dst).is_dir() else Path(dst).parent
+    name = "converted/checkpoint"
+    with (
+        tempfile.TemporaryDirectory(prefix=".shardkeep-partial-", dir=beside) as scratch,
+        contextlib.closing(Connection(Path(scratch), DEFAULT_TIMEOUT)) as connection,
+    ):
+        client = connection.client
+        imported = import_(
+            client, located, name, _core.SaveOptions(), allow_pickle, DEFAULT_TIMEOUT
+        )
+        report = export(client, name, dst, options, allow_pickle, DEFAULT_TIMEOUT)
+    report.notes[:0] = imported.notes
+    warn_about(report)
+    return report
+
+
+def warn_about(report: ImportReport | ExportReport) -> None:
+    for note in report.notes:
+        warn(note)
+    if isinstance(report, ExportReport) and report.left_out:
+        keys = [f"{key!r} ({reason})" for key, reason in report.left_out.items()]
+        warn(f"format {report.format} has no place for {first_few(keys)}")
+
+
+def import_(
+    client: _core.Client,
+    located: _core.Located,
+    name: str,
+    options: _core.SaveOptions,
+    allow_pickle: bool,
+    timeout: float,
+    progress: Progress | None = None,
+) -> ImportReport:
+    format = cast(Format, located.format)
+    if format in ("safetensors", "hf"):
+        return ImportReport(
+            format, *_core.import_files(client, located, name, options, timeout, progress)
+        )
+
+    source = Source(located, allow_pickle, progress or (lambda _done, _total: None))
+    (torch_import if format == "torch" else dcp_import).describe(source)
+    source.outgoing.add_files(source.attachments)
+    try:
+        saved = client.save(name, source.outgoing.state, options, timeout, source.on_saved)
+    except InvalidArgumentError as error:
+        if error.reason == "bad_tiling":
+            error.args = (f"{located.weights}: {error}",)
+        raise
+    return ImportReport(format, saved.checkpoint, source.survey.notes + source.notes)
+
+
+def export_options(
+    path: StrPath,
+    format: Format | None,
+    *,
+    keys: str | Iterable[str] | None = None,
+    strip_prefix: str = "",
+    dtype: torch.dtype | str | None = None,
+    max_shard_size: int | str | None = None,
+    index: StrPath | None = None,
+    sharded: bool = False,
+    drop_tied: bool = False,
+    force: bool = False,
+) -> _core.ExportOptions:
+    return _core.ExportOptions(
+        path=path,
+        format=format,
+        keys=glob_list(keys),
+        strip_prefix=strip_prefix,
+        dtype=None if dtype is None else str(dtype).removeprefix("torch."),
+        max_shard_size=None if max_shard_size is None else str(max_shard_size),
+        index=index,
+        sharded=sharded,
+        drop_tied=drop_tied,
+        force=force,
+    )
+
+
+def glob_list(keys: str | Iterable[str] | None) -> list[str]:
+    """A `keys=` argument as C++ takes it, where no globs means every key."""
+    globs = [keys] if isinstance(keys, str) else list(keys or ())
+    if keys is not None and not globs:
+        raise InvalidArgumentError("keys is empty; pass None for every key")
+    return globs
+
+
+def export(
+    client: _core.Client,
+    name: str,
+    path: StrPath,
+    options: _core.ExportOptions,
+    allow_pickle: bool,
+    timeout: float,
+    progress: Progress | None = None,
+) -> ExportReport:
+    format = cast(Format, options.format)
+    if format in ("safetensors", "hf"):
+        name, files, size, left_out, notes = _core.export_files(
+            client, name, path, options, timeout, progress
+        )
+        return ExportReport(name, format, files, size, left_out, notes)
+
+    with contextlib.closing(client.open(name, _core.Member(), True, timeout)) as checkpoint:
+        outline = Outline(checkpoint, options, allow_pickle, timeout)
+        try:
+            files, size = _write_pickles(outline, Path(path), options, progress)
+        except OSError as error:
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            kind = ResourceExhaustedError if full else Error
+            raise kind(f"{path}: cannot write: {error.strerror}") from error
+        name = checkpoint.info().name
+    return ExportReport(name, format, files, size, outline.left_out, outline.notes)
+
+
+def _write_pickles(
+    outline: Outline, path: Path, options: _core.ExportOptions, progress: Progress | None
+) -> tuple[list[str], int]:
+    if options.format == "torch":
+        from shardkeep._pickles import torch_export as writer
+    else:  # Only here, because DCP is slow to import.
+        from shardkeep._pickles import dcp_export as writer  # type: ignore[no-redef]
+
+    files = writer.file_names(outline, path)
+    with contextlib.closing(_core.Staging(path, files, options)) as staging:
+        writer.write(outline, {name: staging.path_of(name) for name in files}, progress)
+        size = sum(staging.path_of(name).stat().st_size for name in files)
+        staging.publish()
+    return files, size

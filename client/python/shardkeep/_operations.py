@@ -1,0 +1,161 @@
+"""The methods of a Store that do what the `shardkeep` command does."""
+
+from collections.abc import Iterable
+from datetime import timedelta
+
+from typing_extensions import Unpack
+
+from shardkeep import _core, _formats, admin
+from shardkeep._connection import Connection, checked_name
+from shardkeep._errors import warn
+from shardkeep._formats import (
+    ExportArguments,
+    ExportReport,
+    Format,
+    ImportReport,
+    StrPath,
+    glob_list,
+)
+from shardkeep._results import CheckpointInfo
+from shardkeep._save import Labels, fill_options
+
+
+class Operations:
+    """None of these involves other ranks, so call each from one."""
+
+    _connection: Connection
+    _timeout: float
+
+    @property
+    def _client(self) -> _core.Client:
+        return self._connection.client
+
+    def inspect(
+        self, name: str, *, keys: str | Iterable[str] | None = None, stats: bool = False
+    ) -> list[admin.EntryInfo]:
+        """The entries of RUN/NAME or RUN/latest. With `stats`, the server reads the tensors."""
+        globs = glob_list(keys)
+        return _core.inspect(self._client, checked_name(name), globs, stats, self._timeout)
+
+    def diff(
+        self,
+        before: str,
+        after: str,
+        *,
+        keys: str | Iterable[str] | None = None,
+        values: bool = False,
+    ) -> list[admin.Difference]:
+        """Compares two checkpoints, however each was sharded. `values` adds `max_difference`."""
+        names = checked_name(before), checked_name(after)
+        differences, notes = _core.diff(
+            self._client, *names, glob_list(keys), values, self._timeout
+        )
+        for note in notes:
+            warn(note)
+        return differences
+
+    def verify(self, scope: str | None = None) -> admin.VerifyReport:
+        """Reads every byte of a checkpoint, a run or the store. Finding damage is not an error."""
+        return _core.verify(
+            self._client, "" if scope is None else checked_name(scope), self._timeout
+        )
+
+    def copy(self, source: str, destination: str, *, overwrite: bool = False) -> CheckpointInfo:
+        """Copies a checkpoint, instantly within a project. The copy becomes its run's latest."""
+        names = checked_name(source), checked_name(destination)
+        return _core.copy(self._client, *names, overwrite, self._timeout)
+
+    def pin(self, name: str) -> CheckpointInfo:
+        """Protects a checkpoint from deletion, overwriting and retention."""
+        return _core.set_pinned(self._client, checked_name(name), True, self._timeout)
+
+    def unpin(self, name: str) -> CheckpointInfo:
+        """Ends the protection of `pin`."""
+        return _core.set_pinned(self._client, checked_name(name), False, self._timeout)
+
+    def set_retention(
+        self,
+        run: str,
+        *,
+        keep_last: int = 0,
+        keep_every_steps: int = 0,
+        keep_best: int = 0,
+        best_label: str = "",
+        best_is_highest: bool = False,
+        keep_within: timedelta = timedelta(),
+        dry_run: bool = False,
+    ) -> admin.RetentionReport:
+        """Replaces a run's rules, which the server applies now and after each commit.
+
+        It keeps what any rule keeps, pinned checkpoints and the latest. With no rule, it keeps all.
+
+        Args:
+            keep_last: The last so many, in commit order.
+            keep_every_steps: Those whose step is a multiple of this.
+            keep_best: So many with the lowest, or highest, number in the label `best_label`.
+            keep_within: Those younger than this.
+        """
+        rules = keep_last, keep_every_steps, keep_best, best_label, best_is_highest
+        seconds = keep_within.total_seconds()
+        return _core.set_retention(
+            self._client, checked_name(run), *rules, seconds, dry_run, self._timeout
+        )
+
+    def retention(self, run: str) -> admin.Retention:
+        """A run's rules."""
+        return _core.get_retention(self._client, checked_name(run), self._timeout)
+
+    def gc(self, *, dry_run: bool = False) -> admin.GcReport:
+        """Reclaims space now. A server that has just started first waits for interrupted jobs."""
+        return _core.collect(self._client, dry_run, self._timeout)
+
+    def status(self) -> admin.ServerStatus:
+        """The server's space, and its open saves and loads."""
+        return _core.status(self._client, self._timeout)
+
+    def abort(self, operation_id: int) -> None:
+        """Ends a save or load that `status` lists. Each of its ranks raises AbortedError."""
+        _core.abort(self._client, operation_id, self._timeout)
+
+    def import_(
+        self,
+        path: StrPath,
+        name: str,
+        *,
+        overwrite: bool = False,
+        step: int | None = None,
+        labels: Labels | None = None,
+        allow_pickle: bool = False,
+    ) -> ImportReport:
+        """Makes RUN/NAME from safetensors, Hugging Face, torch.save or DCP files.
+
+        `allow_pickle` unpickles anything, which runs any code in the files.
+        """
+        options = _core.SaveOptions()
+        fill_options(options, overwrite=overwrite, step=step, base=None, labels=labels)
+        located = _core.Located(path)
+        report = _formats.import_(
+            self._client, located, checked_name(name), options, allow_pickle, self._timeout
+        )
+        _formats.warn_about(report)
+        return report
+
+    def export(
+        self,
+        name: str,
+        path: StrPath,
+        format: Format | None = None,
+        *,
+        allow_pickle: bool = False,
+        **arguments: Unpack[ExportArguments],
+    ) -> ExportReport:
+        """Writes RUN/NAME or RUN/latest to `path`, which appears only once it is complete.
+
+        `format` is needed unless the path's extension implies it.
+        """
+        options = _formats.export_options(path, format, **arguments)
+        report = _formats.export(
+            self._client, checked_name(name), path, options, allow_pickle, self._timeout
+        )
+        _formats.warn_about(report)
+        return report

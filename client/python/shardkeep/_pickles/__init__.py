@@ -1,0 +1,1 @@
+"""The formats that are pickles: `torch.save` files and DCP's folders."""

@@ -1,0 +1,109 @@
+"""Imports a folder that DCP's FileSystemWriter wrote, keeping its chunks as the shards."""
+
+import ctypes
+import functools
+import io
+import threading
+from typing import Any
+
+import torch
+
+from shardkeep import _core, _values
+from shardkeep._memory import dtype_number
+from shardkeep._nesting import nesting_of
+from shardkeep._pickles.archive_reader import Archive, FileRange, MappedFile, load, reading
+from shardkeep._pickles.dcp_metadata import Item, Stored, read_items
+from shardkeep._pickles.source import Source
+
+
+def describe(source: Source) -> None:
+    items = read_items(source.located.weights, source.allow_pickle, source.notes)
+    reader = _ChunkReader(source)
+    # A tensor's chunks are spread over the files, so going by file maps each file only once.
+    found: dict[Stored, Any] = {}
+    for stored, key, sizes in sorted(
+        (stored, key, sizes)
+        for key, item in items.items()
+        for (_, sizes), stored in item.chunks.items()
+    ):
+        with reading(f"{source.located.weights / stored.file}: {key!r}"):
+            found[stored] = reader.examine(key, items[key], sizes, stored)
+
+    state = source.outgoing.state
+    for key, item in items.items():
+        nesting = nesting_of(key, item.path)
+        if item.dtype is None:
+            state.add_value(key, nesting, found[item.chunks[(), ()]], False)
+            continue
+        state.add_tensor(key, nesting, dtype_number(item.dtype), item.shape, False)
+        for (offsets, sizes), stored in item.chunks.items():
+            if callable(found[stored]):
+                state.add_fetched_shard(offsets, sizes, found[stored])
+            else:
+                _core.add_file_shard(state, offsets, sizes, *found[stored])
+
+
+class _ChunkReader:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._open = functools.cache(lambda name: _core.InputFile(source.located.weights / name))
+        self._map = functools.lru_cache(maxsize=1)(MappedFile)
+        # The client's streams work through neighbouring pieces, which may be in two chunks.
+        self._decoded = functools.lru_cache(maxsize=2)(self._decode_chunk)
+        self._decoding = threading.Lock()
+
+    def examine(self, key: str, item: Item, sizes: tuple[int, ...], stored: Stored) -> Any:
+        """A value's encoding, or a chunk's file, offset and strides, or else its fetch callback."""
+        data = self._range(stored)
+        if not stored.transforms:
+            archive = Archive(data)
+            archive.check(self._source.on_checked)
+        if item.dtype is None:
+            return _values.encode(key, self._decode(key, stored))
+
+        if not stored.transforms and archive.is_mappable():
+            mapped = self._map(data.file)
+            chunk = _checked(archive.unpickle(mapped), item.dtype, sizes)
+            if not chunk.is_conj() and not chunk.is_neg():
+                return data.file, chunk.data_ptr() - mapped.address, chunk.stride()
+        return functools.partial(self._fetch, (key, item.dtype, sizes, stored))
+
+    def _range(self, stored: Stored) -> FileRange:
+        return FileRange(self._open(stored.file), stored.offset, stored.length)
+
+    def _decode(self, key: str, stored: Stored) -> Any:
+        stream: Any = self._range(stored)
+        where = f"{stream.file.path}: {key!r}"
+        if stored.transforms:
+            from torch.distributed.checkpoint._extension import ExtensionRegistry
+
+            for transform in ExtensionRegistry().from_descriptor_list(stored.transforms):
+                stream = transform.transform_from(stream)  # type: ignore[attr-defined]
+        return load(where, io.BytesIO(stream.read()), allow_pickle=self._source.allow_pickle)
+
+    def _decode_chunk(
+        self, key: str, dtype: torch.dtype, sizes: tuple[int, ...], stored: Stored
+    ) -> torch.Tensor:
+        with reading(f"{self._open(stored.file).path}: {key!r}"):
+            return _checked(self._decode(key, stored), dtype, sizes)
+
+    def _fetch(self, chunk: Any, offsets: list[int], sizes: list[int], address: int) -> None:
+        with self._decoding:
+            tensor = self._decoded(*chunk).detach()
+        region = tensor[tuple(slice(o, o + s) for o, s in zip(offsets, sizes, strict=True))]
+        dense = torch.empty(sizes, dtype=tensor.dtype).copy_(region)
+        ctypes.memmove(address, dense.data_ptr(), dense.nbytes)
+
+
+def _checked(chunk: Any, dtype: torch.dtype, sizes: tuple[int, ...]) -> torch.Tensor:
+    if type(chunk) not in (torch.Tensor, torch.nn.Parameter) or chunk.layout != torch.strided:
+        raise ValueError(f"expected a dense tensor, found a {type(chunk).__name__}")
+    tensor: torch.Tensor = chunk
+    if tensor.is_meta or tensor.is_quantized:
+        raise ValueError("expected a dense tensor, found one that is quantized or has no data")
+    if (tensor.dtype, tensor.shape) != (dtype, sizes):
+        raise ValueError(
+            f"the metadata says {dtype} {list(sizes)}, "
+            f"but found {tensor.dtype} {list(tensor.shape)}"
+        )
+    return tensor

@@ -1,0 +1,60 @@
+"""Imports `torch.save` files: one, or those of a `pytorch_model.bin` index."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from shardkeep import _core
+from shardkeep._errors import InvalidArgumentError, UnsafeValueError
+from shardkeep._flatten import flatten, is_stateful
+from shardkeep._pickles.archive_reader import Archive, FileRange, MappedFile, load, reading
+from shardkeep._pickles.source import Source
+
+
+def describe(source: Source) -> None:
+    state: dict[Any, Any] = {}
+    file_of: dict[Any, Path] = {}
+    mapped_files: list[MappedFile] = []
+    for path in source.survey.weight_files:
+        with reading(path):
+            loaded = _as_mapping(_load(_core.InputFile(path), source, mapped_files), source)
+        for key in loaded:
+            if file_of.setdefault(key, path) != path:
+                raise InvalidArgumentError(
+                    f"{path}: duplicate key {key!r}: it is also in {file_of[key].name!r}"
+                )
+        state.update(loaded)
+    source.survey.check_index(source.located, {str(key): path for key, path in file_of.items()})
+
+    source.outgoing.add_leaves(flatten(state, reserved=source.attachments))
+    for mapped in mapped_files:
+        _core.unmap(source.outgoing.state, mapped.file, mapped.address)
+
+
+def _load(file: _core.InputFile, source: Source, mapped_files: list[MappedFile]) -> Any:
+    archive = Archive(FileRange(file, 0, file.size)) if file.read(0, 2) == b"PK" else None
+    if archive:
+        archive.check(source.on_checked)
+    with file.path.open("rb") as stream:
+        if not archive or not archive.is_mappable():
+            source.notes.append(f"{file.path.name!r} is old or repacked, so it was read whole")
+            return load(file.path, stream, allow_pickle=source.allow_pickle)
+    mapped_files.append(MappedFile(file))
+    try:
+        return archive.unpickle(mapped_files[-1])
+    except UnsafeValueError:
+        if not source.allow_pickle:
+            raise
+    # Arbitrary code may change the tensors as it loads them, so the file no longer speaks for them.
+    return load(file.path, file.path, allow_pickle=True, mapped=True)
+
+
+def _as_mapping(loaded: Any, source: Source) -> Mapping[Any, Any]:
+    kind = type(loaded).__name__
+    if is_stateful(loaded):
+        source.notes.append(f"the file holds a whole {kind}; imported its state_dict()")
+        loaded = loaded.state_dict()
+    if isinstance(loaded, Mapping):
+        return loaded
+    source.notes.append(f"the file holds a {kind} and not a dict; it is under the key 'data'")
+    return {"data": loaded}
