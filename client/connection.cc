@@ -60,9 +60,7 @@ class ProcessIdentity {
       calls_.clear();
     }
     out->set_incarnation(member.incarnation.value_or(incarnation_));
-    if (!member.incarnation) {
-      out->set_age_ms((std::chrono::steady_clock::now() - started_) / std::chrono::milliseconds(1));
-    }
+    out->set_age_ms((std::chrono::steady_clock::now() - started_) / std::chrono::milliseconds(1));
     if (member.call) {
       out->set_call(*member.call);
     } else if (member.world_size > 1) {

@@ -40,6 +40,10 @@ inline constexpr int64_t kPageBytes = 1 * kMiB;
 inline constexpr int64_t kMaxPackBytes = 1 * kGiB;
 inline constexpr int64_t kMaxPackPieces = 1 << 17;
 
+// Of one server. A save counts until its late ranks have had their timeout.
+inline constexpr int64_t kMaxOpenSaves = 1 << 14;
+inline constexpr int64_t kMaxOpenLoads = 1 << 17;
+
 // Replicas of a tensor up to this size may differ, and are then all kept.
 inline constexpr int64_t kSmallTensorBytes = 64 * kKiB;
 

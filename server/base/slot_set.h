@@ -25,6 +25,12 @@ class SlotSet {
     if (slot / 8 >= bits_.size()) bits_.resize(slot / 8 + 1);
     bits_[slot / 8] |= static_cast<char>(1 << slot % 8);
   }
+  void RemoveAll(const SlotSet& other) {
+    for (size_t i = 0; i < std::min(bits_.size(), other.bits_.size()); ++i) {
+      bits_[i] &= static_cast<char>(~other.bits_[i]);
+    }
+    while (bits_.ends_with('\0')) bits_.pop_back();
+  }
   void AddAll(const SlotSet& other) {
     bits_.resize(std::max(bits_.size(), other.bits_.size()));
     for (size_t i = 0; i < other.bits_.size(); ++i) bits_[i] |= other.bits_[i];

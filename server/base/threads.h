@@ -11,6 +11,9 @@
 
 namespace shardkeep {
 
+// Asks for a waiting call to be looked at again. It never blocks, and may outlive the call.
+using Waker = std::function<void()>;
+
 // Runs tasks in order of arrival. The destructor runs those still queued.
 class ThreadPool {
  public:

@@ -1,5 +1,7 @@
 #include "server/catalog/catalog.h"
 
+#include <algorithm>
+
 #include "common/status.h"
 #include "server/catalog/keys.h"
 
@@ -134,13 +136,15 @@ absl::StatusOr<PackId> Catalog::HomeOf(PackId origin) const {
   return home ? PackId::Decode(*home) : origin;
 }
 
-absl::StatusOr<PieceSets> Catalog::LivePieces(const v1::PackRecord& pack) const {
+absl::StatusOr<PieceSets> Catalog::LivePieces(const v1::PackRecord& pack, std::span<const ManifestId> ignored) const {
   ASSIGN_OR_RETURN(const std::vector<PackId> origins, OriginsOf(pack));
   PieceSets live;
   for (const PackId origin : origins) {
     RETURN_IF_ERROR(
-        rows_.Scan(keys::Of(keys::kUse, origin), "", [&](std::string_view, std::string_view bits) {
-          live[origin].AddAll(SlotSet(std::string(bits)));
+        rows_.Scan(keys::Of(keys::kUse, origin), "", [&](std::string_view id, std::string_view bits) {
+          if (!std::ranges::binary_search(ignored, ManifestId{FromBigEndian(id)})) {
+            live[origin].AddAll(SlotSet(std::string(bits)));
+          }
           return true;
         }));
   }

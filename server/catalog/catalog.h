@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -48,14 +49,16 @@ class Catalog {
 
   // Nothing once it is condemned.
   Maybe<v1::ManifestRow> FindManifest(ManifestId id) const;
+  // In ascending order.
   absl::StatusOr<std::vector<ManifestId>> UnnamedManifests() const;
 
   Maybe<v1::PackRecord> FindPack(PackId id) const;
   absl::StatusOr<std::vector<PackId>> AllPacks() const;
   // The pack that now holds whatever is left of an origin's pieces.
   absl::StatusOr<PackId> HomeOf(PackId origin) const;
-  // The pieces in a pack that any manifest uses.
-  absl::StatusOr<PieceSets> LivePieces(const v1::PackRecord& pack) const;
+  // The pieces in a pack that any manifest uses. `ignored` is in ascending order.
+  absl::StatusOr<PieceSets> LivePieces(const v1::PackRecord& pack,
+                                       std::span<const ManifestId> ignored = {}) const;
   absl::StatusOr<SlotSet> DamagedSlots(PackId origin) const;
   // The manifests that use any of these pieces.
   absl::StatusOr<std::vector<ManifestId>> UsersOf(PackId origin, const SlotSet& slots) const;

@@ -23,6 +23,8 @@ struct RankPlan {
   std::vector<ShardRef> write;
   // The shards that other ranks hold too, whoever writes them.
   std::vector<ShardRef> compare;
+  // The size of the tensors' shards in `write`.
+  int64_t tensor_bytes = 0;
 };
 
 struct GlobalPlan {

@@ -69,6 +69,8 @@ class PosixReadableFile final : public ReadableFile {
     return absl::OkStatus();
   }
 
+  void DropCache() const override { posix_fadvise(file_.get(), 0, 0, POSIX_FADV_DONTNEED); }
+
  private:
   Descriptor file_;
   int64_t size_bytes_;

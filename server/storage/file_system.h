@@ -30,6 +30,8 @@ class ReadableFile {
   virtual int64_t size_bytes() const = 0;
   // Fills all of `out`, or fails. Reading past the end is DATA_LOSS.
   virtual absl::Status ReadAt(int64_t offset_bytes, MutableBytes out) const = 0;
+  // Drops any cached copy, so that the next read shows what is really stored.
+  virtual void DropCache() const {}
 };
 
 struct FileInfo {

@@ -1,5 +1,7 @@
 #include "server/storage/pack.h"
 
+#include <set>
+
 #include "common/limits.h"
 #include "common/status.h"
 #include "proto/convert.h"
@@ -54,6 +56,18 @@ v1::PackIndex PackIndex::ToProto() const {
     out.set_origin_pack_id(piece.id.origin.Encode());
     out.set_origin_slot(piece.id.slot);
   }
+  return record;
+}
+
+v1::PackRecord PackIndex::Summary() const {
+  v1::PackRecord record;
+  record.set_pack_id(id_.Encode());
+  record.set_project(project_);
+  record.set_size_bytes(size_bytes_);
+  record.set_pieces(pieces_.size());
+  std::set<PackId> origins;
+  for (const auto& [id, position] : moved_) origins.insert(id.origin);
+  for (const PackId origin : origins) record.add_origin_pack_ids(origin.Encode());
   return record;
 }
 

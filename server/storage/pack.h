@@ -17,6 +17,7 @@ namespace shardkeep {
 
 namespace v1 {
 class PackIndex;
+class PackRecord;
 }
 
 struct PackedPiece {
@@ -35,6 +36,8 @@ class PackIndex {
   static absl::StatusOr<PackIndex> Read(BlobStore& blobs, std::string_view project, PackId id);
   static absl::StatusOr<PackIndex> FromProto(const v1::PackIndex& record, int64_t size_bytes);
   v1::PackIndex ToProto() const;
+  // What the catalog keeps about it.
+  v1::PackRecord Summary() const;
 
   PackId id() const { return id_; }
   const std::string& project() const { return project_; }

@@ -1,0 +1,132 @@
+#include "server/load/pages.h"
+
+#include "common/limits.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "common/validate.h"
+#include "proto/convert.h"
+
+namespace shardkeep {
+namespace {
+
+// An upper bound, which is cheaper than asking protobuf for each item's size.
+size_t EncodedBytes(const Box& box) { return 16 + 20 * box.ndim(); }
+
+}  // namespace
+
+RankView::RankView(const Manifest& manifest, const v1::Member& member) : manifest(manifest) {
+  if (static_cast<int>(member.world_size()) == manifest.layout().world_size()) rank = member.rank();
+}
+
+bool ListingPages::IsListed(uint32_t id) const {
+  const std::vector<LayoutEntry>& entries = view_.manifest.layout().entries();
+  if (!entries[id].owner || all_ranks_) return true;
+  if (view_.rank) return entries[id].owner == view_.rank;
+  return id == 0 || entries[id - 1].entry.key != entries[id].entry.key;
+}
+
+size_t ListingPages::AddEntry(uint32_t id, v1::ListingPage* page) {
+  const Manifest& manifest = view_.manifest;
+  const LayoutEntry& entry = manifest.layout().entries()[id];
+  const LayoutEntry& stored = manifest.layout().Stored(id);
+  v1::ListedEntry& out = *page->add_entries();
+  out.set_id(id);
+  ToProto(entry.entry, out.mutable_entry());
+  if (entry.owner) out.set_owner(*entry.owner);
+  const uint32_t end = stored.first_shard + stored.shard_count;
+  for (uint32_t shard = stored.first_shard; shard < end && !out.replicas_differ(); ++shard) {
+    out.set_replicas_differ(manifest.HasCopies(shard));
+  }
+  if (entry.entry.kind != EntryKind::kTensor) {
+    out.mutable_entry()->add_shape(manifest.ShapeOf(id, view_.rank)[0]);
+  } else if (shards_) {
+    next_shard_ = stored.first_shard;
+    end_shard_ = end;
+  }
+  return out.ByteSizeLong() + 4;
+}
+
+void ListingPages::Next(v1::ListingPage* page) {
+  const Layout& layout = view_.manifest.layout();
+  for (size_t bytes = 0; bytes < kPageBytes / 2;) {
+    if (next_shard_ < end_shard_) {
+      const LayoutShard& shard = layout.shards()[next_shard_++];
+      v1::ListedShard& out = *page->add_shards();
+      out.set_entry_id(next_entry_ - 1);
+      out.set_rank(shard.rank);
+      ToProto(shard.box, out.mutable_box());
+      bytes += EncodedBytes(shard.box);
+    } else if (next_entry_ == layout.entries().size()) {
+      page->set_last(true);
+      return;
+    } else if (const uint32_t id = next_entry_++; IsListed(id)) {
+      bytes += AddEntry(id, page);
+    }
+  }
+}
+
+absl::StatusOr<ReadPlanPages> ReadPlanPages::Make(RankView view, Contents& contents,
+                                                  std::string_view project, const v1::Wants& wants) {
+  const std::vector<LayoutEntry>& entries = view.manifest.layout().entries();
+  ReadPlanPages pages(view, contents, project);
+  pages.wants_.reserve(wants.wants_size());
+  for (const v1::Want& want : wants.wants()) {
+    if (want.entry_id() >= entries.size()) {
+      return InvalidArgument("the checkpoint has no entry {}", want.entry_id());
+    }
+    const Entry& entry = entries[want.entry_id()].entry;
+    const Box& box = pages.wants_.emplace_back(want.entry_id(), FromProto(want.box())).box;
+    if (const absl::Status fits = ValidateBox(box, view.manifest.ShapeOf(want.entry_id(), view.rank));
+        !fits.ok()) {
+      return Annotate(fits, Quote(entry.key));
+    }
+    pages.wanted_bytes_ +=
+        std::min(box.elements() * ElementBytes(entry.dtype), INT64_MAX - pages.wanted_bytes_);
+  }
+  return pages;
+}
+
+absl::Status ReadPlanPages::Next(v1::ReadPlanPage* page) {
+  for (size_t bytes = 0; bytes < kPageBytes / 2;) {
+    if (!pending_.empty()) {
+      RETURN_IF_ERROR(AddRead(pending_.front(), page->add_reads()));
+      bytes += 64 + 3 * EncodedBytes(pending_.front().box);
+      pending_.pop_front();
+    } else if (next_want_ == wants_.size()) {
+      page->set_last(true);
+      break;
+    } else {
+      const Want& want = wants_[next_want_++];
+      view_.manifest.ForEachPiece(want.entry, want.box, view_.rank,
+                                  [&](const Piece& piece, const Box& piece_box, const Box& overlap) {
+                                    pending_.push_back({&piece, piece_box, overlap});
+                                  });
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReadPlanPages::AddRead(const Overlap& overlap, v1::PlannedRead* out) {
+  const absl::StatusOr<PieceFinder::Location> at = finder_.Find(*overlap.piece);
+  if (absl::IsDataLoss(at.status())) {
+    lost_ = overlap.piece->id.origin;
+    const std::string& key = view_.manifest.layout().entries()[wants_[next_want_ - 1].entry].entry.key;
+    return Error({Reason::kDamaged, {key}}, "{} is lost ({}); 'shardkeep verify' lists what is affected",
+                 Quote(key), Message(at.status()));
+  }
+  RETURN_IF_ERROR(at.status());
+  out->set_want(next_want_ - 1);
+  ToProto(overlap.box, out->mutable_box());
+  v1::PieceRead& read = *out->mutable_read();
+  read.set_pack_id(at->pack->id().Encode());
+  read.set_offset_bytes(at->piece->offset_bytes);
+  read.mutable_piece()->set_length_bytes(at->piece->length_bytes);
+  read.mutable_piece()->mutable_digest()->assign(overlap.piece->digest.encoded());
+  if (overlap.box != overlap.piece_box) {
+    ToProto(overlap.box.RelativeTo(overlap.piece_box), read.mutable_region());
+    read.mutable_piece_sizes()->Assign(overlap.piece_box.sizes.begin(), overlap.piece_box.sizes.end());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,80 @@
+// The pages that answer a rank's questions about an open checkpoint.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <string>
+
+#include "server/catalog/contents.h"
+#include "shardkeep/v1/planning.pb.h"
+
+namespace shardkeep {
+
+// How one rank sees a manifest. It borrows the manifest.
+struct RankView {
+  RankView(const Manifest& manifest, const v1::Member& member);
+
+  const Manifest& manifest;
+  // Set only with the world size that saved, which alone gets each rank its own copies.
+  std::optional<int> rank;
+};
+
+class ListingPages {
+ public:
+  ListingPages(RankView view, bool all_ranks, bool shards)
+      : view_(view), all_ranks_(all_ranks), shards_(shards) {}
+
+  void Next(v1::ListingPage* page);
+
+ private:
+  bool IsListed(uint32_t id) const;
+  size_t AddEntry(uint32_t id, v1::ListingPage* page);
+
+  const RankView view_;
+  const bool all_ranks_;
+  const bool shards_;
+  uint32_t next_entry_ = 0;
+  // The shards of the entry before that which are still to be listed.
+  uint32_t next_shard_ = 0;
+  uint32_t end_shard_ = 0;
+};
+
+class ReadPlanPages {
+ public:
+  // Checks every want.
+  static absl::StatusOr<ReadPlanPages> Make(RankView view, Contents& contents,
+                                            std::string_view project, const v1::Wants& wants);
+
+  int64_t wanted_bytes() const { return wanted_bytes_; }
+
+  // DATA_LOSS names the key. The piece that could not be found is then in `lost`.
+  absl::Status Next(v1::ReadPlanPage* page);
+  std::optional<PackId> lost() const { return lost_; }
+
+ private:
+  struct Want {
+    uint32_t entry;
+    Box box;
+  };
+  struct Overlap {
+    const Piece* piece;
+    Box piece_box;
+    Box box;
+  };
+
+  ReadPlanPages(RankView view, Contents& contents, std::string_view project)
+      : view_(view), finder_(contents, project) {}
+
+  absl::Status AddRead(const Overlap& overlap, v1::PlannedRead* out);
+
+  const RankView view_;
+  PieceFinder finder_;
+  std::vector<Want> wants_;
+  int64_t wanted_bytes_ = 0;
+  size_t next_want_ = 0;
+  std::deque<Overlap> pending_;  // Of the want before that.
+  std::optional<PackId> lost_;
+};
+
+}  // namespace shardkeep

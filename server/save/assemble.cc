@@ -1,0 +1,133 @@
+#include "server/save/assemble.h"
+
+#include <algorithm>
+
+#include "common/limits.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "common/validate.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr size_t kMaxDifferingKeys = 100;
+
+using Reports = std::span<const std::shared_ptr<const RankReport>>;
+
+struct Source {
+  const RankReport* report = nullptr;
+  const RankReport::Part* part = nullptr;
+};
+
+// The ranks that hold the same data for a shard.
+struct Copy {
+  std::vector<int> ranks;
+  uint32_t first_local = 0;  // The shard's number in the plan of the first of them.
+  Source source;             // Unset until one of them has written it.
+};
+
+template <typename Visit>
+void ForEachReplica(Reports reports, const Visit& visit) {
+  for (int rank = 0; rank < std::ssize(reports); ++rank) {
+    const RankReport& report = *reports[rank];
+    for (size_t i = 0; i < report.replica_digests.size(); ++i) {
+      visit(rank, report.shards->compare[i], report.replica_digests[i]);
+    }
+  }
+}
+
+Source WrittenBy(const RankReport& report, uint32_t local) {
+  const std::vector<ShardRef>& write = report.shards->write;
+  const auto found = std::ranges::lower_bound(write, local, {}, &ShardRef::local);
+  if (found == write.end() || found->local != local) return {};
+  return {&report, &report.parts[found - write.begin()]};
+}
+
+// By shard, for those whose replicas differ. The lowest rank's copy comes first.
+std::map<uint32_t, std::vector<Copy>> FindCopies(const Layout& layout, Reports reports) {
+  std::vector<const Digest*> first(layout.shards().size());
+  std::vector<bool> differs(first.size());
+  ForEachReplica(reports, [&](int, ShardRef ref, const Digest& digest) {
+    if (first[ref.shard] == nullptr) first[ref.shard] = &digest;
+    if (*first[ref.shard] != digest) differs[ref.shard] = true;
+  });
+
+  std::map<uint32_t, std::vector<Copy>> copies;
+  absl::flat_hash_map<std::pair<uint32_t, std::string_view>, size_t> positions;
+  ForEachReplica(reports, [&](int rank, ShardRef ref, const Digest& digest) {
+    if (!differs[ref.shard]) return;
+    std::vector<Copy>& all = copies[ref.shard];
+    const auto [position, is_new] = positions.try_emplace({ref.shard, digest.encoded()}, all.size());
+    if (is_new) all.push_back({.first_local = ref.local});
+    Copy& copy = all[position->second];
+    copy.ranks.push_back(rank);
+    if (copy.source.part == nullptr) copy.source = WrittenBy(*reports[rank], ref.local);
+  });
+  return copies;
+}
+
+absl::Status CheckMayDiffer(const Layout& layout, uint32_t shard, const std::vector<Copy>& copies) {
+  const Entry& entry = layout.EntryOf(shard);
+  if (entry.kind != EntryKind::kTensor ||
+      *TensorBytes(entry.shape, ElementBytes(entry.dtype)) <= kSmallTensorBytes) {
+    return absl::OkStatus();
+  }
+  return Error({Reason::kReplicasDiffer, {entry.key}, {copies[0].ranks[0], copies[1].ranks[0]}},
+               "{}: {} and {} hold different data for {}; if pipeline stages share this key, give "
+               "each its own, and if it is per-rank state, declare it so",
+               Quote(entry.key), DescribeRanks(copies[0].ranks), DescribeRanks(copies[1].ranks),
+               layout.shards()[shard].box.ToString());
+}
+
+std::shared_ptr<const Manifest> MakeManifest(const GlobalPlan& plan, Reports reports,
+                                             const std::map<uint32_t, std::vector<Copy>>& copies) {
+  std::vector<Source> sources(plan.layout->shards().size());
+  for (const std::shared_ptr<const RankReport>& report : reports) {
+    for (size_t i = 0; i < report->parts.size(); ++i) {
+      sources[report->shards->write[i].shard] = {report.get(), &report->parts[i]};
+    }
+  }
+  for (const auto& [shard, all] : copies) sources[shard] = all.front().source;
+
+  auto manifest = std::make_shared<Manifest>(plan.layout, kPieceBytes);
+  const auto add = [&](uint32_t shard, Source source, std::span<const int> ranks) {
+    CHECK(source.part != nullptr);
+    manifest->AddPart(shard, source.part->length_bytes, source.report->PiecesOf(*source.part), ranks);
+  };
+  for (uint32_t shard = 0; shard < sources.size(); ++shard) add(shard, sources[shard], {});
+  for (const auto& [shard, all] : copies) {
+    for (const Copy& copy : std::span(all).subspan(1)) add(shard, copy.source, copy.ranks);
+  }
+  return manifest;
+}
+
+}  // namespace
+
+absl::StatusOr<Assembly> Assemble(const GlobalPlan& plan, Reports reports) {
+  const std::map<uint32_t, std::vector<Copy>> copies = FindCopies(*plan.layout, reports);
+  Assembly assembly;
+  std::map<int, RankPlan> more;
+  for (const auto& [shard, all] : copies) {
+    RETURN_IF_ERROR(CheckMayDiffer(*plan.layout, shard, all));
+    const std::string& key = plan.layout->EntryOf(shard).key;
+    std::vector<std::string>& keys = assembly.differing_keys;
+    if (keys.size() < kMaxDifferingKeys && (keys.empty() || keys.back() != key)) keys.push_back(key);
+    for (const Copy& copy : all) {
+      if (copy.source.part != nullptr) continue;
+      const int rank = copy.ranks.front();
+      RankPlan& task = more.try_emplace(rank, *reports[rank]->shards).first->second;
+      task.write.push_back({copy.first_local, shard});
+    }
+  }
+  for (auto& [rank, task] : more) {
+    std::ranges::sort(task.write, {}, &ShardRef::local);
+    assembly.more_work[rank] = std::make_shared<const RankPlan>(std::move(task));
+  }
+  if (more.empty()) {
+    assembly.manifest = MakeManifest(plan, reports, copies);
+    RETURN_IF_ERROR(CheckLimit("pieces", assembly.manifest->pieces().size(), kMaxPieces));
+  }
+  return assembly;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,106 @@
+// What one rank is asked to write, and the checking of its answer.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "server/catalog/contents.h"
+#include "server/planner/plan_cache.h"
+
+namespace shardkeep {
+
+namespace v1 {
+class AssignmentPage;
+class ReportPage;
+}  // namespace v1
+
+// What all the ranks of a planned save share.
+struct SavePlan {
+  SaveId id{};
+  std::string project;
+  std::shared_ptr<const ReadyPlan> global;
+  // The checkpoint whose unchanged pieces are reused.
+  std::optional<LeasedManifest> base;
+};
+
+struct Task {
+  std::shared_ptr<const SavePlan> save;
+  int rank = 0;
+  std::shared_ptr<const RankPlan> shards;
+};
+
+// A task's checked outcome. Every piece in it is durable and has the right length.
+struct RankReport {
+  struct Part {
+    int64_t length_bytes = 0;
+    uint32_t first_piece = 0;
+    uint32_t piece_count = 0;
+  };
+
+  std::span<const Piece> PiecesOf(const Part& part) const {
+    return std::span(pieces).subspan(part.first_piece, part.piece_count);
+  }
+
+  std::shared_ptr<const RankPlan> shards;
+  std::vector<Part> parts;  // One for each of shards->write.
+  std::vector<Piece> pieces;
+  std::vector<Digest> replica_digests;  // One for each of shards->compare.
+  std::vector<v1::PackRecord> new_packs;
+  int64_t stored_bytes = 0;
+};
+
+// Use it from one thread.
+class Assignment {
+ public:
+  // `lost_packs` are those of an earlier answer to the same task.
+  static absl::StatusOr<Assignment> Make(const Catalog& catalog, Task task,
+                                         std::vector<PackId> lost_packs = {});
+
+  const Task& task() const { return task_; }
+
+  bool sent() const { return sent_; }
+  void NextPage(v1::AssignmentPage* page);
+
+  absl::Status AddReport(const v1::ReportPage& page);
+
+  // After the last page. Gives nothing if the report names packs that are not there.
+  absl::StatusOr<std::optional<RankReport>> Check(const Catalog& catalog, Contents& contents);
+  const std::vector<PackId>& lost_packs() const { return lost_packs_; }
+
+ private:
+  // A piece of the base with the same key and box as one of ours.
+  struct Known {
+    uint32_t local_shard;
+    uint32_t index;
+    int64_t length_bytes;
+    Piece piece;
+  };
+  struct Reported {
+    uint32_t local_shard;
+    Digest digest;
+    std::optional<PieceId> id;  // Unset for a known piece.
+  };
+  using Packs = std::map<PackId, std::shared_ptr<const PackIndex>>;
+
+  explicit Assignment(Task task) : task_(std::move(task)) {}
+
+  void AddKnown(ShardRef ref, const Manifest& base);
+  absl::StatusOr<Packs> ReadPacks(const Catalog& catalog, Contents& contents);
+  absl::StatusOr<RankReport> Assemble(const Packs& packs) const;
+
+  Task task_;
+  std::vector<Known> known_;  // In the order of the report.
+  std::vector<PackId> lost_packs_;
+  size_t items_sent_ = 0;
+  bool sent_ = false;
+  std::vector<Reported> reported_;
+  std::vector<std::pair<uint32_t, int64_t>> value_lengths_;
+  std::vector<Digest> replica_digests_;
+};
+
+}  // namespace shardkeep

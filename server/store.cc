@@ -1,0 +1,45 @@
+#include "server/store.h"
+
+#include "common/status.h"
+#include "server/storage/local_blob_store.h"
+
+namespace shardkeep {
+
+Store::Store(const StoreOptions& options, std::unique_ptr<BlobStore> opened_blobs,
+             std::unique_ptr<Rows> opened_rows)
+    : clock(*options.clock),
+      start_time(clock.Wall()),
+      blobs(std::move(opened_blobs)),
+      rows(std::move(opened_rows)),
+      catalog(*rows),
+      ledger(*blobs, *rows, clock, options.records_per_snapshot),
+      leases(clock, options.lease),
+      contents(*blobs, catalog, leases, options.cache_bytes / 2),
+      checkpoints(catalog, ledger),
+      inspector(*blobs, catalog, ledger, metrics),
+      plans(options.cache_bytes / 2),
+      attempts(clock),
+      saves({plans, contents, checkpoints, inspector, metrics}, catalog, ledger, attempts, leases,
+            clock),
+      loads(contents, metrics, clock) {}
+
+absl::StatusOr<std::unique_ptr<Store>> Store::Open(const StoreOptions& options) {
+  using Rebuild = StoreOptions::Rebuild;
+  ASSIGN_OR_RETURN(std::unique_ptr<BlobStore> blobs,
+                   OpenLocalBlobStore(*options.files, options.directory));
+  const std::string catalog = options.directory + "/catalog";
+  if (options.rebuild != Rebuild::kNo) RETURN_IF_ERROR(Rows::Destroy(catalog, options.catalog_files));
+  ASSIGN_OR_RETURN(std::unique_ptr<Rows> rows, Rows::Open(catalog, options.catalog_files));
+
+  auto store = std::make_unique<Store>(options, std::move(blobs), std::move(rows));
+  ASSIGN_OR_RETURN(const bool is_new,
+                   store->ledger.Start(options.rebuild == Rebuild::kSalvage ? OnLogDamage::kSkip
+                                                                            : OnLogDamage::kRefuse));
+  const absl::Time now = store->clock.Steady();
+  store->collector = std::make_unique<Collector>(store->contents, store->catalog, store->ledger,
+                                                 store->leases, store->inspector, store->metrics,
+                                                 store->clock, is_new ? now : now + options.lease);
+  return store;
+}
+
+}  // namespace shardkeep

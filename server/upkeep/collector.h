@@ -1,0 +1,83 @@
+// Reclaims the space of what no checkpoint and no lease needs, beside live traffic.
+//
+// A piece is live while any manifest that uses it is uncondemned, and a manifest is condemned only
+// when it has neither a name nor a lease. A blob is deleted only after a logged record condemns it,
+// so a crash at any point leaves garbage at worst.
+#pragma once
+
+#include <cstdint>
+#include <set>
+#include <vector>
+
+#include "server/catalog/contents.h"
+#include "server/upkeep/compaction.h"
+
+namespace shardkeep {
+
+struct Collection {
+  int64_t freed_bytes = 0;
+  int64_t deleted_packs = 0;
+  int64_t moved_bytes = 0;
+  // If not zero, nothing was done, because leases from before the start may still be claimed.
+  absl::Duration wait;
+};
+
+// Thread-safe; one collection runs at a time.
+class Collector {
+ public:
+  enum class Reach {
+    // Only what the checkpoints deleted since the last collection used. Costs nothing if none were.
+    kRecent,
+    // Every pack, and blobs that no commit came for.
+    kEverything,
+  };
+
+  Collector(Contents& contents, const Catalog& catalog, Ledger& ledger, Leases& leases,
+            Inspector& inspector, Metrics& metrics, const Clock& clock, absl::Time not_before)
+      : contents_(contents),
+        blobs_(contents.blobs()),
+        catalog_(catalog),
+        ledger_(ledger),
+        leases_(leases),
+        inspector_(inspector),
+        metrics_(metrics),
+        clock_(clock),
+        not_before_(not_before) {}
+
+  absl::StatusOr<Collection> Collect(Reach reach, bool dry_run, const Pace& pace);
+
+  // Whether a collection is waiting for another to end.
+  bool contended() const { return running_ > 1; }
+
+ private:
+  // What one collection has found so far.
+  struct Pass {
+    bool dry_run = false;
+    std::vector<ManifestId> manifests;  // Condemned, or would be.
+    std::set<PackId> packs;             // To be looked at.
+    std::vector<SparsePack> sparse;
+    Collection result;
+  };
+
+  absl::Status CondemnManifests(Pass& pass);
+  absl::Status CondemnOrphans(Pass& pass);
+  absl::Status CondemnEmptyPacks(Pass& pass);
+  absl::Status NoteIfSparse(v1::PackRecord pack, PieceSets live, Pass& pass);
+  absl::Status CompactSparsePacks(Pass& pass, const Pace& pace);
+  absl::Status DeleteCondemned();
+  absl::StatusOr<Collection> Run(Reach reach, bool dry_run, const Pace& pace);
+
+  Contents& contents_;
+  BlobStore& blobs_;
+  const Catalog& catalog_;
+  Ledger& ledger_;
+  Leases& leases_;
+  Inspector& inspector_;
+  Metrics& metrics_;
+  const Clock& clock_;
+  const absl::Time not_before_;
+  std::atomic<int> running_ = 0;
+  Mutex mu_;
+};
+
+}  // namespace shardkeep
