@@ -19,6 +19,10 @@ class LoadTargets {
     target.strides_bytes = ToByteStrides(std::move(strides), target.dtype);
   }
 
+  void AddWhole(const StoredEntry& stored, uintptr_t address) {
+    Append(stored, Box::Whole(stored.entry.shape)).data = ToPointer(address);
+  }
+
   void AddDelivered(const StoredEntry& stored, Dims offsets, Dims sizes, nb::object deliver) {
     delivered_.emplace_back(targets_.size(), std::move(deliver));
     Append(stored, {std::move(offsets), std::move(sizes)});
@@ -64,7 +68,11 @@ void BindStoredEntry(nb::module_& module) {
       .def_prop_ro("tied_to", [](Self self) { return std::string_view(self.entry.tied_to); })
       .def_prop_ro("per_rank", [](Self self) { return self.entry.per_rank; })
       .def_ro("owner", &StoredEntry::owner)
-      .def_ro("replicas_differ", &StoredEntry::replicas_differ);
+      .def_ro("replicas_differ", &StoredEntry::replicas_differ)
+      .def("is_tensor_of", [](Self self, int dtype, const Dims& shape) {
+        return self.entry.kind == EntryKind::kTensor &&
+               static_cast<int>(self.entry.dtype) == dtype && self.entry.shape == shape;
+      });
 }
 
 nb::list ListEntries(OpenCheckpoint& self) {
@@ -101,6 +109,7 @@ void BindCheckpoint(nb::module_& module) {
       .def(nb::init<>())
       .def("__len__", &LoadTargets::size)
       .def("add", &LoadTargets::Add)
+      .def("add_whole", &LoadTargets::AddWhole)
       .def("add_delivered", &LoadTargets::AddDelivered);
   nb::class_<OpenCheckpoint>(module, "Checkpoint")
       .def("info", [](OpenCheckpoint& self) { return ToPython(self.get().info()); })

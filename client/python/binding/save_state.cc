@@ -72,6 +72,13 @@ void SaveState::AddTensor(std::string key, const nb::bytes& nesting, int dtype, 
   entry.per_rank = per_rank;
 }
 
+void SaveState::AddWhole(std::string key, const nb::bytes& nesting, int dtype, const Dims& shape,
+                         uintptr_t address) {
+  const DType checked = Unwrap(DTypeFromNumber(dtype));
+  entries_.push_back(SaveEntry::Tensor(std::move(key), checked, shape, ToPointer(address)));
+  entries_.back().entry.nesting = View(nesting);
+}
+
 void SaveState::AddTied(std::string key, const nb::bytes& nesting, size_t origin) {
   Entry entry = entries_.at(origin).entry;
   entry.tied_to = std::exchange(entry.key, std::move(key));
@@ -154,6 +161,7 @@ void BindSaveState(nb::module_& module) {
       .def("add_value", &SaveState::AddValue)
       .def("add_file", &SaveState::AddFile)
       .def("add_tensor", &SaveState::AddTensor)
+      .def("add_whole", &SaveState::AddWhole)
       .def("add_tied", &SaveState::AddTied)
       .def("add_shard", &SaveState::AddShard)
       .def("add_fetched_shard", &SaveState::AddFetchedShard)

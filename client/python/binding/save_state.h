@@ -18,6 +18,9 @@ class SaveState {
   void AddValue(std::string key, const nb::bytes& nesting, const nb::bytes& data, bool per_rank);
   void AddFile(std::string name, const nb::bytes& data);
   void AddTensor(std::string key, const nb::bytes& nesting, int dtype, Dims shape, bool per_rank);
+  // A dense tensor with its one shard.
+  void AddWhole(std::string key, const nb::bytes& nesting, int dtype, const Dims& shape,
+                uintptr_t address);
   // A second name for the tensor at index `origin`, which has all its shards.
   void AddTied(std::string key, const nb::bytes& nesting, size_t origin);
 

@@ -46,6 +46,10 @@ class SaveState:
     def add_tensor(
         self, key: str, nesting: bytes, dtype: int, shape: _Dims, per_rank: bool, /
     ) -> None: ...
+    def add_whole(
+        self, key: str, nesting: bytes, dtype: int, shape: _Dims, address: int, /
+    ) -> None:
+        """Adds a dense tensor with its one shard."""
     def add_tied(self, key: str, nesting: bytes, origin: int, /) -> None:
         """Adds a second name for the tensor at index `origin`."""
     def add_shard(self, offsets: _Dims, sizes: _Dims, address: int, strides: _Dims, /) -> None: ...
@@ -80,6 +84,7 @@ class StoredEntry:
     def owner(self) -> int | None: ...
     @property
     def replicas_differ(self) -> bool: ...
+    def is_tensor_of(self, dtype: int, shape: _Dims, /) -> bool: ...
 
 class LoadTargets:
     """Boxes of stored entries, and where to put them."""
@@ -88,6 +93,7 @@ class LoadTargets:
     def add(
         self, entry: StoredEntry, offsets: _Dims, sizes: _Dims, address: int, strides: _Dims, /
     ) -> None: ...
+    def add_whole(self, entry: StoredEntry, address: int, /) -> None: ...
     def add_delivered(
         self, entry: StoredEntry, offsets: _Dims, sizes: _Dims, deliver: _CopyRegion, /
     ) -> None: ...

@@ -181,8 +181,9 @@ class _Load:
             entry, target = self._entry(item), planner.lookup_tensor(item.dest_index)
             if transforms or target.shape != item.lengths:
                 target = planner.transform_tensor(item, target)
-            target = self._checked(entry, item, target)
-            self._incoming.fill_shards(entry, target.dtype, [(_offsets(item), target)])
+            if target.shape != item.lengths or not self._incoming.fill_if_ordinary(entry, target):
+                target = self._checked(entry, item, target)
+                self._incoming.fill_shards(entry, target.dtype, [(_offsets(item), target)])
         self._incoming.transfer()
 
     def _load_one_by_one(self, items: list[ReadItem], planner: Any) -> None:

@@ -9,9 +9,17 @@ from shardkeep import _core, _values
 from shardkeep._casts import can_convert
 from shardkeep._core import StoredEntry
 from shardkeep._errors import StateMismatchError, first_few, invalid
-from shardkeep._layouts import same_memory, whole
-from shardkeep._memory import SideStreams, Window, address_of, is_wrapper, torch_dtype
+from shardkeep._memory import (
+    SideStreams,
+    Window,
+    address_of,
+    dtype_number,
+    is_wrapper,
+    ordinary_address,
+    torch_dtype,
+)
 from shardkeep._shards import Layout, LocalShard
+from shardkeep._ties import Ties
 
 
 class Incoming:
@@ -29,7 +37,7 @@ class Incoming:
         self._streams = SideStreams()
         self._targets = _core.LoadTargets()
         self._destinations: list[torch.Tensor] = []
-        self._by_address: dict[int, list[tuple[StoredEntry, Layout]]] = {}
+        self._ties = Ties[StoredEntry]()
         self._wanted_values: list[tuple[StoredEntry, list[Any]]] = []
         self._whole_tensors: dict[tuple[str, int | None], torch.Tensor] = {}
         self._afterwards: list[Callable[[], object]] = []
@@ -39,6 +47,17 @@ class Incoming:
 
     def mismatch(self, key: str, problem: str) -> None:
         self._mismatches[key] = problem
+
+    def fill_if_ordinary(self, entry: StoredEntry, node: Any) -> bool:
+        """The short cut for a whole, untied tensor that is just as it was stored."""
+        address = ordinary_address(node)
+        if not (address and entry.is_tensor_of(dtype_number(node.dtype), node.shape)):
+            return False
+        if not self._ties.add_if_first(address, node, entry):
+            return False
+        self._destinations.append(node)
+        self._targets.add_whole(entry, address)
+        return True
 
     def fill(self, entry: StoredEntry, layout: Layout, *, cast: bool = False) -> None:
         """Asks for a stored tensor's elements in the shards of `layout`."""
@@ -59,12 +78,9 @@ class Incoming:
         self, entry: StoredEntry, dtype: torch.dtype, shards: Sequence[LocalShard]
     ) -> None:
         """Like `fill_box` for each shard, but minds destinations that are tied."""
-        layout = Layout(dtype, (), shards)
-        candidates = self._by_address.setdefault(shards[0][1].data_ptr() or id(shards[0][1]), [])
-        for earlier, earlier_layout in candidates:
-            if same_memory(earlier_layout, layout):
-                return self._fill_again(entry, earlier, layout)
-        candidates.append((entry, layout))
+        layout = Layout(dtype, entry.shape, shards)
+        if earlier := self._ties.find_or_add(layout, entry):
+            return self._fill_again(entry, earlier, layout)
         for offsets, local in shards:
             self.fill_box(entry, offsets, local)
 
@@ -116,8 +132,8 @@ class Incoming:
         if tensor is None:
             tensor = torch.empty(entry.shape, dtype=torch_dtype(entry.dtype), device="cpu")
             self._whole_tensors[origin] = tensor
-            for offsets, local in whole(tensor).shards:
-                self.fill_box(entry, offsets, local)
+            if address := tensor.data_ptr():
+                self._targets.add_whole(entry, address)
         return lambda: tensor
 
     def read_bytes(self, entries: list[StoredEntry]) -> list[bytes]:
@@ -127,7 +143,7 @@ class Incoming:
         for entry, buffer in zip(entries, buffers, strict=True):
             if buffer:
                 address = torch.frombuffer(buffer, dtype=torch.uint8).data_ptr()
-                targets.add(entry, (0,), entry.shape, address, ())
+                targets.add_whole(entry, address)
         self._load(targets)
         return [bytes(buffer) for buffer in buffers]
 
@@ -154,7 +170,7 @@ class Incoming:
         self._raise_mismatches()
         self._targets = _core.LoadTargets()
         self._destinations, self._wanted_values, self._afterwards = [], [], []
-        self._by_address = {}
+        self._ties = Ties()
 
     def _load(self, targets: _core.LoadTargets) -> None:
         if len(targets):

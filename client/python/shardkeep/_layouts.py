@@ -51,16 +51,3 @@ def materialize(tensor: torch.Tensor) -> torch.Tensor:
     if isinstance(tensor, torch.nn.Parameter):
         return torch.nn.Parameter(real, requires_grad=tensor.requires_grad)
     return real
-
-
-def same_memory(a: Layout, b: Layout) -> bool:
-    """Whether two layouts are one tensor under two names."""
-    return _identity(a) == _identity(b)
-
-
-def _identity(layout: Layout) -> object:
-    views = [
-        (offsets, t.device, t.data_ptr() or id(t), t.shape, t.stride(), t.is_conj(), t.is_neg())
-        for offsets, t in layout.shards
-    ]
-    return layout.dtype, tuple(layout.shape), views

@@ -120,9 +120,9 @@ class Loader:
         if entry is None:
             self._miss(key)
             return None
-        if not is_dense(node) and not entry.is_tensor:
+        if not entry.is_tensor and not is_dense(node):
             return self._take_into(node, entry)
-        if not self._claim(entry):
+        if not self._claim(entry) or self._incoming.fill_if_ordinary(entry, node):
             return None
         if not entry.is_tensor or not is_dense(node):
             self._incoming.mismatch(key, "is a dense tensor on one side only")

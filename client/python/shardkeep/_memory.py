@@ -7,13 +7,14 @@ tensor goes through a `Window`, a few MiB at a time.
 import ctypes
 import functools
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 
 from shardkeep import _core
 from shardkeep._casts import convert
 from shardkeep._errors import invalid
-from shardkeep._layouts import PLAIN_TENSORS
+from shardkeep._layouts import PLAIN_TENSORS, is_dense
 
 
 @functools.cache
@@ -35,13 +36,43 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
     )
 
 
+def ordinary_address(node: Any) -> int:
+    """The address of a non-empty, contiguous CPU tensor with nothing unusual about it, or else 0.
+
+    A state may have tens of thousands of these, so saves and loads take a short cut for them.
+    """
+    is_ordinary = (
+        type(node) in PLAIN_TENSORS
+        and node.is_cpu
+        and is_dense(node)
+        and node.is_contiguous()
+        and not (node.is_conj() or node.is_neg())
+        and 0
+        < node.nbytes
+        <= node.untyped_storage().nbytes() - node.storage_offset() * node.itemsize
+    )
+    return node.data_ptr() if is_ordinary else 0
+
+
 def address_of(key: str, tensor: torch.Tensor) -> int | None:
     """Where the client finds a non-empty tensor's elements, or None if it needs a `Window`."""
     address = tensor.data_ptr()
-    if not address or address == tensor.storage_offset() * tensor.itemsize:
+    # FSDP frees a parameter by shrinking its storage, and leaves the tensor's shape as it was.
+    if not address or _end_bytes(tensor) > tensor.untyped_storage().nbytes():
         why = "it is on the meta device" if tensor.is_meta else "its storage has been freed"
         raise invalid(key, f"has no data: {why}")
     return address if tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg() else None
+
+
+def _end_bytes(tensor: torch.Tensor) -> int:
+    """Where a non-empty tensor's last element ends in its storage."""
+    if tensor.is_contiguous():
+        span = tensor.numel()
+    else:
+        span = 1 + sum(
+            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+    return (int(tensor.storage_offset()) + span) * tensor.itemsize
 
 
 class SideStreams:

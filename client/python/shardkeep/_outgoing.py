@@ -8,10 +8,18 @@ import torch
 from shardkeep import _core, _values
 from shardkeep._errors import InvalidArgumentError, invalid
 from shardkeep._flatten import Leaf, is_stateful, is_valid_key
-from shardkeep._layouts import is_dense, layout_of, same_memory
-from shardkeep._memory import SideStreams, Window, address_of, dtype_number, is_wrapper
+from shardkeep._layouts import is_dense, layout_of
+from shardkeep._memory import (
+    SideStreams,
+    Window,
+    address_of,
+    dtype_number,
+    is_wrapper,
+    ordinary_address,
+)
 from shardkeep._per_rank import PerRank
 from shardkeep._shards import Layout
+from shardkeep._ties import Ties
 
 
 class Outgoing:
@@ -22,12 +30,15 @@ class Outgoing:
         self.streams = SideStreams()
         self._tensors: list[torch.Tensor] = []
         self._windows: list[Window] = []
-        # The tensors that start at each address, with their indexes: the candidates for a tie.
-        self._by_address: dict[int, list[tuple[int, Layout]]] = {}
+        self._ties = Ties[int]()  # Tagged with their indexes in `state`.
 
     def add_leaves(self, leaves: Iterable[Leaf]) -> None:
         for key, nesting, node in leaves:
-            if is_dense(node):
+            address = ordinary_address(node)
+            if address and self._ties.add_if_first(address, node, len(self.state)):
+                self._tensors.append(node)
+                self.state.add_whole(key, nesting, dtype_number(node.dtype), node.shape, address)
+            elif is_dense(node):
                 if layout := layout_of(key, node):
                     self.add_tensor(key, nesting, layout)
             elif isinstance(node, PerRank):
@@ -36,6 +47,8 @@ class Outgoing:
                 self.state.add_value(key, nesting, _values.encode(key, node), False)
 
     def add_files(self, files: Mapping[str, bytes]) -> None:
+        if not isinstance(files, Mapping):
+            raise InvalidArgumentError("files must map names to bytes")
         for name, data in files.items():
             if not isinstance(name, str) or not is_valid_key(name) or not isinstance(data, bytes):
                 raise InvalidArgumentError(f"files must map names to bytes, and {name!r} does not")
@@ -44,14 +57,9 @@ class Outgoing:
     def add_tensor(self, key: str, nesting: bytes, layout: Layout, per_rank: bool = False) -> None:
         dtype, shape, shards = layout
         if shards and not per_rank:
-            candidates = self._by_address.setdefault(
-                shards[0][1].data_ptr() or id(shards[0][1]), []
-            )
-            for index, earlier in candidates:
-                if same_memory(earlier, layout):
-                    self.state.add_tied(key, nesting, index)
-                    return
-            candidates.append((len(self.state), layout))
+            origin = self._ties.find_or_add(layout, len(self.state))
+            if origin is not None:
+                return self.state.add_tied(key, nesting, origin)
         self.state.add_tensor(key, nesting, dtype_number(dtype), shape, per_rank)
         for offsets, local in shards:
             if is_wrapper(local):
@@ -82,4 +90,4 @@ class Outgoing:
         for window, offset in zip(self._windows, offsets, strict=True):
             window.stage(buffer[offset:])
         self.streams.synchronize()
-        self._tensors, self._windows, self._by_address = [buffer], [], {}
+        self._tensors, self._windows, self._ties = [buffer], [], Ties()

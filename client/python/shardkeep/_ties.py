@@ -1,0 +1,55 @@
+"""Finds the tensors of a state that are one tensor under two names."""
+
+from typing import Generic, TypeVar
+
+import torch
+
+from shardkeep._layouts import whole
+from shardkeep._shards import Layout
+
+_Tag = TypeVar("_Tag")
+
+
+class Ties(Generic[_Tag]):
+    """The tensors seen so far, each with a tag, by the address of their first element."""
+
+    def __init__(self) -> None:
+        # Nearly every address has one tensor. It gets no container of its own, since tens of
+        # thousands of those would set off the garbage collector.
+        self._first: dict[int, torch.Tensor | Layout] = {}
+        self._first_tags: dict[int, _Tag] = {}
+        self._others: dict[int, list[tuple[Layout, _Tag]]] = {}
+
+    def add_if_first(self, address: int, tensor: torch.Tensor | Layout, tag: _Tag) -> bool:
+        """Records a tensor, unless another starts at its address."""
+        if address in self._first:
+            return False
+        self._first[address] = tensor
+        self._first_tags[address] = tag
+        return True
+
+    def find_or_add(self, layout: Layout, tag: _Tag) -> _Tag | None:
+        """The tag of an earlier tensor with the same shards in the same memory, if there is one."""
+        address = _address(layout.shards[0][1])
+        if self.add_if_first(address, layout, tag):
+            return None
+        first, others = self._first[address], self._others.setdefault(address, [])
+        first = first if isinstance(first, Layout) else whole(first)
+        wanted = _identity(layout)
+        for earlier, earlier_tag in (first, self._first_tags[address]), *others:
+            if _identity(earlier) == wanted:
+                return earlier_tag
+        others.append((layout, tag))
+        return None
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return tensor.data_ptr() or id(tensor)  # A wrapper subclass has no memory of its own.
+
+
+def _identity(layout: Layout) -> object:
+    views = [
+        (offsets, t.device, _address(t), t.shape, t.stride(), t.is_conj(), t.is_neg())
+        for offsets, t in layout.shards
+    ]
+    return layout.dtype, tuple(layout.shape), views
