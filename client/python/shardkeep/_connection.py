@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -41,8 +42,14 @@ def checked_name(name: object) -> str:
     return name
 
 
+def checked_timeout(seconds: object) -> float:
+    if not isinstance(seconds, int | float) or not seconds > 0:
+        raise InvalidArgumentError(f"timeout must be a positive number of seconds, not {seconds!r}")
+    return seconds
+
+
 class Connection:
-    """A client, and for a directory a hold on its server. That lasts until `close` or exit."""
+    """A client, and for a directory a hold on its server. That lasts as long as this object."""
 
     def __init__(self, target: Target, timeout: float, **credentials: Unpack[Credentials]) -> None:
         location = _locate(target)
@@ -70,12 +77,35 @@ class Connection:
             self._private.release()
 
 
+def shared_connection(target: Target, timeout: float) -> Connection:
+    """The process's own lasting connection, for plug-ins that are made anew for each call.
+
+    A client that lasts keeps its plan known to the server, and waits out a restart of the server.
+    """
+    location = _locate(target)
+    with _shared.lock:
+        if location not in _shared.connections:
+            _shared.connections[location] = Connection(location, timeout)
+        return _shared.connections[location]
+
+
+class _Shared:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.connections: dict[str | Path, Connection] = {}
+
+
+_shared = _Shared()
+
+
 def _locate(target: Target) -> str | Path:
     """An address, or the absolute path of a directory."""
     if target is None:
         target = os.environ.get("SHARDKEEP_SERVER")
         if not target:
             raise InvalidArgumentError("name a server or a directory, or set SHARDKEEP_SERVER")
+    if not isinstance(target, str | os.PathLike):
+        raise InvalidArgumentError(f"{target!r} is neither HOST:PORT nor a directory")
     if is_url(target):
         server, name = split_url(target)
         if name:

@@ -9,7 +9,14 @@ from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint.utils import _DistWrapper
 
 from shardkeep import _core
-from shardkeep._connection import Connection, Target, checked_name, is_url, split_url
+from shardkeep._connection import (
+    Target,
+    checked_name,
+    checked_timeout,
+    is_url,
+    shared_connection,
+    split_url,
+)
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._member import Caller
 
@@ -49,7 +56,7 @@ def overrides(planner: object, stock: type, *methods: str) -> bool:
 
 
 class PlugIn:
-    """A checkpoint's location and a lazy connection to it. Can be pickled to another process.
+    """A checkpoint's location and who calls on it. Can be pickled to another process.
 
     `dcp.async_save` drives a plug-in from a new thread each time, and the calls may overlap. So
     whatever belongs to one call lives in `_call`, which is thread-local.
@@ -64,8 +71,7 @@ class PlugIn:
     ) -> None:
         self._server = server
         self._group = group
-        self._timeout = timeout
-        self._connections: dict[Target, Connection] = {}
+        self._timeout = checked_timeout(timeout)
         self._call = threading.local()
         self._url = None if url is None else self._checked(url)
 
@@ -83,7 +89,7 @@ class PlugIn:
 
     def __getstate__(self) -> dict[str, Any]:
         # DCP's helper process has a group of its own, with the same ranks.
-        return vars(self) | {"_connections": {}, "_call": None, "_group": None}
+        return vars(self) | {"_call": None, "_group": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _call=threading.local())
@@ -102,9 +108,7 @@ class PlugIn:
         return server or self._server, checked_name(name)
 
     def _client(self, server: Target) -> _core.Client:
-        if server not in self._connections:
-            self._connections[server] = Connection(server, self._timeout)
-        return self._connections[server].client
+        return shared_connection(server, self._timeout).client
 
     def _caller(self, outside_dcp: Caller) -> Caller:
         if self._group is not None:

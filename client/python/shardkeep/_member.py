@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from shardkeep import _core
 from shardkeep._errors import InvalidArgumentError
+from shardkeep._flatten import is_valid_key
 
 _MAX_RANKS = 1 << 20
 
@@ -40,12 +41,14 @@ class Caller:
 
     def _identify(self) -> _core.Member:
         member = _core.Member()
+        if self.job_id and not (isinstance(self.job_id, str) and is_valid_key(self.job_id)):
+            raise InvalidArgumentError(f"job_id must be text, not {self.job_id!r}")
         explicit = self.rank is not None or self.world_size is not None
         if sum([self.alone, explicit, self.group is not None]) > 1:
             raise InvalidArgumentError("give only one of alone, group, and rank with world_size")
         if explicit:
-            if self.rank is None or self.world_size is None:
-                raise InvalidArgumentError("give both rank and world_size, or neither")
+            if not isinstance(self.rank, int) or not isinstance(self.world_size, int):
+                raise InvalidArgumentError("give both rank and world_size, as integers, or neither")
             if not 0 <= self.rank < self.world_size <= _MAX_RANKS:
                 raise InvalidArgumentError(
                     f"rank {self.rank} of {self.world_size} is not within "

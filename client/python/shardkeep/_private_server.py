@@ -13,6 +13,7 @@ import subprocess
 import sysconfig
 import threading
 import time
+import weakref
 from pathlib import Path
 
 from shardkeep._errors import DeadlineExceededError, UnavailableError
@@ -28,6 +29,8 @@ class PrivateServer:
         self._directory = directory
         self._private = directory / "private"
         self._descriptors: list[int] = []
+        self.release = weakref.finalize(self, _close_all, self._descriptors)
+        self.release.atexit = False  # Saves may still be pending then.
         try:
             self._private.mkdir(mode=0o700, parents=True, exist_ok=True)
             # A socket's path is limited to about 100 bytes. This one is short for any directory.
@@ -40,10 +43,6 @@ class PrivateServer:
             if isinstance(error, OSError):
                 raise UnavailableError(f"cannot serve {str(directory)!r}: {error}") from error
             raise
-
-    def release(self) -> None:
-        while self._descriptors:
-            os.close(self._descriptors.pop())
 
     def _hold(self, descriptor: int) -> int:
         self._descriptors.append(descriptor)
@@ -99,6 +98,11 @@ class PrivateServer:
                 "see private/server.log there"
             )
         time.sleep(_POLL_SECONDS)
+
+
+def _close_all(descriptors: list[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
 
 
 def find_program(name: str) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from shardkeep import _core
 from shardkeep._connection import checked_name
 from shardkeep._errors import Error, InvalidArgumentError, first_few, warn
+from shardkeep._flatten import is_valid_key
 from shardkeep._optimizers import is_member_list
 from shardkeep._outgoing import Outgoing
 from shardkeep._results import SaveReport
@@ -72,7 +73,14 @@ def fill_options(
         options.step = None if step is None else operator.index(step)
     except TypeError:
         raise InvalidArgumentError(f"step must be a 64-bit integer, not {step!r}") from None
-    for name, value in (labels or {}).items():
-        if not isinstance(name, str) or not isinstance(value, str | int | float):
+    options.labels = _checked_labels(labels or {})
+
+
+def _checked_labels(labels: Labels) -> dict[str, str]:
+    if not isinstance(labels, Mapping):
+        raise InvalidArgumentError("labels must map text to text or a number")
+    for name, value in labels.items():
+        typed = isinstance(name, str) and isinstance(value, str | int | float)
+        if not typed or not is_valid_key(f"{name}={value}"):
             raise InvalidArgumentError(f"label {name!r} must map text to text or a number")
-    options.labels = {name: str(value) for name, value in (labels or {}).items()}
+    return {name: str(value) for name, value in labels.items()}

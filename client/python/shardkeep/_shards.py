@@ -34,6 +34,9 @@ class LocalShardsContainer(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, shards: Iterable["LocalShardsContainer"]) -> "LocalShardsContainer":
+        shards = list(shards)
+        if not all(isinstance(shard, LocalShardsContainer) for shard in shards):
+            raise InvalidArgumentError("wrap each tensor in a Shard or a FlatShard, to place it")
         layouts = [shard._layout for shard in shards]
         if len({(layout.dtype, layout.shape) for layout in layouts}) != 1:
             raise InvalidArgumentError("give one or more shards of one dtype and global shape")

@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
@@ -11,7 +12,15 @@ from torch.distributed import ProcessGroup
 from typing_extensions import Self, Unpack
 
 from shardkeep import _async, _core, _load
-from shardkeep._connection import DEFAULT_TIMEOUT, Connection, Target, checked_name
+from shardkeep._connection import (
+    DEFAULT_TIMEOUT,
+    Connection,
+    Target,
+    checked_name,
+    checked_timeout,
+    shared_connection,
+    split_url,
+)
 from shardkeep._credentials import Credentials
 from shardkeep._errors import NotFoundError
 from shardkeep._incoming import Incoming
@@ -51,13 +60,19 @@ def connect(
             server, and it exits when the last of them has closed its store or ended.
         timeout: The seconds that a call may go without progress, unless it is given its own.
     """
-    connection = Connection(server, timeout, **credentials)
+    connection = Connection(server, checked_timeout(timeout), **credentials)
     try:
         connection.client.ping(timeout)
     except BaseException:
         connection.close()
         raise
     return Store(connection, timeout)
+
+
+def store_at(url: str | os.PathLike[str], timeout: float = DEFAULT_TIMEOUT) -> tuple["Store", str]:
+    """The store and the name that a URL stands for. The store is shared: do not close it."""
+    server, name = split_url(url)
+    return Store(shared_connection(server, timeout), timeout), name.rstrip("/")
 
 
 class Store(Operations):
@@ -131,9 +146,7 @@ class Store(Operations):
             save.set_options(overwrite=overwrite, step=step, base=base, labels=labels)
             self._queue.raise_unseen_failure()
             _describe(save, state, files or {})
-            return self._queue.submit(
-                name, save.outgoing, lambda: save.send(_async.stop_if_exiting)
-            )
+            return self._queue.submit(name, save.outgoing, lambda: self._send_staged(save))
 
     def wait(self) -> None:
         """Waits for pending async saves, and raises a failure that nobody has looked at."""
@@ -239,11 +252,15 @@ class Store(Operations):
         return f"<shardkeep.Store {self._connection.server}>"
 
     def _timeout_or_default(self, timeout: float | None) -> float:
-        return self._timeout if timeout is None else timeout
+        return self._timeout if timeout is None else checked_timeout(timeout)
 
     def _begin_save(self, name: str, caller: Caller, timeout: float | None) -> Save:
         member = caller.begin("save", checked_name(name))
         return Save(self._client, name, member, self._timeout_or_default(timeout))
+
+    def _send_staged(self, save: Save) -> SaveReport:
+        """A method, so that a pending save keeps this store, and so its private server, alive."""
+        return save.send(_async.stop_if_exiting)
 
     @contextlib.contextmanager
     def _open(
@@ -264,6 +281,6 @@ class Store(Operations):
 
 
 def _describe(save: Save, state: Any, files: Mapping[str, bytes]) -> None:
-    save.outgoing.add_leaves(Statefuls(state).leaves(reserved=files))
     save.outgoing.add_files(files)
+    save.outgoing.add_leaves(Statefuls(state).leaves(reserved=files))
     save.outgoing.streams.follow_caller()
