@@ -30,10 +30,14 @@ $(VENV)/installed: pyproject.toml | packages
 	  'import sysconfig; print(sysconfig.get_path("purelib"))')/shardkeep.pth"
 	touch $@
 
+$(VENV)/frameworks: $(VENV)/installed
+	$(VENV)/bin/pip install -q --group frameworks
+	touch $@
+
 demo: build
 	$(VENV)/bin/python examples/demo.py
 
-test: build
+test: build $(VENV)/frameworks
 	ctest --preset release -j $(JOBS)
 	$(VENV)/bin/python -m pytest
 
@@ -49,7 +53,7 @@ lint-tools:
 	@scripts/install-packages lint
 	@scripts/install-tool buf buf
 
-lint: build lint-tools
+lint: build lint-tools $(VENV)/frameworks
 	$(FILES) '*.cc' '*.h' | xargs $(CLANG_FORMAT) --dry-run --Werror
 	ruff check .
 	ruff format --check .

@@ -68,6 +68,9 @@ class Listing:
             node = child(node, name)
         return node if isinstance(node, Branch) else None
 
+    def top_names(self) -> list[Hashable]:
+        return list(self._tree)
+
     @functools.cached_property
     def _tree(self) -> Branch:
         return arrange((key, entry.nesting, entry) for key, entry in self.entries.items())[0]
