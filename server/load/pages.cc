@@ -22,7 +22,7 @@ bool ListingPages::IsListed(uint32_t id) const {
   const std::vector<LayoutEntry>& entries = view_.manifest.layout().entries();
   if (!entries[id].owner || all_ranks_) return true;
   if (view_.rank) return entries[id].owner == view_.rank;
-  return id == 0 || entries[id - 1].entry.key != entries[id].entry.key;
+  return view_.manifest.layout().IsFirstOfKey(id);
 }
 
 size_t ListingPages::AddEntry(uint32_t id, v1::ListingPage* page) {

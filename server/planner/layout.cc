@@ -24,6 +24,7 @@ Layout::Layout(int world_size, std::vector<LayoutEntry> entries, std::vector<Lay
   by_key_.reserve(entries_.size());
   for (uint32_t i = 0; i < entries_.size(); ++i) {
     by_key_.try_emplace({entries_[i].entry.key, entries_[i].owner.value_or(-1)}, i);
+    if (entries_[i].owner) first_per_rank_.try_emplace(entries_[i].entry.key, i);
   }
 }
 
@@ -120,6 +121,14 @@ int64_t Layout::MemoryBytes() const {
 std::optional<uint32_t> Layout::Find(std::string_view key, std::optional<int> owner) const {
   const auto found = by_key_.find({key, owner.value_or(-1)});
   return found == by_key_.end() ? std::nullopt : std::optional(found->second);
+}
+
+bool Layout::IsFirstOfKey(uint32_t entry) const {
+  return !entries_[entry].owner || first_per_rank_.at(entries_[entry].entry.key) == entry;
+}
+
+size_t Layout::CountKeys() const {
+  return first_per_rank_.size() + std::ranges::count_if(entries_, [](const LayoutEntry& it) { return !it.owner; });
 }
 
 const LayoutEntry& Layout::Stored(uint32_t entry) const {

@@ -21,7 +21,7 @@ namespace shardkeep {
 struct LayoutEntry {
   // As in a LocalPlan, a value or a file has no dimensions here.
   Entry entry;
-  // Set for a per-rank entry, whose key then repeats, by ascending owner.
+  // Set for a per-rank entry, whose key then repeats by ascending owner, among other keys.
   std::optional<int> owner;
   // Its shards are consecutive. A tied entry has none: its target's hold its data.
   uint32_t first_shard = 0;
@@ -53,6 +53,11 @@ class Layout {
   // `owner` is set for a per-rank entry, and only then.
   std::optional<uint32_t> Find(std::string_view key, std::optional<int> owner) const;
 
+  // Whether no earlier entry has this one's key.
+  bool IsFirstOfKey(uint32_t entry) const;
+  // A per-rank key counts once.
+  size_t CountKeys() const;
+
   // The entry whose shards hold this one's data: itself, unless it is tied.
   const LayoutEntry& Stored(uint32_t entry) const;
 
@@ -76,6 +81,7 @@ class Layout {
   std::vector<LayoutEntry> entries_;
   std::vector<LayoutShard> shards_;
   absl::flat_hash_map<std::pair<std::string_view, int>, uint32_t> by_key_;
+  absl::flat_hash_map<std::string_view, uint32_t> first_per_rank_;
 
   // By first shard, for the tensors with many. A layout that is only saved never needs them.
   mutable std::once_flag sweeps_made_;

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "common/limits.h"
+#include "common/piece_cut.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "common/tiling.h"
@@ -34,6 +35,7 @@ class Reconciler {
       entries_[entry].first_shard = shards_.size();
       if (entries_[entry].entry.tied_to.empty()) RETURN_IF_ERROR(AddShards(entry));
     }
+    RETURN_IF_ERROR(CheckPieces());
     std::vector<RankPlan> ranks = Assign();
     return GlobalPlan{
         std::make_shared<Layout>(plans_.size(), std::move(entries_), std::move(shards_)),
@@ -135,34 +137,45 @@ class Reconciler {
                  fault.region.ToString(), ShapeToString(entry.shape), DescribeRanks(ranks));
   }
 
+  // Past this check, no sum of shards' sizes overflows.
+  absl::Status CheckPieces() const {
+    uint64_t pieces = 0;
+    for (const LayoutShard& shard : shards_) {
+      const DType dtype = entries_[shard.entry].entry.dtype;
+      pieces += PieceCut(shard.box, ElementBytes(dtype), kPieceBytes).count();
+      RETURN_IF_ERROR(CheckLimit("pieces", pieces, kMaxPieces));
+    }
+    return absl::OkStatus();
+  }
+
+  // 0 for a value or a file.
+  int64_t TensorBytes(const LayoutShard& shard) const {
+    const Entry& entry = entries_[shard.entry].entry;
+    return entry.kind == EntryKind::kTensor ? shard.box.elements() * ElementBytes(entry.dtype) : 0;
+  }
+
   // Largest replicas first, each to its least loaded holder.
-  void Balance() {
-    std::vector<int64_t> load_bytes(plans_.size());
-    const auto add = [&](int rank, int64_t bytes) {
-      load_bytes[rank] += std::min(bytes, INT64_MAX - load_bytes[rank]);
-    };
+  void Balance(std::vector<RankPlan>& ranks) {
     std::vector<std::pair<int64_t, uint32_t>> replicated;
     for (uint32_t shard = 0; shard < shards_.size(); ++shard) {
-      const Entry& entry = entries_[shards_[shard].entry].entry;
-      if (entry.kind != EntryKind::kTensor) continue;
-      const int64_t bytes = shards_[shard].box.elements() * ElementBytes(entry.dtype);
-      if (holders_[shard].size() == 1) {
-        add(shards_[shard].rank, bytes);
+      const int64_t bytes = TensorBytes(shards_[shard]);
+      if (holders_[shard].size() == 1 || bytes == 0) {
+        ranks[shards_[shard].rank].tensor_bytes += bytes;
       } else {
         replicated.emplace_back(-bytes, shard);
       }
     }
     std::ranges::sort(replicated);
     for (const auto& [negated_bytes, shard] : replicated) {
-      const auto load = [&](const Holding& holder) { return load_bytes[holder.rank]; };
+      const auto load = [&](const Holding& holder) { return ranks[holder.rank].tensor_bytes; };
       shards_[shard].rank = std::ranges::min(holders_[shard], {}, load).rank;
-      add(shards_[shard].rank, -negated_bytes);
+      ranks[shards_[shard].rank].tensor_bytes -= negated_bytes;
     }
   }
 
   std::vector<RankPlan> Assign() {
-    Balance();
     std::vector<RankPlan> ranks(plans_.size());
+    Balance(ranks);
     for (uint32_t shard = 0; shard < shards_.size(); ++shard) {
       for (const Holding& holder : holders_[shard]) {
         const ShardRef ref{holder.local, shard};

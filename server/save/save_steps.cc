@@ -7,17 +7,6 @@
 namespace shardkeep {
 namespace {
 
-// A per-rank key counts once.
-uint64_t CountKeys(const Layout& layout) {
-  uint64_t keys = 0;
-  const std::string* previous = nullptr;
-  for (const LayoutEntry& entry : layout.entries()) {
-    if (previous == nullptr || *previous != entry.entry.key) ++keys;
-    previous = &entry.entry.key;
-  }
-  return keys;
-}
-
 v1::Checkpoint Describe(const SaveTerms& terms, const SaveHarvest& harvest,
                         const Manifest& manifest) {
   v1::Checkpoint checkpoint;
@@ -25,7 +14,7 @@ v1::Checkpoint Describe(const SaveTerms& terms, const SaveHarvest& harvest,
   if (terms.step) checkpoint.set_step(*terms.step);
   checkpoint.mutable_labels()->insert(harvest.labels.begin(), harvest.labels.end());
   checkpoint.set_world_size(terms.world_size);
-  checkpoint.set_entries(CountKeys(manifest.layout()));
+  checkpoint.set_entries(manifest.layout().CountKeys());
   checkpoint.set_logical_bytes(manifest.LogicalBytes());
   int64_t stored_bytes = 0;
   for (const auto& report : harvest.reports) stored_bytes += report->stored_bytes;
