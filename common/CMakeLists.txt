@@ -1,6 +1,6 @@
 add_library(shardkeep_common STATIC
-  box.cc bytes.cc digest.cc dtype.cc limits.cc local_plan.cc names.cc piece_cut.cc status.cc
-  strided.cc text.cc tiling.cc validate.cc)
+  box.cc bytes.cc cast.cc digest.cc dtype.cc limits.cc local_plan.cc names.cc numbers.cc
+  piece_cut.cc status.cc strided.cc text.cc tiling.cc validate.cc)
 target_include_directories(shardkeep_common PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 target_compile_features(shardkeep_common PUBLIC cxx_std_20)
@@ -8,6 +8,8 @@ target_link_libraries(shardkeep_common
   PUBLIC absl::flat_hash_map absl::flat_hash_set absl::inlined_vector absl::statusor absl::strings
          absl::time fmt::fmt Threads::Threads
   PRIVATE $<BUILD_INTERFACE:shardkeep_warnings> OpenSSL::Crypto PkgConfig::xxhash)
+# Vectorises the conversion loops.
+set_source_files_properties(cast.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 
 include(CheckIncludeFile)
 check_include_file(xxh_x86dispatch.h SHARDKEEP_XXH_DISPATCH)

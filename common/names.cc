@@ -24,6 +24,11 @@ absl::Status ValidateRun(std::string_view run) {
   return absl::OkStatus();
 }
 
+absl::Status ValidateProject(std::string_view project) {
+  if (ProjectOf(project) != project) return InvalidArgument("{} is not a project", Quote(project));
+  return ValidateRun(project);
+}
+
 std::string_view ProjectOf(std::string_view name) { return name.substr(0, name.find('/')); }
 
 absl::Status ValidateLabels(const std::map<std::string, std::string>& labels) {

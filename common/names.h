@@ -15,6 +15,9 @@ namespace shardkeep {
 // "..", with no control characters and no space at either end.
 absl::Status ValidateRun(std::string_view run);
 
+// A run of one component.
+absl::Status ValidateProject(std::string_view project);
+
 // The first component of a run or of a checkpoint's name.
 std::string_view ProjectOf(std::string_view name);
 

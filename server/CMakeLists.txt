@@ -10,8 +10,29 @@ add_library(shardkeep_store STATIC
   jobs/attempts.cc
   save/assemble.cc save/assignment.cc save/open_save.cc save/save_steps.cc save/saves.cc
   load/loads.cc load/pages.cc
-  upkeep/collector.cc upkeep/compaction.cc upkeep/inspector.cc
+  upkeep/collector.cc upkeep/compaction.cc upkeep/inspector.cc upkeep/tensor_stats.cc
+  upkeep/verify.cc
   store.cc)
 target_link_libraries(shardkeep_store
   PUBLIC shardkeep_proto
   PRIVATE shardkeep_warnings RocksDB::rocksdb-shared nlohmann_json::nlohmann_json)
+
+add_library(shardkeep_serving STATIC
+  access/access.cc access/tokens.cc
+  rpc/call.cc rpc/catalog_calls.cc rpc/lane.cc rpc/listener.cc rpc/load_handler.cc rpc/methods.cc
+  rpc/read_handler.cc rpc/save_handler.cc rpc/simple_calls.cc rpc/upkeep_calls.cc
+  rpc/write_handler.cc
+  upkeep/background.cc exporter.cc server.cc)
+target_compile_definitions(shardkeep_serving PUBLIC SHARDKEEP_VERSION="${PROJECT_VERSION}")
+target_link_libraries(shardkeep_serving
+  PUBLIC shardkeep_store
+  PRIVATE shardkeep_warnings gRPC::grpc++_reflection prometheus-cpp::pull OpenSSL::Crypto)
+
+add_executable(shardkeep-server command_line.cc main.cc)
+set_source_files_properties(command_line.cc PROPERTIES COMPILE_OPTIONS -O0)
+target_link_libraries(shardkeep-server PRIVATE shardkeep_serving shardkeep_warnings CLI11::CLI11)
+if(NOT SHARDKEEP_SANITIZE)
+  # The C library's allocator gives gRPC's buffers back to the kernel, which halves the throughput.
+  target_link_libraries(shardkeep-server PRIVATE PkgConfig::jemalloc)
+endif()
+install(TARGETS shardkeep-server)

@@ -6,7 +6,7 @@
 #include "client/cli/progress_bar.h"
 #include "client/cli/python.h"
 #include "client/cli/table.h"
-#include "client/formats/cast.h"
+#include "common/cast.h"
 #include "common/status.h"
 #include "common/text.h"
 

@@ -1,12 +1,10 @@
 add_library(shardkeep_formats STATIC
-  cast.cc dcp_sharding.cc export.cc export_plan.cc format.cc hf_index.cc import.cc input_file.cc
+  dcp_sharding.cc export.cc export_plan.cc format.cc hf_index.cc import.cc input_file.cc
   json.cc model_folder.cc output_file.cc paths.cc safetensors.cc selection.cc staged_output.cc
   windows.cc)
 target_link_libraries(shardkeep_formats
   PUBLIC shardkeep::client
   PRIVATE shardkeep_warnings nlohmann_json::nlohmann_json)
-# Vectorises the conversion loops.
-set_source_files_properties(cast.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 
 shardkeep_test(formats_test
   SOURCES export_plan_test.cc json_test.cc staged_output_test.cc

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "client/formats/cast.h"
+#include "common/cast.h"
 #include "client/formats/paths.h"
 #include "common/status.h"
 #include "common/text.h"

@@ -2,7 +2,7 @@
 
 #include <future>
 
-#include "client/formats/cast.h"
+#include "common/cast.h"
 #include "client/formats/paths.h"
 #include "common/status.h"
 #include "common/strided.h"

@@ -3,63 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <complex>
-#include <cstring>
 
-#include "client/formats/cast.h"
+#include "common/cast.h"
+#include "common/numbers.h"
 
 namespace shardkeep {
 namespace {
-
-// Wide enough to tell neighbouring 64-bit integers apart.
-using Number = std::complex<long double>;
-
-template <typename Stored>
-Number Read(Bytes element) {
-  Stored stored;
-  std::memcpy(&stored, element.data(), sizeof stored);
-  return Number(stored);
-}
-
-template <size_t kParts>
-Number ReadFloats(DType dtype, Bytes element) {
-  std::array<float, 2> parts{};
-  DecodeFloats(dtype, element, std::span(parts).first(kParts));
-  return {parts[0], parts[1]};
-}
-
-std::optional<Number> NumberAt(DType dtype, Bytes bytes, size_t index) {
-  const Bytes element = bytes.subspan(index * ElementBytes(dtype), ElementBytes(dtype));
-  switch (dtype) {
-    case DType::kBool:
-    case DType::kUint8:
-      return Read<uint8_t>(element);
-    case DType::kUint16:
-      return Read<uint16_t>(element);
-    case DType::kUint32:
-      return Read<uint32_t>(element);
-    case DType::kUint64:
-      return Read<uint64_t>(element);
-    case DType::kInt8:
-      return Read<int8_t>(element);
-    case DType::kInt16:
-      return Read<int16_t>(element);
-    case DType::kInt32:
-      return Read<int32_t>(element);
-    case DType::kInt64:
-      return Read<int64_t>(element);
-    case DType::kFloat64:
-      return Read<double>(element);
-    case DType::kComplex32:
-      return ReadFloats<2>(DType::kFloat16, element);
-    case DType::kComplex64:
-      return ReadFloats<2>(DType::kFloat32, element);
-    case DType::kComplex128:
-      return Read<std::complex<double>>(element);
-    default:
-      return IsCastable(dtype) ? std::optional(ReadFloats<1>(dtype, element)) : std::nullopt;
-  }
-}
 
 template <typename Real>
 Real Gap(Real a, Real b) {
@@ -67,8 +16,6 @@ Real Gap(Real a, Real b) {
 }
 
 double Larger(double a, double b) { return a < b || std::isnan(b) ? b : a; }
-
-bool FitsFloat(DType dtype) { return IsCastable(dtype) && dtype != DType::kFloat64; }
 
 // The usual case, a block at a time.
 double MaxFloatDistance(DType a_dtype, Bytes a, DType b_dtype, Bytes b, double largest) {
@@ -95,8 +42,8 @@ std::optional<double> MaxDistance(DType a_dtype, Bytes a, DType b_dtype, Bytes b
     return MaxFloatDistance(a_dtype, a, b_dtype, b, so_far);
   }
   for (size_t i = 0; i < a.size() / ElementBytes(a_dtype); ++i) {
-    const std::optional<Number> x = NumberAt(a_dtype, a, i);
-    const std::optional<Number> y = NumberAt(b_dtype, b, i);
+    const std::optional<Scalar> x = ScalarAt(a_dtype, a, i);
+    const std::optional<Scalar> y = ScalarAt(b_dtype, b, i);
     if (!x || !y) return std::nullopt;
     const long double gap = std::hypot(Gap(x->real(), y->real()), Gap(x->imag(), y->imag()));
     so_far = Larger(so_far, static_cast<double>(gap));

@@ -40,6 +40,7 @@ struct Metrics {
   Counter compacted_bytes{};
   Counter verified_bytes{};
   Counter refused_calls{};
+  Counter damaged_manifests{};  // As of the last scrub.
 
   Histogram save_join;
   Histogram save_plan;

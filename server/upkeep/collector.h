@@ -46,6 +46,12 @@ class Collector {
 
   absl::StatusOr<Collection> Collect(Reach reach, bool dry_run, const Pace& pace);
 
+  // For when no client of an earlier server can come back.
+  void StopWaiting() {
+    const MutexLock lock(mu_);
+    not_before_ = absl::InfinitePast();
+  }
+
   // Whether a collection is waiting for another to end.
   bool contended() const { return running_ > 1; }
 
@@ -75,9 +81,9 @@ class Collector {
   Inspector& inspector_;
   Metrics& metrics_;
   const Clock& clock_;
-  const absl::Time not_before_;
   std::atomic<int> running_ = 0;
   Mutex mu_;
+  absl::Time not_before_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace shardkeep

@@ -9,7 +9,7 @@
 
 #include "call.h"
 #include "checkpoint.h"
-#include "client/formats/cast.h"
+#include "common/cast.h"
 #include "client/formats/export.h"
 #include "client/formats/import.h"
 #include "client/formats/input_file.h"

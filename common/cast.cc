@@ -1,4 +1,4 @@
-#include "client/formats/cast.h"
+#include "common/cast.h"
 
 #include <algorithm>
 #include <array>

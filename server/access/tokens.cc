@@ -1,0 +1,87 @@
+#include "server/access/tokens.h"
+
+#include <algorithm>
+#include <array>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "common/digest.h"
+#include "common/names.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr std::array<std::string_view, 3> kRightNames = {"read", "write", "admin"};
+
+std::string TakeWord(absl::string_view& line) {
+  const absl::string_view word = line.substr(0, line.find_first_of(" \t"));
+  line = absl::StripAsciiWhitespace(line.substr(word.size()));
+  return std::string(word);
+}
+
+absl::StatusOr<Grant> ParseGrant(absl::string_view line) {
+  Grant grant{.name = TakeWord(line)};
+  const std::string hash = absl::AsciiStrToLower(TakeWord(line));
+  const std::string right = absl::AsciiStrToLower(TakeWord(line));
+  if (line.empty()) return InvalidArgument("expected NAME sha256:HEX RIGHT PROJECTS");
+
+  absl::string_view hex = hash;
+  if (!absl::ConsumePrefix(&hex, "sha256:") || hex.size() != 64 ||
+      !std::ranges::all_of(hex, absl::ascii_isxdigit)) {
+    return InvalidArgument("the second word must be the token's hash: sha256: and 64 hex digits");
+  }
+  grant.token_sha256 = absl::HexStringToBytes(hex);
+
+  const auto* known = std::ranges::find(kRightNames, right);
+  if (known == kRightNames.end()) return InvalidArgument("the right must be read, write or admin");
+  grant.right = static_cast<Right>(known - kRightNames.begin());
+
+  if (line == "*") return grant;
+  for (const absl::string_view listed : absl::StrSplit(line, ',')) {
+    const std::string project(absl::StripAsciiWhitespace(listed));
+    if (!ValidateProject(project).ok() || project.find_first_of("*#") != std::string::npos) {
+      return InvalidArgument(
+          "the projects must be * alone, or names with commas between and no *, # or /");
+    }
+    grant.projects.insert(project);
+  }
+  return grant;
+}
+
+}  // namespace
+
+std::string_view RightName(Right right) { return kRightNames.at(static_cast<size_t>(right)); }
+
+absl::StatusOr<std::vector<Grant>> ParseTokenFile(std::string_view text) {
+  if (text.find('\0') != std::string_view::npos) return InvalidArgument("it is not UTF-8 text");
+  std::vector<Grant> grants;
+  int number = 0;
+  for (absl::string_view line :
+       absl::StrSplit(absl::StripPrefix({text.data(), text.size()}, "\xEF\xBB\xBF"), '\n')) {
+    ++number;
+    line = absl::StripAsciiWhitespace(line);
+    if (line.empty() || line.front() == '#') continue;
+    absl::StatusOr<Grant> grant = ParseGrant(line);
+    if (!grant.ok()) return Annotate(grant.status(), fmt::format("line {}", number));
+    grants.push_back(*std::move(grant));
+  }
+  return grants;
+}
+
+absl::StatusOr<NewToken> MakeToken(std::string_view name, std::string_view right,
+                                   std::string_view projects) {
+  if (name.empty() || name.front() == '#' || !std::ranges::all_of(name, absl::ascii_isgraph)) {
+    return InvalidArgument("a token's name must be one word of ASCII, not {}", Quote(name));
+  }
+  NewToken made{.token = "sk-"};
+  for (int i = 0; i < 4; ++i) made.token += Hex(BigEndian(RandomId()));
+  made.line = fmt::format("{} sha256:{} {} {}", name, Hex(Sha256(made.token)), right, projects);
+  RETURN_IF_ERROR(ParseGrant(made.line).status());
+  return made;
+}
+
+}  // namespace shardkeep

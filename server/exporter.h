@@ -1,0 +1,21 @@
+// Serves the store's figures to Prometheus, at /metrics.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+
+namespace shardkeep {
+
+struct Store;
+
+class Exporter {
+ public:
+  // `address` is IP:PORT. Port 0 picks a free one.
+  static absl::StatusOr<std::unique_ptr<Exporter>> Start(const std::string& address, Store& store);
+  virtual ~Exporter() = default;
+  virtual int port() const = 0;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,142 @@
+// shardkeep-server.
+#include <sys/resource.h>
+
+#include <csignal>
+#include <filesystem>
+#include <fstream>
+
+#include "common/status.h"
+#include "common/text.h"
+#include "proto/credentials.h"
+#include "server/command_line.h"
+#include "server/storage/descriptor.h"
+#include "server/store.h"
+
+// Read by jemalloc. It returns a buffer of 8 MiB or more to the kernel at once unless told not to,
+// and faulting such pages in again is as slow as the copy that fills them.
+extern "C" {
+[[gnu::visibility("default")]] const char* malloc_conf =
+    "oversize_threshold:0,background_thread:true,narenas:4";
+}
+
+namespace shardkeep {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A new directory's name must be as durable as what is committed inside it.
+absl::Status MakeDirectories(const fs::path& directory) {
+  if (std::error_code ignored; fs::is_directory(directory, ignored)) return absl::OkStatus();
+  RETURN_IF_ERROR(MakeDirectories(directory.parent_path()));
+  RETURN_IF_ERROR(PosixFileSystem().MakeDirectory(directory));
+  return PosixFileSystem().SyncDirectory(directory.parent_path());
+}
+
+absl::StatusOr<Descriptor> TakeDirectory(const std::string& directory) {
+  RETURN_IF_ERROR(MakeDirectories(fs::absolute(directory)));
+  absl::StatusOr<Descriptor> lock = Descriptor::Lock(directory + "/lock");
+  if (!absl::IsFailedPrecondition(lock.status())) return lock;
+  return Error(lock.status().code(), "another server is using {}", Quote(directory));
+}
+
+absl::Status WriteAddress(const std::string& path, const std::string& address) {
+  const std::string unfinished = path + ".tmp";
+  if (!(std::ofstream(unfinished) << address << '\n' << std::flush)) return ErrnoError("write", unfinished);
+  return Checked(std::rename(unfinished.c_str(), path.c_str()), "write", path);
+}
+
+// Returns the lock on `users_lock` if that is why it is time to stop.
+std::optional<Descriptor> AwaitStop(const sigset_t& signals, const std::string& users_lock) {
+  const timespec pause{.tv_sec = users_lock.empty() ? 3600 : 0, .tv_nsec = 100'000'000};
+  while (sigtimedwait(&signals, nullptr, &pause) < 0) {
+    if (users_lock.empty()) continue;
+    if (absl::StatusOr<Descriptor> lock = Descriptor::Lock(users_lock); lock.ok()) {
+      return *std::move(lock);
+    }
+    // The directory was removed, and nobody can reach this server any more.
+    if (std::error_code ignored; !fs::exists(users_lock, ignored)) break;
+  }
+  return std::nullopt;
+}
+
+// A server that lives only as long as a script might otherwise never get to collect.
+void CollectBriefly(Store& store) {
+  const absl::Time end = store.clock.Steady() + absl::Seconds(1);
+  const Pace pace = [&](int64_t) {
+    return store.clock.Steady() < end ? absl::OkStatus() : absl::CancelledError("out of time");
+  };
+  store.collector->StopWaiting();
+  store.collector->Collect(Collector::Reach::kEverything, /*dry_run=*/false, pace).IgnoreError();
+}
+
+absl::Status Serve(const Invocation& asked) {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGINT);
+  sigaddset(&signals, SIGTERM);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGHUP, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;  // Each rank has several connections.
+    setrlimit(RLIMIT_NOFILE, &files);
+  }
+
+  std::optional<Descriptor> unused;  // Released last, so that the next user finds the rest free.
+  ASSIGN_OR_RETURN(const Descriptor lock, TakeDirectory(asked.server.store.directory));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(asked.server));
+  if (!asked.address_file.empty()) {
+    RETURN_IF_ERROR(WriteAddress(asked.address_file, server->address()));
+  }
+  if (std::optional<Descriptor> users = AwaitStop(signals, asked.exit_when_unused)) {
+    unused.emplace(*std::move(users));
+  }
+  Log(Level::kInfo, "stopping");
+  server->Drain(unused ? absl::ZeroDuration() : asked.shutdown_grace);
+  if (unused) CollectBriefly(server->store());
+  return absl::OkStatus();
+}
+
+absl::Status Rebuild(const StoreOptions& options) {
+  if (std::error_code ignored; !fs::is_directory(options.directory + "/log", ignored)) {
+    return NotFound("{} is not a data directory", Quote(options.directory));
+  }
+  ASSIGN_OR_RETURN(const Descriptor lock, TakeDirectory(options.directory));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Store> store, Store::Open(options));
+  ASSIGN_OR_RETURN(const v1::AppliedRow totals, store->catalog.Applied());
+  fmt::print("Rebuilt the catalog. Checkpoints: {}.\n", totals.checkpoints());
+  return absl::OkStatus();
+}
+
+absl::Status AddToken(const Invocation& asked) {
+  const std::string& path = asked.server.token_file;
+  ASSIGN_OR_RETURN(const NewToken made,
+                   MakeToken(asked.token_name, asked.token_right, asked.token_projects));
+  std::ofstream file(path, std::ios::app);
+  if (!file) return ErrnoError("write", path);
+  ASSIGN_OR_RETURN(const std::string text, ReadCredentialFile(path));
+  RETURN_IF_ERROR(Annotate(ParseTokenFile(text).status(), Quote(path)));
+  file << (text.empty() || text.ends_with('\n') ? "" : "\n") << made.line << '\n' << std::flush;
+  if (!file) return ErrnoError("write", path);
+  fmt::print("{}\n", made.token);
+  return absl::OkStatus();
+}
+
+absl::Status Run(const Invocation& asked) {
+  ConfigureLogging(asked.log_level, asked.log_json);
+  if (asked.command == Invocation::Command::kToken) return AddToken(asked);
+  if (asked.command == Invocation::Command::kRebuild) return Rebuild(asked.server.store);
+  return Serve(asked);
+}
+
+}  // namespace
+}  // namespace shardkeep
+
+int main(int argc, char** argv) {
+  const auto parsed = shardkeep::ParseCommandLine(argc, argv);
+  if (const int* exit_code = std::get_if<int>(&parsed)) return *exit_code;
+  const absl::Status status = shardkeep::Run(std::get<shardkeep::Invocation>(parsed));
+  if (!status.ok()) fmt::print(stderr, "shardkeep-server: {}\n", shardkeep::Message(status));
+  return status.ok() ? 0 : 1;
+}

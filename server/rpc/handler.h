@@ -1,0 +1,55 @@
+// What one call does, apart from gRPC and from threads.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <variant>
+
+#include "absl/status/status.h"
+#include "proto/frame.h"
+#include "server/access/access.h"
+#include "server/base/threads.h"
+
+namespace shardkeep {
+
+struct Store;
+
+// Its methods run one at a time, and may block on the disk but never on a client. Poll is repeated
+// until it says to wait, and only then is a request delivered, so a client that does not read its
+// replies is not read from either. A handler is destroyed when its call ends, however that happens,
+// and before the client is told.
+class Handler {
+ public:
+  // For a request, or for the waker.
+  struct Wait {};
+  // A status ends the call.
+  using Step = std::variant<Wait, Outbound, absl::Status>;
+
+  virtual ~Handler() = default;
+  virtual Step Poll() = 0;
+  // An error ends the call.
+  virtual absl::Status OnRequest(const Inbound& request) = 0;
+  virtual absl::Status OnRequestsEnd() = 0;
+};
+
+struct CallContext {
+  Store& store;
+  // Authenticated. The handler requires its rights before it touches the store.
+  Caller caller;
+  Waker wake;
+};
+
+// Calls of each kind have threads and a limit of their own, so that none can starve another.
+enum class Traffic { kControl, kData, kLongWork };
+
+struct Method {
+  Traffic traffic;
+  std::function<std::unique_ptr<Handler>(CallContext)> make_handler;
+};
+
+// By full name, such as "shardkeep.v1.DataService.Read".
+using Methods = std::map<std::string, Method>;
+
+}  // namespace shardkeep

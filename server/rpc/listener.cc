@@ -1,0 +1,183 @@
+#include "server/rpc/listener.h"
+
+#include <google/protobuf/descriptor.h>
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+
+#include <algorithm>
+#include <deque>
+#include <future>
+#include <mutex>
+
+#include "common/limits.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "proto/credentials.h"
+#include "server/rpc/call.h"
+#include "server/rpc/methods.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr int kControlThreads = 16;
+constexpr int kLongCalls = 4;
+// Calls of each method that gRPC can hand over without waiting for us.
+constexpr int kOffers = 4;
+
+// On the wire every call is a stream each way, so all methods are served as that, in raw bytes.
+class RawService final : public grpc::Service {
+ public:
+  explicit RawService(const google::protobuf::ServiceDescriptor& descriptor)
+      : descriptor_(descriptor) {
+    for (int i = 0; i < descriptor.method_count(); ++i) {
+      paths_.push_back(fmt::format("/{}/{}", descriptor.full_name(), descriptor.method(i)->name()));
+      AddMethod(new grpc::internal::RpcServiceMethod(
+          paths_.back().c_str(), grpc::internal::RpcMethod::BIDI_STREAMING, nullptr));
+      MarkMethodRaw(i);
+    }
+  }
+
+  const google::protobuf::ServiceDescriptor& descriptor() const { return descriptor_; }
+  using grpc::Service::RequestAsyncBidiStreaming;
+
+ private:
+  const google::protobuf::ServiceDescriptor& descriptor_;
+  std::deque<std::string> paths_;
+};
+
+absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> Credentials(const ListenOptions& options) {
+  if (options.tls_cert_file.empty()) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions tls(
+      options.tls_client_ca_file.empty()
+          ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+          : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  auto& pair = tls.pem_key_cert_pairs.emplace_back();
+  ASSIGN_OR_RETURN(pair.cert_chain, ReadPem(options.tls_cert_file));
+  ASSIGN_OR_RETURN(pair.private_key, ReadPem(options.tls_key_file));
+  ASSIGN_OR_RETURN(tls.pem_root_certs, ReadPem(options.tls_client_ca_file));
+  return grpc::SslServerCredentials(tls);
+}
+
+void Configure(grpc::ServerBuilder& builder) {
+  builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  // gRPC would inflate a message before it checked that limit.
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
+  // Two servers on one port would each get some of a job's ranks.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  // Notice hosts that vanish, and let clients do the same.
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 60'000);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
+}
+
+class GrpcListener final : public Listener {
+ public:
+  GrpcListener(const ListenOptions& options, Store& store, const Access& access)
+      : store_(store),
+        access_(access),
+        data_(options.max_streams, options.max_streams),
+        evictor_(options.idle_limit / 8, [this, limit = options.idle_limit] {
+          data_.EvictIdle(limit);
+          long_work_.EvictIdle(limit);
+        }) {}
+
+  ~GrpcListener() override {
+    if (server_) server_->Shutdown(std::chrono::system_clock::now());
+    keep_ = nullptr;
+    calls_gone_.get_future().wait();
+    if (queue_) queue_->Shutdown();
+    pollers_.clear();
+    server_ = nullptr;
+  }
+
+  absl::Status Listen(const ListenOptions& options) {
+    static std::once_flag once;
+    std::call_once(once, [] {
+      grpc::EnableDefaultHealthCheckService(true);
+      grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    });
+    grpc::ServerBuilder builder;
+    Configure(builder);
+    ASSIGN_OR_RETURN(const auto credentials, Credentials(options));
+    int port = 0;
+    builder.AddListeningPort(options.address, credentials, &port);
+    for (const auto* descriptor : AllServices()) {
+      builder.RegisterService(&services_.emplace_back(*descriptor));
+    }
+    queue_ = builder.AddCompletionQueue();
+    server_ = builder.BuildAndStart();
+    for (unsigned i = 0; i < std::clamp(std::thread::hardware_concurrency(), 2U, 16U); ++i) {
+      pollers_.emplace_back([this] { RunCompletions(); });
+    }
+    if (!server_) {
+      return Error(absl::StatusCode::kUnavailable,
+                   "cannot listen on {}: it is in use or not this host's{}", Quote(options.address),
+                   options.tls_cert_file.empty() ? "" : ", or the TLS key is not the certificate's");
+    }
+    address_ = options.address;
+    if (!address_.starts_with("unix:")) {
+      address_ = fmt::format("{}:{}", address_.substr(0, address_.rfind(':')), port);
+    }
+    for (RawService& service : services_) {
+      for (int i = 0; i < kOffers * service.descriptor().method_count(); ++i) {
+        Offer(service, i / kOffers, keep_);
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  const std::string& address() const override { return address_; }
+  void AnnounceShutdown() override { server_->GetHealthCheckService()->Shutdown(); }
+
+ private:
+  void RunCompletions() {
+    void* tag = nullptr;
+    for (bool ok = false; queue_->Next(&tag, &ok);) {
+      (*std::unique_ptr<Completion>(static_cast<Completion*>(tag)))(ok);
+    }
+  }
+
+  void Offer(RawService& service, int index, const std::shared_ptr<const void>& keep) {
+    const Method& method = methods_.at(service.descriptor().method(index)->full_name());
+    Lane& lane = *std::array{&control_, &data_, &long_work_}.at(static_cast<size_t>(method.traffic));
+    std::make_shared<Call>(method, lane, store_, access_, keep)
+        ->Await(
+            [&](grpc::ServerContext* context, Call::Stream* stream, void* tag) {
+              service.RequestAsyncBidiStreaming(index, context, stream, queue_.get(), queue_.get(),
+                                                tag);
+            },
+            [this, &service, index, keep] { Offer(service, index, keep); });
+  }
+
+  Store& store_;
+  const Access& access_;
+  const Methods methods_ = AllMethods();
+  std::string address_;
+  std::promise<void> calls_gone_;
+  // Every call holds a copy.
+  std::shared_ptr<const void> keep_{nullptr, [this](const void*) { calls_gone_.set_value(); }};
+  std::deque<RawService> services_;
+  std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  std::unique_ptr<grpc::Server> server_;
+  Lane control_{kControlThreads, Lane::kUnlimited};
+  Lane data_;
+  Lane long_work_{kLongCalls, kLongCalls};
+  Periodic evictor_;
+  std::vector<std::jthread> pollers_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(const ListenOptions& options, Store& store,
+                                                          const Access& access) {
+  auto listener = std::make_unique<GrpcListener>(options, store, access);
+  RETURN_IF_ERROR(listener->Listen(options));
+  return listener;
+}
+
+}  // namespace shardkeep

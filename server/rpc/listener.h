@@ -1,0 +1,40 @@
+// The gRPC server: it accepts calls, and gives each to the handler of its method.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "server/rpc/handler.h"
+
+namespace shardkeep {
+
+struct ListenOptions {
+  // HOST:PORT or unix:PATH. Port 0 picks a free one.
+  std::string address = "127.0.0.1:7070";
+  // PEM files. Without a certificate there is no TLS.
+  std::string tls_cert_file;
+  std::string tls_key_file;
+  // If set, clients need a certificate from one of these authorities.
+  std::string tls_client_ca_file;
+  // How many streams of pieces are served at once. This is what bounds the server's memory.
+  int max_streams = 32;
+  // How long one may idle while others wait for its place.
+  absl::Duration idle_limit = absl::Seconds(30);
+};
+
+// Destroying it cancels the open calls, and waits until their handlers are gone.
+class Listener {
+ public:
+  static absl::StatusOr<std::unique_ptr<Listener>> Start(const ListenOptions& options, Store& store,
+                                                         const Access& access);
+  virtual ~Listener() = default;
+
+  // With the port that was picked.
+  virtual const std::string& address() const = 0;
+  // Makes health checks answer NOT_SERVING.
+  virtual void AnnounceShutdown() = 0;
+};
+
+}  // namespace shardkeep

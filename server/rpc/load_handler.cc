@@ -1,0 +1,117 @@
+// PlanningService.Load: one rank's view of one checkpoint.
+#include "common/status.h"
+#include "proto/convert.h"
+#include "server/load/pages.h"
+#include "server/rpc/methods.h"
+#include "server/store.h"
+
+namespace shardkeep {
+namespace {
+
+class LoadHandler final : public Handler {
+ public:
+  explicit LoadHandler(CallContext context) : context_(std::move(context)), store_(context_.store) {}
+
+  Step Poll() override {
+    if (reader_ && reader_->aborted()) {
+      reader_->Close();
+      return Error(absl::StatusCode::kAborted, "{}: an operator aborted this load", name_);
+    }
+    if (!listing_ && !reads_) return finished_ ? Step(absl::OkStatus()) : Wait();
+    v1::LoadResponse response;
+    if (listing_) {
+      NextListing(*response.mutable_listing());
+    } else if (const absl::Status planned = NextReads(*response.mutable_plan()); !planned.ok()) {
+      return Annotate(planned, name_);
+    }
+    return Encode(response);
+  }
+
+  absl::Status OnRequest(const Inbound& frame) override {
+    v1::LoadRequest request;
+    RETURN_IF_ERROR(Decode(frame, &request).status());
+    if (request.has_open() == (reader_ != nullptr)) {
+      return InvalidArgument("a load's first message, and only that, is `open`");
+    }
+    switch (request.step_case()) {
+      case v1::LoadRequest::kOpen:
+        return Open(request.open());
+      case v1::LoadRequest::kWants:
+        return Annotate(Want(request.wants()), name_);
+      case v1::LoadRequest::kProgressBytes:
+        reader_->Progress(std::min<uint64_t>(request.progress_bytes(), INT64_MAX));
+        return absl::OkStatus();
+      case v1::LoadRequest::kClose:
+        reader_->Close();
+        return OnRequestsEnd();
+      default:
+        return InvalidArgument("the message has no step that this server knows");
+    }
+  }
+
+  absl::Status OnRequestsEnd() override {
+    finished_ = true;
+    return reader_ ? absl::OkStatus() : InvalidArgument("a load begins with `open`");
+  }
+
+ private:
+  absl::Status Open(const v1::OpenLoad& open) {
+    RETURN_IF_ERROR(context_.caller.Require(Right::kRead, ProjectOf(open.name())));
+    ASSIGN_OR_RETURN(const CheckpointName name, CheckpointName::Parse(open.name()));
+    RETURN_IF_ERROR(ValidateMember(open.member()));
+    ASSIGN_OR_RETURN(presence_, store_.attempts.Enter(name.project(), open.member()));
+    ASSIGN_OR_RETURN(reader_, store_.loads.Open(name, open, presence_->process(), context_.wake));
+    view_.emplace(*reader_->opened().manifest, open.member());
+    name_ = name.full();
+    if (open.resume_manifest_id() == 0) {
+      name_ = reader_->opened().checkpoint.name();
+      listing_.emplace(*view_, open.all_ranks(), open.shards());
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Want(const v1::Wants& wants) {
+    RETURN_IF_ERROR(context_.caller.Require(Right::kRead, ProjectOf(name_)));
+    ASSIGN_OR_RETURN(ReadPlanPages reads,
+                     ReadPlanPages::Make(*view_, store_.contents, ProjectOf(name_), wants));
+    reader_->Want(reads.wanted_bytes());
+    reads_.emplace(std::move(reads));
+    return absl::OkStatus();
+  }
+
+  void NextListing(v1::ListingPage& page) {
+    listing_->Next(&page);
+    if (!page.last()) return;
+    *page.mutable_checkpoint() = reader_->opened().checkpoint;
+    listing_.reset();
+  }
+
+  absl::Status NextReads(v1::ReadPlanPage& page) {
+    const absl::Status planned = reads_->Next(&page);
+    if (reads_->lost()) {
+      // Once the damage is on record, no save reuses the piece.
+      ASSIGN_OR_RETURN(const PackId home, store_.catalog.HomeOf(*reads_->lost()));
+      store_.inspector.InspectLive(home).IgnoreError();
+    }
+    if (page.last()) reads_.reset();
+    return planned;
+  }
+
+  const CallContext context_;
+  Store& store_;
+  std::string name_;
+  std::unique_ptr<Attempts::Presence> presence_;
+  std::unique_ptr<Loads::Reader> reader_;
+  std::optional<RankView> view_;
+  std::optional<ListingPages> listing_;
+  std::optional<ReadPlanPages> reads_;
+  bool finished_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Handler> MakeLoadHandler(CallContext context) {
+  return std::make_unique<LoadHandler>(std::move(context));
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,27 @@
+#include "server/rpc/methods.h"
+
+#include "shardkeep/v1/admin.pb.h"
+#include "shardkeep/v1/planning.pb.h"
+
+namespace shardkeep {
+
+std::vector<const google::protobuf::ServiceDescriptor*> AllServices() {
+  return {v1::SaveRequest::descriptor()->file()->service(0),
+          v1::WriteRequest::descriptor()->file()->service(0),
+          v1::PingRequest::descriptor()->file()->service(0)};
+}
+
+Methods AllMethods() {
+  Methods methods = {
+      {"shardkeep.v1.PlanningService.Save", {Traffic::kControl, MakeSaveHandler}},
+      {"shardkeep.v1.PlanningService.Load", {Traffic::kControl, MakeLoadHandler}},
+      {"shardkeep.v1.DataService.Write", {Traffic::kData, MakeWriteHandler}},
+      {"shardkeep.v1.DataService.Read", {Traffic::kData, MakeReadHandler}},
+  };
+  for (const Methods& admin : {CatalogMethods(), UpkeepMethods()}) {
+    for (const auto& [name, method] : admin) methods["shardkeep.v1.AdminService." + name] = method;
+  }
+  return methods;
+}
+
+}  // namespace shardkeep

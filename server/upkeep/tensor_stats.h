@@ -1,0 +1,16 @@
+// The least, greatest and mean number in a stored tensor.
+#pragma once
+
+#include <cstdint>
+
+#include "server/catalog/contents.h"
+#include "server/upkeep/pace.h"
+#include "shardkeep/v1/admin.pb.h"
+
+namespace shardkeep {
+
+// Reads the tensor a piece at a time. DATA_LOSS names the key.
+absl::StatusOr<v1::TensorStats> Summarise(const Manifest& manifest, uint32_t entry,
+                                          PieceFinder& finder, const Pace& pace);
+
+}  // namespace shardkeep
