@@ -101,9 +101,12 @@ absl::StatusOr<Retention> Admin::GetRetention(std::string_view run, const CallOp
   v1::GetRetentionResponse reply;
   RETURN_IF_ERROR(Ask(*connection_, "AdminService/GetRetention", request, &reply, call));
   const v1::Retention& rules = reply.retention();
-  return Retention{static_cast<int>(rules.keep_last()), Signed(rules.keep_every_steps()),
-                   static_cast<int>(rules.keep_best()), rules.best_label(),
-                   rules.best_is_highest(),             absl::Seconds(rules.keep_within_seconds())};
+  return Retention{static_cast<int>(rules.keep_last()),
+                   Signed(rules.keep_every_steps()),
+                   static_cast<int>(rules.keep_best()),
+                   rules.best_label(),
+                   rules.best_is_highest(),
+                   absl::Seconds(rules.keep_within_seconds())};
 }
 
 absl::StatusOr<CollectResult> Admin::Collect(bool dry_run, const CallOptions& call) const {

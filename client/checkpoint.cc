@@ -29,7 +29,8 @@ absl::Status BadPlan(const LoadTarget& target) {
 }
 
 // No target may be left partly unfilled, whatever the server says.
-absl::Status CheckCoverage(std::span<const LoadTarget> targets, std::span<const PlannedRead> reads) {
+absl::Status CheckCoverage(std::span<const LoadTarget> targets,
+                           std::span<const PlannedRead> reads) {
   std::vector<const Box*> regions;
   for (const LoadTarget& target : targets) {
     regions.clear();
@@ -84,8 +85,8 @@ class OpenCheckpoint final : public Checkpoint {
       std::vector<PlannedRead> reads;
       for (size_t first = 0; first < targets.size(); first += kWantsPerBatch) {
         const size_t count = std::min(kWantsPerBatch, targets.size() - first);
-        RETURN_IF_ERROR(
-            Plan(targets.subspan(first, count), std::span(ids).subspan(first), watch, arena, reads));
+        RETURN_IF_ERROR(Plan(targets.subspan(first, count), std::span(ids).subspan(first), watch,
+                             arena, reads));
       }
       RETURN_IF_ERROR(CheckCoverage(targets, reads));
       ProgressReporter<v1::LoadRequest> reporter(*session_, watch);
@@ -110,8 +111,8 @@ class OpenCheckpoint final : public Checkpoint {
     });
   }
 
-  absl::Status Plan(std::span<const LoadTarget> targets, std::span<const uint32_t> ids, Watch& watch,
-                    google::protobuf::Arena& arena, std::vector<PlannedRead>& reads) {
+  absl::Status Plan(std::span<const LoadTarget> targets, std::span<const uint32_t> ids,
+                    Watch& watch, google::protobuf::Arena& arena, std::vector<PlannedRead>& reads) {
     auto& request = *google::protobuf::Arena::CreateMessage<v1::LoadRequest>(&arena);
     for (size_t i = 0; i < targets.size(); ++i) {
       v1::Want& want = *request.mutable_wants()->add_wants();

@@ -64,8 +64,8 @@ class ProcessIdentity {
     if (member.call) {
       out->set_call(*member.call);
     } else if (member.world_size > 1) {
-      out->set_call(calls_[{std::string(kind), std::string(name), member.job, member.group,
-                            member.rank}]++);
+      out->set_call(
+          calls_[{std::string(kind), std::string(name), member.job, member.group, member.rank}]++);
     }
   }
 

@@ -150,7 +150,8 @@ absl::Status Download::Place(const PlannedRead& read, const v1::PieceHeader& sen
   const MutableBytes bytes(dense ? tensor + *dense : scratch.get(), length_bytes);
 
   // For a whole piece the digest comes from the plan, and so from the saver itself.
-  const std::string& expected = read.read->has_region() ? sent.digest() : read.read->piece().digest();
+  const std::string& expected =
+      read.read->has_region() ? sent.digest() : read.read->piece().digest();
   if (CopyAndDigest(payload, bytes).encoded() != expected) return damaged();
   if (target.deliver) return watch_.Fatal(target.deliver(read.region, bytes));
   if (!dense) strides.Scatter(bytes.data(), read.region, tensor);
@@ -166,7 +167,8 @@ absl::Status Download::Refusal(const PlannedRead& read, v1::ReadOutcome outcome)
   }
   return Error({Reason::kDamaged, {read.target->key}},
                "{}: {} {}; 'shardkeep verify' lists what is affected", checkpoint_,
-               Quote(read.target->key), missing ? "is in a pack that is gone" : "fails its checksum");
+               Quote(read.target->key),
+               missing ? "is in a pack that is gone" : "fails its checksum");
 }
 
 }  // namespace shardkeep

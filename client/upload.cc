@@ -38,8 +38,8 @@ class Upload::PackSender {
       unsealed_.push_back(piece);
       unsealed_bytes_ += piece->length_bytes;
     }
-    const bool full = unsealed_bytes_ >= kPackBytes ||
-                      std::ssize(unsealed_) > kMaxPackPieces - kMaxFramePieces;
+    const bool full =
+        unsealed_bytes_ >= kPackBytes || std::ssize(unsealed_) > kMaxPackPieces - kMaxFramePieces;
     return full ? Seal() : absl::OkStatus();
   }
 
@@ -137,7 +137,8 @@ absl::Status Upload::SendFrame(std::span<Piece* const> frame, PackSender& sender
   for (Piece* piece : frame) {
     frame_bytes += piece->length_bytes;
     const Box region = state_.Cut(piece->shard, piece_bytes_).Piece(piece->index);
-    Bytes bytes = piece->length_bytes < kBorrowBytes ? Bytes() : state_.Borrow(piece->shard, region);
+    Bytes bytes =
+        piece->length_bytes < kBorrowBytes ? Bytes() : state_.Borrow(piece->shard, region);
     const bool copied = bytes.empty();
     if (copied) {
       if (!buffer) buffer = TakeFrameBuffer();

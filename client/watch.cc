@@ -55,8 +55,8 @@ absl::Status Watch::Retry(absl::FunctionRef<absl::Status()> attempt) {
         ++damaged > kMaxDamagedInTransit) {
       return status;
     }
-    const absl::Status unreachable = Annotate(
-        status, "cannot reach a server at " + Printable(connection_.options().address));
+    const absl::Status unreachable =
+        Annotate(status, "cannot reach a server at " + Printable(connection_.options().address));
     if (alive_at_.load() > attempted) {
       if (++setbacks > kMaxSetbacks) return unreachable;
       pause = kFirstPause;

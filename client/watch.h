@@ -18,7 +18,8 @@ inline constexpr absl::Duration kTick = absl::Milliseconds(50);
 // Belongs to the calling thread, except where noted.
 class Watch {
  public:
-  // The deadline is `grace` longer than the timeout, for when the server has a better error to give.
+  // The deadline is `grace` longer than the timeout, for when the server has a better error to
+  // give.
   Watch(Connection& connection, const CallOptions& call, absl::Duration grace = {});
 
   Connection& connection() const { return connection_; }
@@ -45,8 +46,8 @@ class Watch {
   absl::Status Retry(absl::FunctionRef<absl::Status()> attempt);
   bool WorthRetrying(const absl::Status& status) const;
 
-  // Runs `work` on `threads` new threads, and `supervise` on this one every tick until they end. The
-  // first failure is returned, and reaches the threads through the tick that they are given.
+  // Runs `work` on `threads` new threads, and `supervise` on this one every tick until they end.
+  // The first failure is returned, and reaches the threads through the tick that they are given.
   absl::Status RunThreads(int threads, absl::FunctionRef<absl::Status(const Tick&)> work,
                           absl::FunctionRef<absl::Status()> supervise);
 

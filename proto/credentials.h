@@ -7,6 +7,9 @@
 
 namespace shardkeep {
 
+// All of a file of under 4 MiB. Errors name it.
+absl::StatusOr<std::string> ReadCredentialFile(const std::string& path);
+
 // Empty for an empty path. Errors name the file.
 absl::StatusOr<std::string> ReadPem(const std::string& path);
 

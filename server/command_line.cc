@@ -17,7 +17,7 @@ std::string Variable(const std::string& flag) {
 }
 
 // Lines of `flag = value`. CLI11 would put the file before the environment.
-class ConfigFile final : public CLI::ConfigTOML {
+class ConfigFile final : public CLI::ConfigBase {
  public:
   std::vector<CLI::ConfigItem> from_config(std::istream& input) const override {
     const std::string text(std::istreambuf_iterator<char>(input), {});
@@ -25,7 +25,7 @@ class ConfigFile final : public CLI::ConfigTOML {
       throw CLI::ConfigError("the config file is not UTF-8 text");
     }
     std::istringstream lines(std::string(absl::StripPrefix(text, "\xEF\xBB\xBF")));
-    std::vector<CLI::ConfigItem> items = ConfigTOML::from_config(lines);
+    std::vector<CLI::ConfigItem> items = ConfigBase::from_config(lines);
     for (CLI::ConfigItem& item : items) std::ranges::replace(item.name, '_', '-');
     std::erase_if(items, [](const auto& item) { return std::getenv(Variable(item.name).c_str()); });
     return items;
@@ -53,8 +53,8 @@ class Flags {
               const std::string& help) {
     const auto set = [&quantity, unit, name, least](double count) {
       if (!(count >= least && count <= 1e6)) {
-        throw CLI::ValidationError("--" + name, "must be from " + CLI::detail::to_string(least) +
-                                                    " to 1000000");
+        throw CLI::ValidationError("--" + name,
+                                   "must be from " + CLI::detail::to_string(least) + " to 1000000");
       }
       quantity = static_cast<Quantity>(unit * count);
     };

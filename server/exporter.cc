@@ -101,7 +101,8 @@ absl::Status AddState(Store& store, Scrape& scrape) {
   return store.catalog.ForEachRun("", [&](std::string_view run, uint64_t) {
     if (const auto latest = store.catalog.Latest(run); latest.ok() && *latest) {
       const absl::Time committed = absl::FromUnixMicros((*latest)->commit_time_us());
-      scrape.Add(absl::ToDoubleSeconds(store.clock.Wall() - committed), {{"run", std::string(run)}});
+      scrape.Add(absl::ToDoubleSeconds(store.clock.Wall() - committed),
+                 {{"run", std::string(run)}});
     }
     return true;
   });
@@ -139,7 +140,8 @@ class HttpExporter final : public Exporter {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Exporter>> Exporter::Start(const std::string& address, Store& store) {
+absl::StatusOr<std::unique_ptr<Exporter>> Exporter::Start(const std::string& address,
+                                                          Store& store) {
   try {
     return std::make_unique<HttpExporter>(address, store);
   } catch (const std::runtime_error&) {

@@ -41,7 +41,8 @@ absl::StatusOr<Descriptor> TakeDirectory(const std::string& directory) {
 
 absl::Status WriteAddress(const std::string& path, const std::string& address) {
   const std::string unfinished = path + ".tmp";
-  if (!(std::ofstream(unfinished) << address << '\n' << std::flush)) return ErrnoError("write", unfinished);
+  if (!(std::ofstream(unfinished) << address << '\n' << std::flush))
+    return ErrnoError("write", unfinished);
   return Checked(std::rename(unfinished.c_str(), path.c_str()), "write", path);
 }
 

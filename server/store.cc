@@ -28,13 +28,14 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Open(const StoreOptions& options) 
   ASSIGN_OR_RETURN(std::unique_ptr<BlobStore> blobs,
                    OpenLocalBlobStore(*options.files, options.directory));
   const std::string catalog = options.directory + "/catalog";
-  if (options.rebuild != Rebuild::kNo) RETURN_IF_ERROR(Rows::Destroy(catalog, options.catalog_files));
+  if (options.rebuild != Rebuild::kNo)
+    RETURN_IF_ERROR(Rows::Destroy(catalog, options.catalog_files));
   ASSIGN_OR_RETURN(std::unique_ptr<Rows> rows, Rows::Open(catalog, options.catalog_files));
 
   auto store = std::make_unique<Store>(options, std::move(blobs), std::move(rows));
-  ASSIGN_OR_RETURN(const bool is_new,
-                   store->ledger.Start(options.rebuild == Rebuild::kSalvage ? OnLogDamage::kSkip
-                                                                            : OnLogDamage::kRefuse));
+  ASSIGN_OR_RETURN(const bool is_new, store->ledger.Start(options.rebuild == Rebuild::kSalvage
+                                                              ? OnLogDamage::kSkip
+                                                              : OnLogDamage::kRefuse));
   const absl::Time now = store->clock.Steady();
   store->collector = std::make_unique<Collector>(store->contents, store->catalog, store->ledger,
                                                  store->leases, store->inspector, store->metrics,

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <map>
 
-#include "common/cast.h"
 #include "client/formats/paths.h"
+#include "common/cast.h"
 #include "common/status.h"
 #include "common/text.h"
 

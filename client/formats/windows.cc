@@ -2,8 +2,8 @@
 
 #include <future>
 
-#include "common/cast.h"
 #include "client/formats/paths.h"
+#include "common/cast.h"
 #include "common/status.h"
 #include "common/strided.h"
 

@@ -185,7 +185,8 @@ class Applier {
     v1::OutcomeRow outcome;
     *outcome.mutable_request_ids() = record.request().request_ids();
     outcome.set_time_us(record.time_us());
-    *outcome.mutable_checkpoint() = record.has_copy() ? record.copy() : record.commit().checkpoint();
+    *outcome.mutable_checkpoint() =
+        record.has_copy() ? record.copy() : record.commit().checkpoint();
     *outcome.mutable_differing_keys() = record.commit().differing_keys();
     Put(keys::Of(keys::kOutcome, record.request().id()), outcome);
   }

@@ -84,16 +84,17 @@ absl::Status Catalog::ForEachInRun(std::string_view run, uint64_t first_version,
                                     [&](std::string_view, const auto& row) { return visit(row); });
 }
 
-absl::Status Catalog::ForEachCheckpoint(std::string_view prefix, Visit<v1::Checkpoint> visit) const {
+absl::Status Catalog::ForEachCheckpoint(std::string_view prefix,
+                                        Visit<v1::Checkpoint> visit) const {
   return ScanParsed<v1::Checkpoint>(rows_, keys::Of(keys::kName, prefix), "",
                                     [&](std::string_view, const auto& row) { return visit(row); });
 }
 
 absl::Status Catalog::ForEachRun(std::string_view first,
                                  absl::FunctionRef<bool(std::string_view, uint64_t)> visit) const {
-  return ScanParsed<v1::RunRow>(rows_, keys::kRun, first, [&](std::string_view run, const auto& row) {
-    return visit(run, row.checkpoints());
-  });
+  return ScanParsed<v1::RunRow>(
+      rows_, keys::kRun, first,
+      [&](std::string_view run, const auto& row) { return visit(run, row.checkpoints()); });
 }
 
 absl::StatusOr<v1::Retention> Catalog::RetentionOf(std::string_view run) const {
@@ -136,12 +137,13 @@ absl::StatusOr<PackId> Catalog::HomeOf(PackId origin) const {
   return home ? PackId::Decode(*home) : origin;
 }
 
-absl::StatusOr<PieceSets> Catalog::LivePieces(const v1::PackRecord& pack, std::span<const ManifestId> ignored) const {
+absl::StatusOr<PieceSets> Catalog::LivePieces(const v1::PackRecord& pack,
+                                              std::span<const ManifestId> ignored) const {
   ASSIGN_OR_RETURN(const std::vector<PackId> origins, OriginsOf(pack));
   PieceSets live;
   for (const PackId origin : origins) {
-    RETURN_IF_ERROR(
-        rows_.Scan(keys::Of(keys::kUse, origin), "", [&](std::string_view id, std::string_view bits) {
+    RETURN_IF_ERROR(rows_.Scan(
+        keys::Of(keys::kUse, origin), "", [&](std::string_view id, std::string_view bits) {
           if (!std::ranges::binary_search(ignored, ManifestId{FromBigEndian(id)})) {
             live[origin].AddAll(SlotSet(std::string(bits)));
           }
@@ -156,11 +158,13 @@ absl::StatusOr<SlotSet> Catalog::DamagedSlots(PackId origin) const {
   return SlotSet(bits.value_or(""));
 }
 
-absl::StatusOr<std::vector<ManifestId>> Catalog::UsersOf(PackId origin, const SlotSet& slots) const {
+absl::StatusOr<std::vector<ManifestId>> Catalog::UsersOf(PackId origin,
+                                                         const SlotSet& slots) const {
   std::vector<ManifestId> users;
   RETURN_IF_ERROR(
       rows_.Scan(keys::Of(keys::kUse, origin), "", [&](std::string_view id, std::string_view bits) {
-        if (slots.Overlaps(SlotSet(std::string(bits)))) users.push_back(ManifestId{FromBigEndian(id)});
+        if (slots.Overlaps(SlotSet(std::string(bits))))
+          users.push_back(ManifestId{FromBigEndian(id)});
         return true;
       }));
   return users;

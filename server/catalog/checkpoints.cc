@@ -58,7 +58,8 @@ absl::StatusOr<v1::Checkpoint> Checkpoints::Commit(const CheckpointName& name,
   return committed;
 }
 
-Catalog::Maybe<v1::OutcomeRow> Checkpoints::Identify(const CheckpointName& name, uint64_t request_id,
+Catalog::Maybe<v1::OutcomeRow> Checkpoints::Identify(const CheckpointName& name,
+                                                     uint64_t request_id,
                                                      v1::LogRecord& record) const {
   if (request_id == 0) return std::nullopt;
   const uint64_t id = FromBigEndian(Sha256(BigEndian(request_id) + name.full()).substr(0, 8));

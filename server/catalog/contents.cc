@@ -17,7 +17,8 @@ Contents::Contents(BlobStore& blobs, const Catalog& catalog, Leases& leases, int
 absl::StatusOr<OpenedCheckpoint> Contents::Open(const CheckpointName& name) {
   for (uint64_t tried = 0;;) {
     ASSIGN_OR_RETURN(v1::Checkpoint checkpoint, catalog_.Get(name));
-    absl::StatusOr<LeasedManifest> leased = Open(name.project(), ManifestId{checkpoint.manifest_id()});
+    absl::StatusOr<LeasedManifest> leased =
+        Open(name.project(), ManifestId{checkpoint.manifest_id()});
     if (leased.ok()) return OpenedCheckpoint{*std::move(leased), std::move(checkpoint)};
     if (!absl::IsNotFound(leased.status())) return Annotate(leased.status(), checkpoint.name());
     // It was replaced and collected between the two steps, unless the name still says the same.
@@ -36,8 +37,8 @@ absl::StatusOr<LeasedManifest> Contents::Open(std::string_view project, Manifest
   std::shared_ptr<const Manifest> manifest = manifests_.Find(id);
   if (!manifest) {
     ASSIGN_OR_RETURN(manifest, ReadManifest(id));
-    manifest = manifests_.Insert(id, manifest,
-                                 manifest->MemoryBytes() + manifest->layout().MemoryBytes());
+    manifest =
+        manifests_.Insert(id, manifest, manifest->MemoryBytes() + manifest->layout().MemoryBytes());
   }
   return LeasedManifest{id, std::move(manifest), std::move(lease)};
 }
@@ -110,7 +111,8 @@ absl::StatusOr<Bytes> PieceFinder::Read(const Piece& piece, MutableBytes scratch
   for (std::optional<PackId> tried;; packs_.erase(piece.id.origin)) {
     ASSIGN_OR_RETURN(const Location at, Find(piece));
     if (std::exchange(tried, at.pack->id()) == tried) return Damaged("{} is gone", at.pack->name());
-    const absl::StatusOr<std::unique_ptr<ReadableFile>> file = contents_.blobs().Open(at.pack->name());
+    const absl::StatusOr<std::unique_ptr<ReadableFile>> file =
+        contents_.blobs().Open(at.pack->name());
     if (absl::IsNotFound(file.status())) continue;
     RETURN_IF_ERROR(file.status());
     const MutableBytes bytes = scratch.first(at.piece->length_bytes);

@@ -27,7 +27,9 @@ inline constexpr std::string_view kUnnamed = "Z";    // A manifest with no refer
 inline std::string Of(std::string_view kind, std::string_view rest) {
   return std::string(kind).append(rest);
 }
-inline std::string Of(std::string_view kind, uint64_t number) { return Of(kind, BigEndian(number)); }
+inline std::string Of(std::string_view kind, uint64_t number) {
+  return Of(kind, BigEndian(number));
+}
 inline std::string Of(std::string_view kind, ManifestId id) { return Of(kind, Number(id)); }
 inline std::string Of(std::string_view kind, PackId id) { return Of(kind, id.Encode()); }
 

@@ -38,7 +38,8 @@ absl::Status CheckNothingIsStored(BlobStore& blobs) {
 absl::Status CheckCatalogBelongs(BlobStore& blobs, const v1::AppliedRow& applied, uint64_t last) {
   if (applied.number() > last) {
     return Damaged(
-        "the catalog has seen log record {}, but the log ends at {}; restore the missing records, or "
+        "the catalog has seen log record {}, but the log ends at {}; restore the missing records, "
+        "or "
         "run 'shardkeep-server rebuild' to go on without them",
         applied.number(), last);
   }

@@ -16,8 +16,8 @@ enum class OnLogDamage {
   kSkip,
 };
 
-// Writes nothing but rows, so it can be interrupted and run again. Fails rather than leave a catalog
-// that knows less than the blobs show: collection would take the difference for garbage.
+// Writes nothing but rows, so it can be interrupted and run again. Fails rather than leave a
+// catalog that knows less than the blobs show: collection would take the difference for garbage.
 absl::Status Recover(BlobStore& blobs, Rows& rows, OnLogDamage on_damage);
 
 // The numbers of the blobs in kLogFolder or kSnapshotFolder, in ascending order.

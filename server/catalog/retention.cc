@@ -55,7 +55,8 @@ std::vector<const v1::Checkpoint*> Expired(const v1::Retention& policy,
   std::vector<const v1::Checkpoint*> expired;
   for (size_t i = 0; i + std::max(1U, policy.keep_last()) < run.size(); ++i) {
     const v1::Checkpoint& checkpoint = run[i];
-    const double age = absl::ToDoubleSeconds(now - absl::FromUnixMicros(checkpoint.commit_time_us()));
+    const double age =
+        absl::ToDoubleSeconds(now - absl::FromUnixMicros(checkpoint.commit_time_us()));
     const bool kept = checkpoint.pinned() || best[i] || (within > 0 && age < within) ||
                       (every > 0 && checkpoint.has_step() && checkpoint.step() % every == 0);
     if (!kept) expired.push_back(&checkpoint);

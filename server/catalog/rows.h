@@ -27,7 +27,8 @@ using RowChanges = std::map<std::string, std::optional<std::string>, std::less<>
 class Rows {
  public:
   // Creates the database if the directory has none. A null `env` is the real file system.
-  static absl::StatusOr<std::unique_ptr<Rows>> Open(const std::string& directory, rocksdb::Env* env);
+  static absl::StatusOr<std::unique_ptr<Rows>> Open(const std::string& directory,
+                                                    rocksdb::Env* env);
   static absl::Status Destroy(const std::string& directory, rocksdb::Env* env);
 
   explicit Rows(std::unique_ptr<rocksdb::DB> db);
@@ -35,8 +36,8 @@ class Rows {
 
   absl::StatusOr<std::optional<std::string>> Get(std::string_view key) const;
 
-  // Visits the rows under `prefix` as of one moment, from `prefix + start` on, until `visit` returns
-  // false. It is given each key without the prefix.
+  // Visits the rows under `prefix` as of one moment, from `prefix + start` on, until `visit`
+  // returns false. It is given each key without the prefix.
   using Visit = absl::FunctionRef<bool(std::string_view rest, std::string_view value)>;
   absl::Status Scan(std::string_view prefix, std::string_view start, Visit visit) const;
 

@@ -39,7 +39,8 @@ absl::StatusOr<std::unique_ptr<Attempts::Presence>> Attempts::Enter(std::string_
   const absl::Time now = clock_.Steady();
   auto process = std::make_shared<Process>();
   process->incarnation_ = member.incarnation();
-  process->started_ = now - std::min(absl::Milliseconds(member.age_ms() & INT64_MAX), kOldestProcess);
+  process->started_ =
+      now - std::min(absl::Milliseconds(member.age_ms() & INT64_MAX), kOldestProcess);
 
   const MutexLock lock(mu_);
   // A rank alone has nobody to be mixed with.

@@ -66,7 +66,8 @@ class Attempts {
   explicit Attempts(const Clock& clock) : clock_(clock) {}
 
   // Reason::kJobRestarted for a retired process. `member` is valid.
-  absl::StatusOr<std::unique_ptr<Presence>> Enter(std::string_view project, const v1::Member& member);
+  absl::StatusOr<std::unique_ptr<Presence>> Enter(std::string_view project,
+                                                  const v1::Member& member);
 
   // Grows whenever processes are retired.
   uint64_t restarts() const { return restarts_; }
@@ -92,8 +93,8 @@ class Attempts {
   std::map<std::string, Group> groups_ ABSL_GUARDED_BY(mu_);
 };
 
-// Identifies the call that the ranks of a group make together. A call by one rank alone is told from
-// others by `request_id`.
+// Identifies the call that the ranks of a group make together. A call by one rank alone is told
+// from others by `request_id`.
 uint64_t CallId(std::string_view kind, std::string_view name, const v1::Member& member,
                 uint64_t request_id);
 

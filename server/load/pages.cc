@@ -66,7 +66,8 @@ void ListingPages::Next(v1::ListingPage* page) {
 }
 
 absl::StatusOr<ReadPlanPages> ReadPlanPages::Make(RankView view, Contents& contents,
-                                                  std::string_view project, const v1::Wants& wants) {
+                                                  std::string_view project,
+                                                  const v1::Wants& wants) {
   const std::vector<LayoutEntry>& entries = view.manifest.layout().entries();
   ReadPlanPages pages(view, contents, project);
   pages.wants_.reserve(wants.wants_size());
@@ -76,7 +77,8 @@ absl::StatusOr<ReadPlanPages> ReadPlanPages::Make(RankView view, Contents& conte
     }
     const Entry& entry = entries[want.entry_id()].entry;
     const Box& box = pages.wants_.emplace_back(want.entry_id(), FromProto(want.box())).box;
-    if (const absl::Status fits = ValidateBox(box, view.manifest.ShapeOf(want.entry_id(), view.rank));
+    if (const absl::Status fits =
+            ValidateBox(box, view.manifest.ShapeOf(want.entry_id(), view.rank));
         !fits.ok()) {
       return Annotate(fits, Quote(entry.key));
     }
@@ -97,10 +99,11 @@ absl::Status ReadPlanPages::Next(v1::ReadPlanPage* page) {
       break;
     } else {
       const Want& want = wants_[next_want_++];
-      view_.manifest.ForEachPiece(want.entry, want.box, view_.rank,
-                                  [&](const Piece& piece, const Box& piece_box, const Box& overlap) {
-                                    pending_.push_back({&piece, piece_box, overlap});
-                                  });
+      view_.manifest.ForEachPiece(
+          want.entry, want.box, view_.rank,
+          [&](const Piece& piece, const Box& piece_box, const Box& overlap) {
+            pending_.push_back({&piece, piece_box, overlap});
+          });
     }
   }
   return absl::OkStatus();
@@ -110,9 +113,11 @@ absl::Status ReadPlanPages::AddRead(const Overlap& overlap, v1::PlannedRead* out
   const absl::StatusOr<PieceFinder::Location> at = finder_.Find(*overlap.piece);
   if (absl::IsDataLoss(at.status())) {
     lost_ = overlap.piece->id.origin;
-    const std::string& key = view_.manifest.layout().entries()[wants_[next_want_ - 1].entry].entry.key;
-    return Error({Reason::kDamaged, {key}}, "{} is lost ({}); 'shardkeep verify' lists what is affected",
-                 Quote(key), Message(at.status()));
+    const std::string& key =
+        view_.manifest.layout().entries()[wants_[next_want_ - 1].entry].entry.key;
+    return Error({Reason::kDamaged, {key}},
+                 "{} is lost ({}); 'shardkeep verify' lists what is affected", Quote(key),
+                 Message(at.status()));
   }
   RETURN_IF_ERROR(at.status());
   out->set_want(next_want_ - 1);
@@ -124,7 +129,8 @@ absl::Status ReadPlanPages::AddRead(const Overlap& overlap, v1::PlannedRead* out
   read.mutable_piece()->mutable_digest()->assign(overlap.piece->digest.encoded());
   if (overlap.box != overlap.piece_box) {
     ToProto(overlap.box.RelativeTo(overlap.piece_box), read.mutable_region());
-    read.mutable_piece_sizes()->Assign(overlap.piece_box.sizes.begin(), overlap.piece_box.sizes.end());
+    read.mutable_piece_sizes()->Assign(overlap.piece_box.sizes.begin(),
+                                       overlap.piece_box.sizes.end());
   }
   return absl::OkStatus();
 }

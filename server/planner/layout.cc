@@ -77,7 +77,8 @@ absl::StatusOr<std::shared_ptr<const Layout>> Layout::Decode(std::string_view en
     }
   }
   if (!numbers.empty() || std::ssize(shards) != record.shard_ranks_size()) return malformed;
-  auto layout = std::make_shared<Layout>(record.world_size(), std::move(entries), std::move(shards));
+  auto layout =
+      std::make_shared<Layout>(record.world_size(), std::move(entries), std::move(shards));
   RETURN_IF_ERROR(layout->Validate());
   return layout;
 }
@@ -128,7 +129,8 @@ bool Layout::IsFirstOfKey(uint32_t entry) const {
 }
 
 size_t Layout::CountKeys() const {
-  return first_per_rank_.size() + std::ranges::count_if(entries_, [](const LayoutEntry& it) { return !it.owner; });
+  return first_per_rank_.size() +
+         std::ranges::count_if(entries_, [](const LayoutEntry& it) { return !it.owner; });
 }
 
 const LayoutEntry& Layout::Stored(uint32_t entry) const {
@@ -176,8 +178,10 @@ void Layout::ForEachOverlap(const LayoutEntry& tensor, const Box& box,
     }
   });
   const Sweep& sweep = sweeps_.at(tensor.first_shard);
-  for (size_t i = std::ranges::upper_bound(sweep.reach, box.offsets[sweep.dim]) - sweep.reach.begin();
-       i < sweep.shards.size() && shards_[sweep.shards[i]].box.offsets[sweep.dim] < box.end(sweep.dim);
+  for (size_t i =
+           std::ranges::upper_bound(sweep.reach, box.offsets[sweep.dim]) - sweep.reach.begin();
+       i < sweep.shards.size() &&
+       shards_[sweep.shards[i]].box.offsets[sweep.dim] < box.end(sweep.dim);
        ++i) {
     consider(sweep.shards[i]);
   }

@@ -111,7 +111,8 @@ absl::StatusOr<Manifest> Manifest::Decode(std::shared_ptr<const Layout> layout,
       length_bytes = static_cast<int64_t>(table.value_lengths(values++));
     }
     if (length_bytes < 0) return false;
-    const int64_t count = CutOf(manifest.layout(), shard, length_bytes, table.piece_bytes()).count();
+    const int64_t count =
+        CutOf(manifest.layout(), shard, length_bytes, table.piece_bytes()).count();
     if (count > std::ssize(left)) return false;
     manifest.AddPart(shard, length_bytes, left.first(count), ranks);
     left = left.subspan(count);

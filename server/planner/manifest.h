@@ -27,8 +27,8 @@ struct Piece {
 // How a shard is cut. `length_bytes` counts only for a value or a file.
 PieceCut CutOf(const Layout& layout, uint32_t shard, int64_t length_bytes, int64_t piece_bytes);
 
-// The data comes in parts: one for each shard of the layout, in order, and then one for each further
-// copy of a shard whose replicas differed. Thread-safe once built.
+// The data comes in parts: one for each shard of the layout, in order, and then one for each
+// further copy of a shard whose replicas differed. Thread-safe once built.
 class Manifest {
  public:
   Manifest(std::shared_ptr<const Layout> layout, int64_t piece_bytes)
@@ -62,8 +62,8 @@ class Manifest {
   // The shape of an entry as `rank` sees it: {length} for a value or a file.
   Dims ShapeOf(uint32_t entry, std::optional<int> rank) const;
 
-  // Calls `visit` with each piece that overlaps `box` of an entry as `rank` sees it, the piece's own
-  // box, and the overlap. The overlaps tile `box`, which lies inside ShapeOf(entry, rank).
+  // Calls `visit` with each piece that overlaps `box` of an entry as `rank` sees it, the piece's
+  // own box, and the overlap. The overlaps tile `box`, which lies inside ShapeOf(entry, rank).
   void ForEachPiece(
       uint32_t entry, const Box& box, std::optional<int> rank,
       absl::FunctionRef<void(const Piece&, const Box& piece_box, const Box& overlap)> visit) const;

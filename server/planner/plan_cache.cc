@@ -12,7 +12,8 @@ std::string LocalKey(std::string_view project, int rank, int world_size,
 
 int64_t MemoryBytes(const std::vector<Entry>& entries) {
   size_t bytes = 0;
-  for (const Entry& entry : entries) bytes += sizeof entry + entry.key.size() + entry.nesting.size();
+  for (const Entry& entry : entries)
+    bytes += sizeof entry + entry.key.size() + entry.nesting.size();
   return static_cast<int64_t>(bytes);
 }
 

@@ -24,13 +24,14 @@ void Call::Await(const std::function<void(grpc::ServerContext*, Stream*, void*)>
                  std::function<void()> accepted) {
   void* done = Tag([this](bool) ABSL_NO_THREAD_SAFETY_ANALYSIS { over_ = true; });
   context_.AsyncNotifyWhenDone(done);
-  request(&context_, &stream_,
-          new Completion([self = shared_from_this(), done, accepted = std::move(accepted)](bool ok) {
-            // gRPC delivers `done` only for a call that started.
-            if (!ok) return delete static_cast<Completion*>(done);
-            accepted();
-            self->Begin();
-          }));
+  request(
+      &context_, &stream_,
+      new Completion([self = shared_from_this(), done, accepted = std::move(accepted)](bool ok) {
+        // gRPC delivers `done` only for a call that started.
+        if (!ok) return delete static_cast<Completion*>(done);
+        accepted();
+        self->Begin();
+      }));
 }
 
 void Call::Begin() {
@@ -161,9 +162,9 @@ void Call::StartOperations() {
   if (reply_) {
     writing_ = true;
     stream_.Write(ToByteBuffer(*reply_), Tag([this](bool ok) ABSL_NO_THREAD_SAFETY_ANALYSIS {
-      writing_ = false;
-      over_ |= !ok;
-    }));
+                    writing_ = false;
+                    over_ |= !ok;
+                  }));
     reply_.reset();
   } else if (outcome_) {
     finishing_ = true;

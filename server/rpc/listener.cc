@@ -115,9 +115,10 @@ class GrpcListener final : public Listener {
       pollers_.emplace_back([this] { RunCompletions(); });
     }
     if (!server_) {
-      return Error(absl::StatusCode::kUnavailable,
-                   "cannot listen on {}: it is in use or not this host's{}", Quote(options.address),
-                   options.tls_cert_file.empty() ? "" : ", or the TLS key is not the certificate's");
+      return Error(
+          absl::StatusCode::kUnavailable, "cannot listen on {}: it is in use or not this host's{}",
+          Quote(options.address),
+          options.tls_cert_file.empty() ? "" : ", or the TLS key is not the certificate's");
     }
     address_ = options.address;
     if (!address_.starts_with("unix:")) {
@@ -144,7 +145,8 @@ class GrpcListener final : public Listener {
 
   void Offer(RawService& service, int index, const std::shared_ptr<const void>& keep) {
     const Method& method = methods_.at(service.descriptor().method(index)->full_name());
-    Lane& lane = *std::array{&control_, &data_, &long_work_}.at(static_cast<size_t>(method.traffic));
+    Lane& lane =
+        *std::array{&control_, &data_, &long_work_}.at(static_cast<size_t>(method.traffic));
     std::make_shared<Call>(method, lane, store_, access_, keep)
         ->Await(
             [&](grpc::ServerContext* context, Call::Stream* stream, void* tag) {
@@ -173,8 +175,8 @@ class GrpcListener final : public Listener {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(const ListenOptions& options, Store& store,
-                                                          const Access& access) {
+absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(const ListenOptions& options,
+                                                          Store& store, const Access& access) {
   auto listener = std::make_unique<GrpcListener>(options, store, access);
   RETURN_IF_ERROR(listener->Listen(options));
   return listener;

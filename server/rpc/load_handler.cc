@@ -10,7 +10,8 @@ namespace {
 
 class LoadHandler final : public Handler {
  public:
-  explicit LoadHandler(CallContext context) : context_(std::move(context)), store_(context_.store) {}
+  explicit LoadHandler(CallContext context)
+      : context_(std::move(context)), store_(context_.store) {}
 
   Step Poll() override {
     if (reader_ && reader_->aborted()) {

@@ -53,7 +53,8 @@ absl::StatusOr<CheckedRead> Check(const v1::PieceRead& asked) {
 
 class ReadHandler final : public Handler {
  public:
-  explicit ReadHandler(CallContext context) : context_(std::move(context)), store_(context_.store) {}
+  explicit ReadHandler(CallContext context)
+      : context_(std::move(context)), store_(context_.store) {}
 
   Step Poll() override {
     if (response_) return *std::exchange(response_, std::nullopt);

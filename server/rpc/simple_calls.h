@@ -21,8 +21,8 @@ class Replies {
 
 using Answer = std::function<absl::Status(const CallContext&, const Inbound&, Replies&)>;
 
-// Quick answers are made whole and then sent. A long one runs on a thread of its own, and Send waits
-// for the client.
+// Quick answers are made whole and then sent. A long one runs on a thread of its own, and Send
+// waits for the client.
 Method MakeMethod(Traffic traffic, Answer answer);
 
 template <typename Request>

@@ -13,9 +13,10 @@ namespace {
 absl::Status Collect(const CallContext& call, const v1::CollectRequest& request, Replies& replies) {
   RETURN_IF_ERROR(call.caller.Require(Right::kAdmin, kEveryProject));
   v1::CollectResponse response;
-  ASSIGN_OR_RETURN(const Collection done,
-                   call.store.collector->Collect(Collector::Reach::kEverything, request.dry_run(),
-                                                 [&](int64_t) { return replies.KeepAlive(response); }));
+  ASSIGN_OR_RETURN(
+      const Collection done,
+      call.store.collector->Collect(Collector::Reach::kEverything, request.dry_run(),
+                                    [&](int64_t) { return replies.KeepAlive(response); }));
   response.set_last(true);
   response.set_freed_bytes(std::max<int64_t>(done.freed_bytes, 0));
   response.set_deleted_packs(done.deleted_packs);
@@ -137,7 +138,8 @@ absl::Status Abort(const CallContext& call, const v1::AbortRequest& request, v1:
     for (const auto& save : call.store.saves.Open()) {
       if (save->terms().id != SaveId{request.id()}) continue;
       if (save->Abort(absl::AbortedError("an operator aborted this save"))) return absl::OkStatus();
-      return Error(absl::StatusCode::kFailedPrecondition, "{} is already committing", found->name());
+      return Error(absl::StatusCode::kFailedPrecondition, "{} is already committing",
+                   found->name());
     }
   }
   return NotFound("no open save or load has the id {:016x}", request.id());

@@ -57,7 +57,8 @@ std::map<uint32_t, std::vector<Copy>> FindCopies(const Layout& layout, Reports r
   ForEachReplica(reports, [&](int rank, ShardRef ref, const Digest& digest) {
     if (!differs[ref.shard]) return;
     std::vector<Copy>& all = copies[ref.shard];
-    const auto [position, is_new] = positions.try_emplace({ref.shard, digest.encoded()}, all.size());
+    const auto [position, is_new] =
+        positions.try_emplace({ref.shard, digest.encoded()}, all.size());
     if (is_new) all.push_back({.first_local = ref.local});
     Copy& copy = all[position->second];
     copy.ranks.push_back(rank);
@@ -92,7 +93,8 @@ std::shared_ptr<const Manifest> MakeManifest(const GlobalPlan& plan, Reports rep
   auto manifest = std::make_shared<Manifest>(plan.layout, kPieceBytes);
   const auto add = [&](uint32_t shard, Source source, std::span<const int> ranks) {
     CHECK(source.part != nullptr);
-    manifest->AddPart(shard, source.part->length_bytes, source.report->PiecesOf(*source.part), ranks);
+    manifest->AddPart(shard, source.part->length_bytes, source.report->PiecesOf(*source.part),
+                      ranks);
   };
   for (uint32_t shard = 0; shard < sources.size(); ++shard) add(shard, sources[shard], {});
   for (const auto& [shard, all] : copies) {
@@ -111,7 +113,8 @@ absl::StatusOr<Assembly> Assemble(const GlobalPlan& plan, Reports reports) {
     RETURN_IF_ERROR(CheckMayDiffer(*plan.layout, shard, all));
     const std::string& key = plan.layout->EntryOf(shard).key;
     std::vector<std::string>& keys = assembly.differing_keys;
-    if (keys.size() < kMaxDifferingKeys && (keys.empty() || keys.back() != key)) keys.push_back(key);
+    if (keys.size() < kMaxDifferingKeys && (keys.empty() || keys.back() != key))
+      keys.push_back(key);
     for (const Copy& copy : all) {
       if (copy.source.part != nullptr) continue;
       const int rank = copy.ranks.front();

@@ -101,7 +101,8 @@ absl::Status Assignment::AddReport(const v1::ReportPage& page) {
     reported.id = {pack, piece.slot()};
   }
   for (const v1::ValueLength& length : page.value_lengths()) {
-    RETURN_IF_ERROR(CheckLimit("bytes in a value", length.length_bytes(), kMaxPieces * kPieceBytes));
+    RETURN_IF_ERROR(
+        CheckLimit("bytes in a value", length.length_bytes(), kMaxPieces * kPieceBytes));
     value_lengths_.emplace_back(length.shard(), length.length_bytes());
   }
   for (const std::string& digest : page.replica_digests()) {
@@ -122,7 +123,8 @@ absl::StatusOr<std::optional<RankReport>> Assignment::Check(const Catalog& catal
 }
 
 // The save's lease keeps what is found here from being condemned later.
-absl::StatusOr<Assignment::Packs> Assignment::ReadPacks(const Catalog& catalog, Contents& contents) {
+absl::StatusOr<Assignment::Packs> Assignment::ReadPacks(const Catalog& catalog,
+                                                        Contents& contents) {
   Packs packs;
   for (const Reported& reported : reported_) {
     if (reported.id) packs.try_emplace(reported.id->origin);

@@ -30,8 +30,8 @@ std::string Disagreement(const SaveTerms& a, const SaveTerms& b) {
 
 }  // namespace
 
-OpenSave::OpenSave(SaveTerms terms, const SaveSteps& steps, const Attempts& attempts, Leases& leases,
-                   const Clock& clock)
+OpenSave::OpenSave(SaveTerms terms, const SaveSteps& steps, const Attempts& attempts,
+                   Leases& leases, const Clock& clock)
     : terms_(std::move(terms)),
       steps_(steps),
       attempts_(attempts),
@@ -138,7 +138,8 @@ OpenSave::News OpenSave::Poll(const Seat& seat) {
     return absl::UnavailableError("a newer stream of this rank took over");
   }
   if (phase_ == Phase::kDone) return *outcome_;
-  if (rank->task && !std::exchange(rank->task_given, true)) return Task{plan_, seat.rank, rank->task};
+  if (rank->task && !std::exchange(rank->task_given, true))
+    return Task{plan_, seat.rank, rank->task};
   if (std::exchange(rank->heartbeat_due, false)) return Heartbeat();
   return Nothing();
 }

@@ -89,7 +89,8 @@ class OpenSave {
   };
 
   Rank* Find(const Seat& seat) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
-  bool IsLeftOver(const Seat& seat, const SaveTerms& terms) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  bool IsLeftOver(const Seat& seat, const SaveTerms& terms) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void DropRetired() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void DropPlan(Rank& rank) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Assign(const std::map<int, std::shared_ptr<const RankPlan>>& tasks)

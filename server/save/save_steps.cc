@@ -84,7 +84,8 @@ absl::StatusOr<SaveSteps::Conclusion> SaveSteps::Conclude(const SaveTerms& terms
     return again;
   }
   RETURN_IF_ERROR(committed.status());
-  metrics.reused_bytes += static_cast<int64_t>(committed->logical_bytes() - committed->stored_bytes());
+  metrics.reused_bytes +=
+      static_cast<int64_t>(committed->logical_bytes() - committed->stored_bytes());
   return Conclusion{.outcome = {*std::move(committed), std::move(assembly.differing_keys)}};
 }
 

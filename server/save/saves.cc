@@ -7,7 +7,8 @@ namespace shardkeep {
 
 absl::StatusOr<Saves::Joined> Saves::Join(const Seat& seat, const SaveTerms& terms) {
   const MutexLock lock(mu_);
-  // A save leaves saves_ only after its outcome is in the catalog, so a retry finds one or the other.
+  // A save leaves saves_ only after its outcome is in the catalog, so a retry finds one or the
+  // other.
   ASSIGN_OR_RETURN(const std::optional<v1::OutcomeRow> earlier, catalog_.Outcome(Number(terms.id)));
   if (earlier && seat.rank < earlier->request_ids_size() &&
       earlier->request_ids(seat.rank) == seat.request_id &&

@@ -26,7 +26,8 @@ class PosixWritableFile final : public WritableFile {
     while (!bytes.empty()) {
       const size_t pages_bytes = bytes.size() / kPage * kPage;
       if (direct_ && pages_bytes == 0) SetDirect(false);
-      const ssize_t written = write(file_.get(), bytes.data(), direct_ ? pages_bytes : bytes.size());
+      const ssize_t written =
+          write(file_.get(), bytes.data(), direct_ ? pages_bytes : bytes.size());
       if (written >= 0) {
         bytes = bytes.subspan(written);
       } else if (errno == EINVAL && direct_) {

@@ -130,9 +130,10 @@ class LocalBlobStore final : public BlobStore {
   absl::Status StopUnless(const absl::Status& synced) {
     const MutexLock lock(mu_);
     if (!synced.ok() && fault_.ok()) {
-      fault_ = Error({Reason::kReadOnly},
-                     "the server is read-only after a failed sync ({}); check its disk and restart it",
-                     Message(synced));
+      fault_ =
+          Error({Reason::kReadOnly},
+                "the server is read-only after a failed sync ({}); check its disk and restart it",
+                Message(synced));
       Log(Level::kError, "stopped writing", {{"error", synced}});
     }
     return fault_;

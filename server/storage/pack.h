@@ -18,7 +18,7 @@ namespace shardkeep {
 namespace v1 {
 class PackIndex;
 class PackRecord;
-}
+}  // namespace v1
 
 struct PackedPiece {
   PieceId id;

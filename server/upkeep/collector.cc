@@ -18,9 +18,6 @@ constexpr int64_t kMergedPackBytes = 128 * kMiB;
 }  // namespace
 
 absl::StatusOr<Collection> Collector::Collect(Reach reach, bool dry_run, const Pace& pace) {
-  if (const absl::Time now = clock_.Steady(); now < not_before_) {
-    return Collection{.wait = not_before_ - now};
-  }
   ++running_;
   const MutexLock lock(mu_);
   absl::StatusOr<Collection> result = Run(reach, dry_run, pace);
@@ -35,11 +32,15 @@ absl::StatusOr<Collection> Collector::Collect(Reach reach, bool dry_run, const P
 }
 
 absl::StatusOr<Collection> Collector::Run(Reach reach, bool dry_run, const Pace& pace) {
+  if (const absl::Time now = clock_.Steady(); now < not_before_) {
+    return Collection{.wait = not_before_ - now};
+  }
   RETURN_IF_ERROR(ledger_.Health());
   ASSIGN_OR_RETURN(const v1::AppliedRow applied, catalog_.Applied());
   if (applied.salvaged()) {
     return absl::FailedPreconditionError(
-        "this store was salvaged from a damaged log, so what is live is not fully known and nothing "
+        "this store was salvaged from a damaged log, so what is live is not fully known and "
+        "nothing "
         "is collected; move its checkpoints to a new store");
   }
   Pass pass{.dry_run = dry_run};
@@ -65,7 +66,8 @@ absl::Status Collector::CondemnManifests(Pass& pass) {
       std::erase_if(pass.manifests, is_leased);
       for (const ManifestId id : pass.manifests) {
         ASSIGN_OR_RETURN(const std::optional<v1::ManifestRow> row, catalog_.FindManifest(id));
-        if (!row || row->references() > 0) return absl::InternalError("the catalog contradicts itself");
+        if (!row || row->references() > 0)
+          return absl::InternalError("the catalog contradicts itself");
         for (const std::string& encoded : row->origin_pack_ids()) {
           ASSIGN_OR_RETURN(const PackId origin, PackId::Decode(encoded));
           ASSIGN_OR_RETURN(const PackId home, catalog_.HomeOf(origin));
@@ -84,7 +86,8 @@ absl::Status Collector::CondemnManifests(Pass& pass) {
 }
 
 absl::Status Collector::CondemnOrphans(Pass& pass) {
-  // What would hold a lease on the blob, if the catalog has no record of it. Others' files are left.
+  // What would hold a lease on the blob, if the catalog has no record of it. Others' files are
+  // left.
   const auto holder = [&](const std::string& name) -> absl::StatusOr<std::optional<Leased>> {
     ASSIGN_OR_RETURN(const bool condemned, catalog_.IsCondemned(name));
     if (condemned) return std::nullopt;
@@ -196,7 +199,8 @@ absl::Status Collector::CompactSparsePacks(Pass& pass, const Pace& pace) {
       size_bytes += static_cast<int64_t>(pack.record.size_bytes());
       ++count;
     }
-    const std::span<const SparsePack> merged = std::exchange(left, left.subspan(count)).first(count);
+    const std::span<const SparsePack> merged =
+        std::exchange(left, left.subspan(count)).first(count);
     if (live_bytes > room_bytes) continue;
 
     const absl::StatusOr<int64_t> new_bytes =

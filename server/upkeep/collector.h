@@ -71,7 +71,8 @@ class Collector {
   absl::Status NoteIfSparse(v1::PackRecord pack, PieceSets live, Pass& pass);
   absl::Status CompactSparsePacks(Pass& pass, const Pace& pace);
   absl::Status DeleteCondemned();
-  absl::StatusOr<Collection> Run(Reach reach, bool dry_run, const Pace& pace);
+  absl::StatusOr<Collection> Run(Reach reach, bool dry_run, const Pace& pace)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   Contents& contents_;
   BlobStore& blobs_;

@@ -11,11 +11,13 @@ namespace shardkeep {
 absl::StatusOr<Inspection> Inspector::Read(const v1::PackRecord& pack, const PieceSets& pieces,
                                            const Pace& pace) {
   ASSIGN_OR_RETURN(const PackId id, PackId::Decode(pack.pack_id()));
-  const absl::StatusOr<std::unique_ptr<ReadableFile>> file = blobs_.Open(PackName(pack.project(), id));
+  const absl::StatusOr<std::unique_ptr<ReadableFile>> file =
+      blobs_.Open(PackName(pack.project(), id));
   if (file.ok()) (*file)->DropCache();
   const absl::StatusOr<PackIndex> index =
       file.ok() ? PackIndex::Read(blobs_, pack.project(), id) : file.status();
-  if (absl::IsNotFound(index.status()) || absl::IsDataLoss(index.status())) return Inspection{pieces};
+  if (absl::IsNotFound(index.status()) || absl::IsDataLoss(index.status()))
+    return Inspection{pieces};
   RETURN_IF_ERROR(index.status());
 
   Inspection found;

@@ -105,7 +105,8 @@ absl::Status ScrubManifests(Store& store, const Pace& pace) {
     RETURN_IF_ERROR(pace(manifest ? manifest->MemoryBytes() : 0));
   }
   for (const auto& [id, damage] : found) {
-    Log(Level::kError, "manifest damaged", {{"checkpoint", names[id]}, {"error", damage.problem()}});
+    Log(Level::kError, "manifest damaged",
+        {{"checkpoint", names[id]}, {"error", damage.problem()}});
   }
   store.metrics.damaged_manifests = std::ssize(found);
   return absl::OkStatus();

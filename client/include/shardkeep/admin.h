@@ -123,8 +123,8 @@ class Admin {
  public:
   explicit Admin(const Client& client) : connection_(client.connection_) {}
 
-  // Gives the contents of RUN/NAME or RUN/latest a second name in the same project, moving no bytes.
-  // The copy keeps the step and labels, is not pinned, and becomes its run's latest.
+  // Gives the contents of RUN/NAME or RUN/latest a second name in the same project, moving no
+  // bytes. The copy keeps the step and labels, is not pinned, and becomes its run's latest.
   absl::StatusOr<CheckpointInfo> Copy(std::string_view source, std::string_view destination,
                                       bool overwrite = false, const CallOptions& call = {}) const;
 

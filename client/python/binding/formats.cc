@@ -9,11 +9,11 @@
 
 #include "call.h"
 #include "checkpoint.h"
-#include "common/cast.h"
 #include "client/formats/export.h"
 #include "client/formats/import.h"
 #include "client/formats/input_file.h"
 #include "client/formats/windows.h"
+#include "common/cast.h"
 #include "common/status.h"
 #include "module.h"
 #include "save_state.h"
