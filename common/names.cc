@@ -11,7 +11,9 @@ namespace shardkeep {
 
 absl::Status ValidateRun(std::string_view run) {
   RETURN_IF_ERROR(CheckLimit("bytes in a name", run.size(), kMaxNameBytes));
-  if (Printable(run) != run) return InvalidArgument("name {} has a control character", Quote(run));
+  if (Printable(run) != run) {
+    return InvalidArgument("name {} has a control character or is not UTF-8", Quote(run));
+  }
   for (const absl::string_view part :
        absl::StrSplit(absl::string_view(run.data(), run.size()), '/')) {
     if (part.empty() || part == "." || part == "..") {

@@ -2,25 +2,44 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
+#include <bit>
 
 #include "absl/strings/escaping.h"
 
 namespace shardkeep {
+namespace {
+
+// The bytes of the character that `text` starts with, or 0 if those are not UTF-8 (RFC 3629).
+size_t CharacterBytes(std::string_view text) {
+  const auto lead = static_cast<unsigned char>(text.front());
+  const size_t length = std::countl_one(lead);
+  if (length == 0) return 1;
+  if (length == 1 || length > 4 || length > text.size()) return 0;
+  char32_t point = lead & (0x7f >> length);
+  for (const unsigned char byte : text.substr(1, length - 1)) {
+    if ((byte & 0xc0) != 0x80) return 0;
+    point = point << 6 | (byte & 0x3f);
+  }
+  constexpr std::array<char32_t, 3> kLeast = {0x80, 0x800, 0x10000};
+  const bool is_surrogate = point >= 0xd800 && point <= 0xdfff;
+  return point < kLeast.at(length - 2) || point > 0x10ffff || is_surrogate ? 0 : length;
+}
+
+}  // namespace
 
 std::string Printable(std::string_view text) {
   std::string out;
-  for (size_t i = 0; i < text.size(); ++i) {
-    const auto byte = static_cast<unsigned char>(text[i]);
-    const auto next = static_cast<unsigned char>(i + 1 < text.size() ? text[i + 1] : 0);
-    if (byte < 0x20 || byte == 0x7f) {
-      out += fmt::format("\\x{:02x}", byte);
-    } else if (byte == 0xc2 && next >= 0x80 && next < 0xa0) {  // U+0080 to U+009F
-      out += fmt::format("\\x{:02x}", next);
-      ++i;
+  while (!text.empty()) {
+    const size_t length = CharacterBytes(text);
+    const std::string_view character = text.substr(0, std::max<size_t>(length, 1));
+    if (length == 0 || character < " " || (character >= "\x7f" && character < "\xc2\xa0")) {
+      out += fmt::format("\\x{:02x}", static_cast<unsigned char>(character.back()));
     } else {
-      out += text[i];
+      out += character;
     }
+    text.remove_prefix(character.size());
   }
   return out;
 }

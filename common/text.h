@@ -8,8 +8,8 @@
 
 namespace shardkeep {
 
-// `text` with its control characters escaped, so that it can neither forge a log line nor drive a
-// terminal.
+// `text` with its control characters, and any bytes that are not UTF-8, escaped. So it can neither
+// forge a log line nor drive a terminal.
 std::string Printable(std::string_view text);
 
 // At most `max_bytes` of `text`, cut between UTF-8 characters, with "..." in place of the rest.

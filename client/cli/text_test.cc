@@ -3,6 +3,7 @@
 #include "client/cli/describe.h"
 #include "client/cli/key_tree.h"
 #include "client/cli/table.h"
+#include "common/text.h"
 
 namespace shardkeep::cli {
 namespace {
@@ -23,6 +24,14 @@ TEST(TableTest, CellsCannotDriveTheTerminal) {
   Table table({Table::Column{""}});
   table.Add({"\x1b[2J\nforged"});
   EXPECT_EQ(table.ToString(), "\\x1b[2J\\x0aforged\n");
+}
+
+TEST(PrintableTest, EscapesWhatIsNotUtf8) {
+  EXPECT_EQ(Printable("é\u00a0模🙂~"), "é\u00a0模🙂~");
+  EXPECT_EQ(Printable("\x7f\u009b"), R"(\x7f\x9b)");
+  EXPECT_EQ(Printable("\x9b[2J caf\xe9 \xe6\xa8"), R"(\x9b[2J caf\xe9 \xe6\xa8)");
+  EXPECT_EQ(Printable("\xc0\x9b \xed\xa0\x80"), R"(\xc0\x9b \xed\xa0\x80)");
+  EXPECT_EQ(Printable("\xf4\x90\x80\x80"), R"(\xf4\x90\x80\x80)");
 }
 
 TEST(KeyTreeTest, GroupsKeysAndJoinsChains) {

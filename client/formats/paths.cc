@@ -36,7 +36,7 @@ absl::StatusCode CodeFor(int error_number) {
 
 absl::Status ValidateFileName(std::string_view name) {
   if (Printable(name) != name) {
-    return InvalidArgument("file name {} has a control character", Quote(name));
+    return InvalidArgument("file name {} has a control character or is not UTF-8", Quote(name));
   }
   for (const absl::string_view part :
        absl::StrSplit(absl::string_view(name.data(), name.size()), '/')) {

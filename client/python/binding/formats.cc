@@ -25,21 +25,13 @@ using namespace nb::literals;  // NOLINT(google-build-using-namespace)
 
 nb::bytes ToBytes(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 
-// A note may quote a file name that is not UTF-8.
-nb::list ToNotes(const std::vector<std::string>& notes) {
-  nb::list list;
-  for (const std::string& note : notes)
-    list.append(ToBytes(note).attr("decode")("utf-8", "replace"));
-  return list;
-}
-
 nb::object ImportFiles(const Client& client, const Located& located, std::string_view name,
                        SaveOptions options, double timeout, nb::handle progress) {
   Call call(timeout);
   options.call = call.options();
   const ImportReport report =
       call.Run([&] { return Import(client, located, name, options, call.ProgressTo(progress)); });
-  return nb::make_tuple(ToPython(report.checkpoint), ToNotes(report.notes));
+  return nb::make_tuple(ToPython(report.checkpoint), report.notes);
 }
 
 nb::object ExportFiles(const Client& client, std::string_view name, const Path& path,
@@ -50,8 +42,7 @@ nb::object ExportFiles(const Client& client, std::string_view name, const Path& 
       call.Run([&] { return Export(client, name, path, options, call.ProgressTo(progress)); });
   nb::dict left_out;
   for (const LeftOut& item : report.left_out) left_out[nb::cast(item.key)] = item.reason;
-  return nb::make_tuple(report.checkpoint, report.files, report.bytes, left_out,
-                        ToNotes(report.notes));
+  return nb::make_tuple(report.checkpoint, report.files, report.bytes, left_out, report.notes);
 }
 
 ExportOptions MakeExportOptions(const Path& path, const std::optional<std::string>& format,
@@ -78,11 +69,12 @@ nb::object SelectEntries(const std::vector<StoredEntry>& entries, const ExportOp
   for (const Selected& item : selection.entries) {
     selected.append(nb::make_tuple(item.stored->entry.key, item.key, static_cast<int>(item.dtype)));
   }
-  return nb::make_tuple(selected, ToNotes(selection.notes));
+  return nb::make_tuple(selected, selection.notes);
 }
 
-nb::list Stream(OpenCheckpoint& open, const std::vector<std::pair<const StoredEntry*, int>>& items,
-                nb::handle consume, double timeout, nb::handle progress) {
+std::vector<std::string> Stream(OpenCheckpoint& open,
+                                const std::vector<std::pair<const StoredEntry*, int>>& items,
+                                nb::handle consume, double timeout, nb::handle progress) {
   struct Part : Slice {
     size_t index;
   };
@@ -106,7 +98,7 @@ nb::list Stream(OpenCheckpoint& open, const std::vector<std::pair<const StoredEn
     }
   }
   const std::optional<std::string> note = reader.OverflowNote();
-  return note ? ToNotes({*note}) : nb::list();
+  return note ? std::vector{*note} : std::vector<std::string>();
 }
 
 // PyTorch has checked that a tensor lies inside its storage, and Python that the storage is in the
@@ -139,7 +131,7 @@ void BindInput(nb::module_& module) {
   nb::class_<FolderSurvey>(module, "FolderSurvey")
       .def(nb::new_([](const Located& located) { return Unwrap(SurveyFolder(located)); }))
       .def_ro("weight_files", &FolderSurvey::weight_files)
-      .def_prop_ro("notes", [](const FolderSurvey& self) { return ToNotes(self.notes); })
+      .def_ro("notes", &FolderSurvey::notes)
       .def_prop_ro("attachments",
                    [](const FolderSurvey& self) {
                      nb::dict files;
