@@ -2,8 +2,10 @@ import uuid
 
 import pytest
 
-pytest.register_assert_rewrite("compare")
+pytest.register_assert_rewrite("command_line", "compare")
 
+import shardkeep  # noqa: E402
+from command_line import CommandLine  # noqa: E402
 from ranks import Ranks  # noqa: E402
 from servers import Server  # noqa: E402
 
@@ -14,6 +16,12 @@ def server(tmp_path_factory):
     server = Server(tmp_path_factory.mktemp("server"))
     yield server
     server.stop()
+
+
+@pytest.fixture
+def store(server):
+    with shardkeep.connect(server.address, timeout=60) as store:
+        yield store
 
 
 @pytest.fixture
@@ -35,3 +43,9 @@ def ranks():
     pool = Ranks()
     yield pool
     pool.close()
+
+
+@pytest.fixture
+def cli(server):
+    """The `shardkeep` command, pointed at the shared server."""
+    return CommandLine(server.address)

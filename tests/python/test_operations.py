@@ -1,0 +1,247 @@
+"""What operators do, through the command and through Python."""
+
+import json
+import math
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import shardkeep
+from command_line import CommandLine
+from compare import assert_same
+from servers import Server, wait_until
+from shardkeep import admin
+from weight_files import assert_same_tensors, random_bits, sharded, weights, zeros_like
+
+
+@pytest.fixture
+def alone(tmp_path):
+    """A server with short leases, whose whole store the test may judge, and both its clients."""
+    server = Server(tmp_path, "--lease-seconds", "1")
+    yield server, CommandLine(server.address), shardkeep.connect(server.address)
+    server.stop()
+
+
+def names(store, run):
+    return [checkpoint.name.rpartition("/")[2] for checkpoint in store.list(run)]
+
+
+def test_stats_cover_finite_numbers_and_count_the_rest(cli, store, run):
+    state = {
+        "w": torch.tensor([1.0, -2.0, 7.0, math.nan, math.inf, -math.inf]).bfloat16(),
+        "empty": torch.ones(0),
+        "step": 3,
+    }
+    store.save(f"{run}/a", state)
+    w, empty, step = store.inspect(f"{run}/a", stats=True)
+    assert w.type == admin.EntryType("tensor", torch.bfloat16, (6,), 12)
+    assert w.shards == [admin.StoredShard((0,), (6,), 0)]
+    assert w.stats == admin.TensorStats(min=-2, max=7, mean=2, nans=1, infinities=2)
+    assert (empty.stats.mean, step.stats, step.type.kind) == (None, None, "value")
+
+    (entry,) = cli.json("inspect", f"{run}/a", "--stats", "--keys", "w")["entries"]
+    assert entry["stats"] == vars(w.stats)
+    row = cli("inspect", f"{run}/a", "--stats", "--keys", "w").splitlines()[-1]
+    assert row.split()[-5:] == ["-2", "7", "2", "1", "2"]
+
+
+def test_diff_in_python(store, run):
+    store.save(f"{run}/a", {"w": torch.ones(3), "old": 1})
+    store.save(f"{run}/b", {"w": torch.tensor([1, 4.0, 1])})
+    old, w = store.diff(f"{run}/a", f"{run}/b", values=True)
+    assert (old.change, old.after, w.change, w.max_difference) == ("removed", None, "changed", 3)
+    assert store.diff(f"{run}/a", f"{run}/a") == []
+
+
+def test_copy_within_a_project_stores_nothing_and_outlives_its_source(cli, store, run):
+    store.save(f"{run}/step-5", weights(), labels={"loss": 2})
+    store.save(f"{run}/best/v1", {"other": 1})
+    words = "cp", f"{run}/latest", f"{run}/best/v1"
+    assert "--overwrite" in cli.error(*words, code=4)
+    assert cli(*words, "--overwrite", "--dry-run").endswith("/best/v1. Nothing changed.\n")
+    assert store.read(f"{run}/best/v1") == {"other": 1}
+    cli(*words, "--overwrite")
+    copy = store.copy(f"{run}/best/v1", f"{run}/best/v2")
+    assert (copy.step, copy.labels, copy.stored_bytes) == (5, {"loss": "2"}, 0)
+    store.delete(f"{run}/step-5")
+    assert_same(store.read(f"{run}/best/v2"), weights())
+
+
+def _rank_state(filled):
+    rank = dist.get_rank() if filled else -1
+    model = sharded(weights() if filled else zeros_like(weights()))
+    return {
+        "model": model,
+        "head": model["layers.0.w"],
+        "position": 100**rank,
+        "rng": torch.full((4,), rank),
+        "loader": shardkeep.PerRank(torch.full((dist.get_rank() + 1,), rank)),
+    }
+
+
+def _save(address, name):
+    with pytest.warns(shardkeep.CheckpointWarning, match="different values"):
+        shardkeep.connect(address).save(name, _rank_state(True), files={"config.json": b"{}"})
+
+
+def _load(address, name):
+    state, expected = _rank_state(False), _rank_state(True)
+    shardkeep.connect(address).load(name, state)
+    assert_same_tensors(state["model"], expected["model"])
+    assert_same(state["loader"].value, expected["loader"].value)
+    assert_same([state["position"], state["rng"]], [expected["position"], expected["rng"]])
+
+
+def test_copy_between_projects_keeps_what_each_rank_held(cli, server, store, ranks, run):
+    ranks.run(3, _save, server.address, f"{run}/a")
+    cli("cp", f"{run}/a", f"{run}-2/a")
+    ranks.run(3, _load, server.address, f"{run}-2/a")
+    assert store.read_files(f"{run}-2/a") == {"config.json": b"{}"}
+    assert store.inspect(f"{run}-2/a", keys="head")[0].tied_to == "model.layers.0.w"
+    assert "lowest rank's copy where ranks differed" in cli("diff", f"{run}/a", f"{run}-2/a")
+
+
+def test_copy_between_projects_streams_large_tensors(store, run):
+    state = {"large": random_bits(torch.int16, (2049, 2051)), "empty": torch.ones(0), "step": 4}
+    original = store.save(f"{run}/step-4", state, labels={"k": "v"}).checkpoint
+    copy = store.copy(f"{run}/latest", f"{run}-2/base")
+    assert (copy.step, copy.labels, copy.logical_bytes) == (4, {"k": "v"}, original.logical_bytes)
+    assert_same(store.read(copy.name), state)
+    with pytest.raises(shardkeep.AlreadyExistsError):
+        store.copy(original.name, copy.name)
+
+
+def test_pin_stops_rm_until_unpinned(cli, store, run):
+    store.save(f"{run}/a", {"step": 1})
+    store.save(f"{run}/b", {"step": 2})
+    assert cli("pin", f"{run}/latest") == f"Pinned {run}/b.\n"
+    assert "is pinned" in cli.error("rm", f"{run}/a", f"{run}/b", code=4)
+    assert store.pin(f"{run}/a").pinned
+    assert not store.unpin(f"{run}/b").pinned
+    assert not cli.json("unpin", f"{run}/a")["pinned"]
+    cli("rm", f"{run}/a", f"{run}/b")
+    assert names(store, run) == []
+
+
+def test_retention_rules_reach_the_server(cli, store, run):
+    for step, score in enumerate([0, 9, 1, 2, 3, 4, 5], 1):
+        store.save(f"{run}/{step}", {"step": step}, labels={"score": score})
+    assert cli("retention", "show", run) == f"{run} keeps every checkpoint.\n"
+    words = "retention", "set", run, "--keep-last=2", "--keep-every=4"
+    words += "--keep-best=1", "--by=score", "--highest"
+    planned = cli.json(*words, "--dry-run")
+    assert planned["deleted_names"] == [f"{run}/{step}" for step in (1, 3, 5)]
+    assert len(names(store, run)) == 7
+
+    assert "Deleted 3 checkpoints" in cli(*words)
+    assert names(store, run) == ["2", "4", "6", "7"]
+    assert store.retention(run) == admin.Retention(2, 4, 1, "score", True, timedelta())
+
+    assert store.set_retention(run, keep_last=1, dry_run=True).deleted == 3
+    assert store.set_retention(run, keep_within=timedelta(days=2)).kept == 4
+    assert cli("retention", "show", run).endswith("\n  those younger than 2d\n")
+    cli("retention", "set", run, "--keep-all")
+    assert not any(vars(store.retention(run)).values())
+
+
+@pytest.mark.parametrize(
+    ("rules", "cause"),
+    [
+        ([], "give either rules"),
+        (["--keep-all", "--keep-last=1"], "give either rules"),
+        (["--keep-last=0"], "from 1 to"),
+        (["--keep-last=4294967297"], "from 1 to"),
+        (["--keep-best=1"], "go together"),
+        (["--keep-last=1", "--by=loss"], "go together"),
+        (["--keep-within=7"], "needs a unit"),
+        (["--keep-within=7 days"], "such as 90s, 12h or 7d"),
+    ],
+)
+def test_doubtful_retention_rules_are_refused(cli, run, rules, cause):
+    assert cause in cli.error("retention", "set", run, *rules)
+
+
+def pack_bytes(server):
+    return sum(path.stat().st_size for path in server.data_dir.glob("packs/**/*") if path.is_file())
+
+
+def test_gc_frees_what_was_deleted(alone):
+    server, cli, store = alone
+    store.save("run/a", {"w": random_bits(torch.uint8, (1 << 20,))})
+    store.copy("run/a", "run/b")
+    status = cli.json("status")
+    assert (status["checkpoints"], status["logical_bytes"]) == (2, 2 << 20)
+    assert store.status().reused_bytes == 1 << 20
+    assert "reuse saved 1.0 MiB" in cli("status")
+
+    cli("rm", "run/a")
+    assert cli("gc", "--dry-run").startswith("Would free 0 B")
+    assert store.gc() == admin.GcReport(0, 0, 0)
+    assert pack_bytes(server) >= 1 << 20
+    cli("rm", "run/b")
+    assert not cli.json("gc")["dry_run"]
+    assert pack_bytes(server) == 0
+
+
+def test_verify_names_damaged_keys_and_all_who_share_them(alone):
+    server, cli, store = alone
+    frozen = random_bits(torch.uint8, (4096,))
+    for step in (1, 2):
+        store.save(f"run/{step}", {"frozen\n": frozen, "step": step})
+    assert cli("verify").endswith("of 2 checkpoints. Found no damage.\n")
+
+    for pack in server.data_dir.glob("packs/**/*"):
+        if pack.is_file() and (at := pack.read_bytes().find(frozen.numpy().tobytes())) >= 0:
+            with pack.open("r+b") as file:
+                file.seek(at)
+                file.write(bytes([frozen[0] ^ 1]))
+    assert cli("verify", "run/2", code=7).count("\n  frozen\\x0a\n") == 2
+    damage = cli.json("verify", "run", code=7)["damage"]
+    assert {d["name"]: d["keys"] for d in damage} == {"run/1": ["frozen\n"], "run/2": ["frozen\n"]}
+    assert [vars(d) for d in store.verify().damage] == damage
+    assert "Damaged  1 piece" in cli("status")
+    cli.error("export", "run/1", server.data_dir.parent / "out.safetensors", code=7)
+    assert not list(server.data_dir.parent.glob("*out*"))
+    cli.error("verify", "typo", code=3)
+
+
+@pytest.mark.parametrize("client", ["command", "python"])
+def test_status_names_the_missing_ranks_and_abort_ends_the_wait(alone, client):
+    _, cli, store = alone
+    with ThreadPoolExecutor() as pool:
+        save = pool.submit(
+            store.save, "run/a", weights(), rank=1, world_size=3, job_id="j", timeout=30
+        )
+        wait_until(lambda: store.status().operations, "the save opens")
+        (operation,) = store.status().operations
+        assert (operation.phase, operation.waiting_for) == ("joining", [0, 2])
+        assert [rank.rank for rank in operation.ranks] == [1]
+        shown = cli("status")
+        assert f"{operation.id:016x}  save of run/a by 3 ranks of job 'j'\n" in shown
+        assert "\n  waiting for ranks 0, 2\n  rank 1 " in shown
+
+        cli("abort", f"{operation.id:016x}", "--dry-run")
+        cli.error("abort", "123", code=3)
+        assert not save.done()
+        if client == "command":
+            cli("abort", cli.json("status")["operations"][0]["id"])
+        else:
+            store.abort(operation.id)
+        with pytest.raises(shardkeep.AbortedError):
+            save.result()
+
+
+def test_watch_prints_a_line_of_json_for_each_refresh(alone):
+    _, cli, store = alone
+    with cli.start("status", "--watch", "--json") as process:
+        try:
+            assert json.loads(process.stdout.readline())["checkpoints"] == 0
+            store.save("run/a", {"step": 1})
+            wait_until(lambda: json.loads(process.stdout.readline())["checkpoints"], "it shows")
+        finally:
+            process.send_signal(signal.SIGINT)
+    assert process.returncode == 130

@@ -1,0 +1,155 @@
+"""`torch.save` files, and the command's handover to Python."""
+
+import argparse
+import os
+import zipfile
+from collections import OrderedDict
+
+import pytest
+import torch
+from safetensors.torch import _SIZE, load_file
+
+import shardkeep
+from command_line import CommandLine
+from compare import assert_same
+from weight_files import (
+    assert_same_tensors,
+    names_in,
+    random_bits,
+    read_model,
+    weights,
+    write_model,
+)
+
+
+def training_state():
+    table = torch.arange(24.0).view(4, 6)
+    return {
+        "model": OrderedDict({"embed.weight": table, "head.weight": table}),
+        "views": {"transposed": table.t(), "slice": table[1:3, ::2], "wide": table[0].expand(2, 6)},
+        "optimizer": {
+            "state": {0: {"step": torch.tensor(3.0), "moment": torch.empty(0, 3)}},
+            "param_groups": [{"lr": 0.1, "betas": (0.9, 0.99), "params": [0]}],
+        },
+        "conjugate": torch.tensor([1 + 2j]).conj(),
+        "rng": (torch.arange(5).byte(), None),
+        "nothing": {},
+        "note": "café",
+    }
+
+
+def test_command_round_trips_nesting_values_and_ties(cli, store, run, tmp_path):
+    torch.save(training_state(), tmp_path / "état 1.pt")
+    report = cli.json("import", tmp_path / "état 1.pt", f"{run}/a", "--step", 9, "--label", "k=v")
+    assert (report["format"], report["notes"]) == ("torch", [])
+    assert (report["checkpoint"]["step"], report["checkpoint"]["labels"]) == (9, {"k": "v"})
+    assert_same(store.read(f"{run}/a"), training_state())
+
+    assert cli.json("export", f"{run}/a", tmp_path / "out.pt")["files"] == ["out.pt"]
+    for mmap in (False, True):
+        state = torch.load(tmp_path / "out.pt", weights_only=True, mmap=mmap)
+        assert_same(state, training_state())
+        assert state["model"]["embed.weight"] is state["model"]["head.weight"]
+
+
+def test_every_dtype_round_trips(store, run, tmp_path):
+    dtypes = [*_SIZE, torch.complex128]
+    tensors = {f"{d}{s}": random_bits(d, s) for d in dtypes for s in [(3, 5), (), (0, 2)]}
+    tensors["large"] = random_bits(torch.int16, (4099, 4101)).t()
+    torch.save(tensors, tmp_path / "in.pt")
+    store.import_(tmp_path / "in.pt", f"{run}/a")
+    store.export(f"{run}/a", tmp_path / "out.pt")
+    assert_same(torch.load(tmp_path / "out.pt"), tensors)
+    assert zipfile.ZipFile(tmp_path / "out.pt").testzip() is None
+
+
+def test_export_selects_strips_and_converts(store, run, tmp_path):
+    store.save(f"{run}/a", {"model": weights(), "step": 3})
+    options = {"keys": "model", "strip_prefix": "model.", "dtype": torch.bfloat16}
+    store.export(f"{run}/a", tmp_path / "out.pt", **options)
+    assert_same(torch.load(tmp_path / "out.pt"), {k: t.bfloat16() for k, t in weights().items()})
+
+
+def test_model_folder_with_or_without_an_index(store, run, tmp_path):
+    folder = write_model(tmp_path / "model", weights(), torch.save, "pytorch_model", "bin")
+    store.import_(folder, f"{run}/indexed")
+    for path in folder.glob("pytorch_model*"):
+        path.unlink()
+    torch.save(weights(), folder / "pytorch_model.bin")
+    store.import_(folder, f"{run}/single")
+    for name in ("indexed", "single"):
+        assert_same_tensors(store.read(f"{run}/{name}"), weights())
+        assert list(store.read_files(f"{run}/{name}")) == ["config.json"]
+
+
+def test_format_from_before_zip_files(store, run, tmp_path):
+    torch.save(weights(), tmp_path / "old.pth", _use_new_zipfile_serialization=False)
+    with pytest.warns(shardkeep.CheckpointWarning, match="read whole"):
+        store.import_(tmp_path / "old.pth", f"{run}/a")
+    assert_same(store.read(f"{run}/a"), weights())
+
+
+class MakesFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_code_in_a_file_does_not_run(store, run, tmp_path, zipped):
+    state = {"x": MakesFolder(tmp_path / "ran")}
+    torch.save(state, tmp_path / "in.pt", _use_new_zipfile_serialization=zipped)
+    with pytest.raises(shardkeep.UnsafeValueError, match=r"in\.pt: .*--allow-pickle"):
+        store.import_(tmp_path / "in.pt", f"{run}/a")
+    assert names_in(tmp_path) == ["in.pt"]
+    assert store.list(run) == []
+
+
+def test_objects_need_allow_pickle_both_ways(cli, store, run, tmp_path):
+    state = {"arguments": argparse.Namespace(lr=0.1), "w": torch.ones(3)}
+    torch.save(state, tmp_path / "in.pt")
+    assert "--allow-pickle" in cli.error("import", tmp_path / "in.pt", f"{run}/a")
+    cli("import", tmp_path / "in.pt", f"{run}/a", "--allow-pickle")
+    with pytest.raises(shardkeep.UnsafeValueError, match="'arguments'"):
+        store.export(f"{run}/a", tmp_path / "out.pt")
+    store.export(f"{run}/a", tmp_path / "out.pt", allow_pickle=True)
+    assert_same(torch.load(tmp_path / "out.pt", weights_only=False), state)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda data: data[:-300], "truncated"),
+        (lambda data: data.replace(b"\0\0\x7a\x44", b"\0\0\x7a\x45"), "fails its checksum"),
+        (lambda data: b"", "empty"),
+        (lambda data: b"<!DOCTYPE html>", "neither a safetensors file nor"),
+    ],
+)
+def test_damaged_file_is_refused(store, run, tmp_path, damage, cause):
+    torch.save(weights(), path := tmp_path / "in.pt")
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(shardkeep.InvalidArgumentError, match=rf"in\.pt: .*{cause}"):
+        store.import_(path, f"{run}/a")
+    assert store.list(run) == []
+
+
+def test_without_python_the_command_says_how_to_get_it(server, store, run, tmp_path):
+    cli = CommandLine(server.address, SHARDKEEP_PYTHON=str(tmp_path / "no-python"))
+    store.save(f"{run}/a", weights())
+    assert "pip install" in cli.error("export", f"{run}/a", tmp_path / "out.pt", code=8)
+    cli("export", f"{run}/a", tmp_path / "out.safetensors")
+    assert names_in(tmp_path) == ["out.safetensors"]
+
+
+def test_convert_needs_no_server_and_leaves_nothing_else(tmp_path):
+    torch.save({"model": weights(), "step": 3}, tmp_path / "in.pt")
+    with pytest.warns(shardkeep.CheckpointWarning, match="'step'"):
+        shardkeep.convert(tmp_path / "in.pt", tmp_path / "hf", "hf", strip_prefix="model.")
+    assert_same_tensors(read_model(tmp_path / "hf"), weights())
+    shardkeep.convert(tmp_path / "hf", tmp_path / "out.safetensors")
+    assert_same_tensors(load_file(tmp_path / "out.safetensors"), weights())
+    with pytest.raises(shardkeep.AlreadyExistsError):
+        shardkeep.convert(tmp_path / "hf", tmp_path / "in.pt")
+    assert names_in(tmp_path) == ["hf", "in.pt", "out.safetensors"]
