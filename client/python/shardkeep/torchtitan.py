@@ -21,7 +21,7 @@ from torchtitan.tools.utils import GarbageCollection
 from shardkeep._connection import is_url
 from shardkeep._dcp_reader import Reader
 from shardkeep._errors import InvalidArgumentError, NotFoundError
-from shardkeep._results import SaveReport
+from shardkeep._results import CheckpointInfo, SaveReport
 from shardkeep._store import store_at
 
 __all__ = ["CheckpointManager"]
@@ -85,11 +85,10 @@ class CheckpointManager(titan.CheckpointManager):
 
     @torch.no_grad()
     def load(self, step: int = -1) -> bool:
-        """Resumes from `step`, or by default from the run's last commit."""
-        latest = self._store.latest(self._run) if self.enable else None
-        if latest and step == -1:
-            url, model_only = f"{self.folder}/latest", latest.step == 0
-        elif latest:
+        """Resumes from `step`, or by default from the step that was committed last."""
+        last = self._last_step() if self.enable else None
+        if last is not None:
+            step = last if step == -1 else step
             url, model_only = self._create_checkpoint_id(step), step == 0
         elif self.enable and is_url(self.initial_load_path):
             url, model_only = self.initial_load_path, self.initial_load_model_only
@@ -103,10 +102,20 @@ class CheckpointManager(titan.CheckpointManager):
         GarbageCollection.collect("GC collection for checkpoint loading.")
         return True
 
+    def _steps(self) -> list[CheckpointInfo]:
+        """The run's `step-N` checkpoints. Others, such as a copy named "best", are the user's."""
+        return [c for c in self._store.list(self._run) if c.name == f"{self._run}/step-{c.step}"]
+
+    def _last_step(self) -> int | None:
+        """Rank 0 decides, since a commit could land between two ranks' looks."""
+        steps = self._steps() if dist.get_rank() == 0 else []
+        decision = [steps[-1].step if steps else None]
+        dist.broadcast_object_list(decision, src=0)
+        return decision[0]
+
     def _purge_stale_checkpoints(self) -> None:
         if self.keep_latest_k > 0 and dist.get_rank() == 0:
-            own = [c for c in self._store.list(self._run) if c.name == f"{self._run}/step-{c.step}"]
-            for stale in own[: -self.keep_latest_k]:
+            for stale in self._steps()[: -self.keep_latest_k]:
                 if not stale.pinned:
                     with contextlib.suppress(NotFoundError):
                         self._store.delete(stale.name)
