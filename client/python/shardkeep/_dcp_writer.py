@@ -8,10 +8,8 @@ checkpoint is committed by the time that call returns on any rank.
 import io
 import os
 from collections import defaultdict
-from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint import (
     DefaultSavePlanner,
@@ -21,22 +19,23 @@ from torch.distributed.checkpoint import (
     StorageWriter,
     WriteItem,
 )
-from torch.distributed.checkpoint.staging import AsyncStager, DefaultStager, StagingOptions
+from torch.distributed.checkpoint.staging import AsyncStager
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from shardkeep import _values
 from shardkeep._connection import DEFAULT_TIMEOUT, Target
 from shardkeep._dcp_common import PLANNER_DATA_FILE, PlugIn, dcp_locals, overrides
+from shardkeep._dcp_staging import snapshot
 from shardkeep._distributed import shaped_as
 from shardkeep._errors import invalid
 from shardkeep._flatten import is_valid_key
-from shardkeep._layouts import PLAIN_TENSORS, is_dense
+from shardkeep._layouts import is_dense
 from shardkeep._member import Caller
 from shardkeep._nesting import dotted, nesting_of
 from shardkeep._outgoing import Outgoing
 from shardkeep._save import Labels, Save
-from shardkeep._shards import Layout, LocalShardsContainer
+from shardkeep._shards import Layout
 
 _GLOBAL_STEPS = ("create_global_plan", "_create_global_plan", "_dedup_save_plans", "finish_plan")
 _DATA_STEPS = ("resolve_data", "lookup_object", "transform_object")
@@ -77,12 +76,7 @@ class Writer(PlugIn, StorageWriter, AsyncStager):
         }
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        stager = DefaultStager(StagingOptions(False, False, False, False))
-        try:
-            staged: dict[str, Any] = _snapshot(state_dict, stager, {})
-            return staged
-        finally:
-            stager.close()
+        return snapshot(state_dict)
 
     def storage_meta(self) -> None:
         # DCP's first call, and so the only one that every rank makes even if a planner then fails.
@@ -183,21 +177,3 @@ def _encode_resolved(key: str, resolved: io.BytesIO) -> bytes:
     if _values.is_torch_save(data):
         return _values.encode_saved(key, data)
     return _values.PLANNER_BYTES + data
-
-
-def _snapshot(node: Any, stager: DefaultStager, copies: dict[object, torch.Tensor]) -> Any:
-    """Copies a state to the CPU. DCP's own stager copies storage, and so drops a lazy conjugate."""
-    if type(node) in PLAIN_TENSORS and is_dense(node):
-        view = (node.device, node.data_ptr(), node.dtype, node.shape, node.stride())
-        identity = (*view, node.is_conj(), node.is_neg())
-        if identity not in copies:
-            copies[identity] = torch.empty(node.shape, dtype=node.dtype, device="cpu")
-            copies[identity].copy_(node.detach())
-        return copies[identity]
-    if isinstance(node, LocalShardsContainer):
-        return node._map(lambda local: _snapshot(local, stager, copies))
-    if isinstance(node, Mapping):
-        return {name: _snapshot(item, stager, copies) for name, item in node.items()}
-    if type(node) is list:
-        return [_snapshot(item, stager, copies) for item in node]
-    return stager.stage(node)

@@ -1,7 +1,7 @@
 """Hand-made shardings, and the form to which every sharded tensor is reduced."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
@@ -43,10 +43,6 @@ class LocalShardsContainer(torch.Tensor):
         held = [shard for layout in layouts for shard in layout.shards]
         return _wrap(cls, layouts[0]._replace(shards=held))
 
-    def _map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "LocalShardsContainer":
-        shards = [(offsets, function(local)) for offsets, local in self._layout.shards]
-        return _wrap(LocalShardsContainer, self._layout._replace(shards=shards))
-
     def __create_write_items__(self, fqn: str, _: object) -> list["WriteItem"]:
         from torch.distributed.checkpoint import metadata, planner
 
@@ -84,6 +80,9 @@ class LocalShardsContainer(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _wrap, (type(self), self._layout), vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
 
     def __repr__(self) -> str:  # type: ignore[override]
         boxes = [(offsets, tuple(local.shape)) for offsets, local in self._layout.shards]
@@ -137,6 +136,10 @@ class FlatShard(LocalShardsContainer):
         shard = _wrap(cls, Layout(tensor.dtype, tuple(global_shape), shards))
         shard.tensor = tensor
         return shard
+
+
+def container_of(layout: Layout) -> LocalShardsContainer:
+    return _wrap(LocalShardsContainer, layout)
 
 
 _Container = TypeVar("_Container", bound=LocalShardsContainer)

@@ -1,0 +1,67 @@
+"""Copies a state to the CPU for `dcp.async_save`.
+
+DCP's own stager copies whole storages, drops a lazy conjugate and refuses a ShardedTensor.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.tensor import DTensor
+
+from shardkeep._layouts import PLAIN_TENSORS, is_dense, layout_of
+from shardkeep._memory import address_of, is_wrapper
+from shardkeep._shards import container_of
+
+
+def snapshot(state: dict[str, Any]) -> dict[str, Any]:
+    stager = DefaultStager(StagingOptions(False, False, False, False))
+    try:
+        copier = _Copier(stager)
+        return {name: copier.copy(str(name), node) for name, node in state.items()}
+    finally:
+        stager.close()
+
+
+class _Copier:
+    def __init__(self, stager: DefaultStager) -> None:
+        self._stager = stager
+        self._copies: dict[object, torch.Tensor] = {}  # So that ties survive.
+
+    def copy(self, key: str, node: Any) -> Any:
+        if is_dense(node):
+            return self._copy_dense(key, node)
+        if isinstance(node, Mapping):
+            return {name: self.copy(f"{key}.{name}", item) for name, item in node.items()}
+        if type(node) is list:
+            return [self.copy(f"{key}.{i}", item) for i, item in enumerate(node)]
+        return self._stager.stage(node)
+
+    def _copy_dense(self, key: str, node: Any) -> Any:
+        if type(node) in PLAIN_TENSORS:
+            return self._copy_local(key, node)
+        if type(node) is DTensor and type(node._local_tensor) in PLAIN_TENSORS:
+            local = self._copy_local(key, node._local_tensor)
+            return DTensor(local, node._spec, requires_grad=False)
+        layout = layout_of(key, node)
+        if layout is None:
+            return node  # It holds nothing.
+        if any(local is node for _, local in layout.shards):
+            return self._copy_local(key, node)
+        shards = [(offsets, self._copy_local(key, local)) for offsets, local in layout.shards]
+        return container_of(layout._replace(shards=shards))
+
+    def _copy_local(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
+        if is_wrapper(tensor) or not tensor.numel():
+            return _on_cpu(tensor)
+        address_of(key, tensor)  # Refuses a tensor that has no data.
+        view = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        identity = (*view, tensor.is_conj(), tensor.is_neg())
+        if identity not in self._copies:
+            self._copies[identity] = _on_cpu(tensor)
+        return self._copies[identity]
+
+
+def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
