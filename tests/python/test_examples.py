@@ -1,0 +1,43 @@
+"""Runs the programs in examples/."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def python(*arguments, cwd=None):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def torchrun(ranks, *arguments):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    options = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    python("-m", "torch.distributed.run", *options, *arguments)
+
+
+def test_the_demo_resumes_bit_identical():
+    output = python(EXAMPLES / "demo.py")
+    assert "bit-identical" in output
+    assert "step-20" in output.split("$ shardkeep ls")[-1]
+
+
+def test_the_quick_start_carries_on_each_time(tmp_path):
+    outputs = [python(EXAMPLES / "quickstart.py", cwd=tmp_path) for _ in range(2)]
+    assert [output.count("quickstart/step-") for output in outputs] == [2, 4]
+
+
+def test_the_drop_in_resumes_under_torchrun(server, store, run):
+    torchrun(2, EXAMPLES / "dcp_drop_in.py", server.url(run))
+    torchrun(1, EXAMPLES / "dcp_drop_in.py", server.url(run), "--resume")
+    assert [(info.step, info.world_size) for info in store.list(run)] == [(3, 2), (6, 1)]
+    assert store.read(f"{run}/latest")["optimizer"]["state"]["head.bias"]["step"] == 6
