@@ -38,6 +38,11 @@ def run():
     return f"run-{uuid.uuid4().hex[:12]}"
 
 
+@pytest.fixture
+def name(run):
+    return f"{run}/step-1"
+
+
 @pytest.fixture(scope="session")
 def ranks():
     pool = Ranks()

@@ -10,7 +10,9 @@ import pickle
 import tempfile
 import time
 import traceback
+import uuid
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from multiprocessing.connection import wait
 
@@ -51,6 +53,33 @@ def _serve(pipe):
             dist.destroy_process_group()
 
 
+def in_threads(world_size, function):
+    """Calls `function(rank=, world_size=, job_id=)` as each rank of a job with no process group.
+
+    Returns the futures, all done.
+    """
+    job = {"world_size": world_size, "job_id": uuid.uuid4().hex}
+    with ThreadPoolExecutor(world_size) as pool:
+        return [pool.submit(function, rank=rank, **job) for rank in range(world_size)]
+
+
+def save_as_ranks(store, name, states, **options):
+    """Saves one state for each rank, and returns the futures."""
+    return in_threads(
+        len(states), lambda **who: store.save(name, states[who["rank"]], **options, **who)
+    )
+
+
+def load_as_ranks(store, name, states, **options):
+    return in_threads(
+        len(states), lambda **who: store.load(name, states[who["rank"]], **options, **who)
+    )
+
+
+def results(futures):
+    return [future.result() for future in futures]
+
+
 class Ranks:
     """A pool of rank processes."""
 
@@ -73,7 +102,7 @@ class Ranks:
             try:
                 for rank, pipe in enumerate(pipes):
                     pipe.send_bytes(pickle.dumps((function, args, rank, world_size, f"{folder}/s")))
-                results = self._collect(pipes, dying, time.monotonic() + seconds)
+                replies = self._collect(pipes, dying, time.monotonic() + seconds)
             except BaseException:
                 self.close()
                 raise
@@ -82,22 +111,22 @@ class Ranks:
             else:
                 for pipe in pipes:
                     pipe.send_bytes(b"")
-        return results
+        return replies
 
     @staticmethod
     def _collect(pipes, dying, deadline):
-        results = {}
-        while waiting := [pipe for rank, pipe in enumerate(pipes) if rank not in results]:
+        replies = {}
+        while waiting := [pipe for rank, pipe in enumerate(pipes) if rank not in replies]:
             ready = wait(waiting, timeout=max(0, deadline - time.monotonic()))
             assert ready, f"ranks {[pipes.index(pipe) for pipe in waiting]} hang"
             for pipe in ready:
                 rank = pipes.index(pipe)
                 try:
-                    results[rank], failure = pickle.loads(pipe.recv_bytes())
+                    replies[rank], failure = pickle.loads(pipe.recv_bytes())
                 except EOFError:
-                    results[rank], failure = None, None if rank in dying else "it died"
+                    replies[rank], failure = None, None if rank in dying else "it died"
                 assert not failure, f"rank {rank} failed: {failure}"
-        return [results[rank] for rank in range(len(pipes))]
+        return [replies[rank] for rank in range(len(pipes))]
 
     def close(self):
         for process, pipe in self._workers:

@@ -59,3 +59,15 @@ class Server:
 
     def url(self, name):
         return f"shardkeep://{self.address}/{name}"
+
+    def flip_a_bit_of(self, tensor):
+        """Damages the stored copy of a small tensor of random numbers."""
+        data = tensor.numpy().tobytes()
+        (pack,) = (
+            p
+            for p in (self.data_dir / "packs").rglob("*")
+            if p.is_file() and data in p.read_bytes()
+        )
+        content = bytearray(pack.read_bytes())
+        content[content.index(data) + len(data) // 2] ^= 1
+        pack.write_bytes(content)

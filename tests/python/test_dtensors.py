@@ -1,0 +1,114 @@
+"""Placements that the usual wrappers do not produce, and the functions that cut chunks."""
+
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp._shard_utils import _create_chunk_sharded_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor._shards_wrapper import LocalShardsWrapper
+from torch.distributed.tensor.placement_types import _StridedShard
+
+import shardkeep
+from compare import assert_same
+
+PLACEMENTS = [
+    *itertools.product([Replicate(), Shard(0), Shard(1)], repeat=2),
+    (_StridedShard(0, split_factor=2), Shard(0)),
+    (_StridedShard(0, split_factor=2), Replicate()),
+    (_StridedShard(1, split_factor=3), Shard(0)),
+]
+SHAPES = [(8, 6), (7, 5), (1, 3), (0, 2)]
+
+
+def numbered(shape):
+    return torch.arange(1.0, shape[0] * shape[1] + 1).view(shape)
+
+
+def whole_tensors():
+    return {f"{shape} {p}": numbered(shape) for shape in SHAPES for p in PLACEMENTS}
+
+
+def save_and_load_every_placement(address, name):
+    store, mesh = shardkeep.connect(address), init_device_mesh("cpu", (2, 2))
+
+    def distributed(scale):
+        return {
+            f"{shape} {p}": distribute_tensor(numbered(shape) * scale, mesh, p, src_data_rank=None)
+            for shape in SHAPES
+            for p in PLACEMENTS
+        }
+
+    saved, loaded = distributed(1), distributed(0)
+    store.save(name, saved)
+    store.load(name, loaded)
+    for key in saved:
+        assert_same(loaded[key].to_local(), saved[key].to_local(), key)
+
+
+def test_every_placement_puts_elements_where_pytorch_does(ranks, store, name):
+    ranks.run(4, save_and_load_every_placement, store.address, name)
+    assert_same(store.read(name), whole_tensors())
+
+
+def save_unusual_dtensors(address, name):
+    store, rank = shardkeep.connect(address), dist.get_rank()
+    mesh, part_of_the_world = init_device_mesh("cpu", [3]), DeviceMesh("cpu", [1, 2])
+    whole = numbered((6, 2))
+    rows = [whole[i : i + 1].clone() for i in (rank, rank + 3)]
+    wrapper = LocalShardsWrapper(rows, [(rank, 0), (rank + 3, 0)])
+    state = {
+        "submesh": distribute_tensor(whole, part_of_the_world, [Shard(0)], src_data_rank=None),
+        "wrapper": DTensor.from_local(wrapper, mesh, [Shard(0)], shape=whole.shape, stride=(2, 1)),
+    }
+    store.save(name, state)
+
+    meta = {"submesh": shardkeep.chunk_as_dtensor(whole, mesh).to("meta")}
+    store.load(name, meta)
+    assert_same(meta["submesh"].to_local(), whole.chunk(3)[rank])
+
+    partial = {"grad": DTensor.from_local(torch.ones(2), mesh, [Partial()])}
+    with pytest.raises(shardkeep.InvalidArgumentError, match=r"'grad'.*Partial"):
+        store.save(name, partial, overwrite=True)
+
+
+def test_submeshes_wrappers_and_meta_work_and_partial_is_refused(ranks, store, name):
+    ranks.run(3, save_unusual_dtensors, store.address, name)
+    assert_same(store.read(name), {"submesh": numbered((6, 2)), "wrapper": numbered((6, 2))})
+
+
+def compare_chunks_with_fsdp():
+    line, grid = init_device_mesh("cpu", [4]), init_device_mesh("cpu", [2, 2])
+    for whole in map(numbered, SHAPES[:-1]):
+        for mesh, placements in (line, [Shard(0)]), (grid, [Replicate(), Shard(0)]):
+            ours = shardkeep.chunk_as_dtensor(whole, mesh)
+            assert ours.placements == tuple(placements)
+            assert_same(ours.to_local(), distribute_tensor(whole, mesh, placements).to_local())
+            assert_same(ours.full_tensor(), whole)
+        ours = shardkeep.chunk_as_sharded_tensor(whole)
+        theirs = _create_chunk_sharded_tensor(
+            whole, dist.get_rank(), 4, 1, dist.group.WORLD, torch.device("cpu")
+        )
+        assert ours.metadata().shards_metadata == theirs.metadata().shards_metadata
+        assert_same(*([shard.tensor for shard in t.local_shards()] for t in (ours, theirs)))
+
+
+def test_chunks_are_cut_as_fsdp_cuts_them(ranks):
+    ranks.run(4, compare_chunks_with_fsdp)
+
+
+def load_with_the_fsdp_dimension_replicated(address, name):
+    store, whole = shardkeep.connect(address), numbered((10, 3))
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    both = [_StridedShard(0, split_factor=2), Shard(0)]
+    store.save(name, {"w": distribute_tensor(whole, mesh, both, src_data_rank=None)})
+    state = {"w": distribute_tensor(torch.zeros_like(whole), mesh, [Replicate(), Shard(0)])}
+    report = store.load(name, state)
+    assert_same(state["w"].to_local(), whole.chunk(2)[mesh["tp"].get_local_rank()])
+    return report.bytes
+
+
+def test_a_load_undoes_fsdp_and_keeps_tensor_parallel_shards(ranks, server, name):
+    assert ranks.run(4, load_with_the_fsdp_dimension_replicated, server.address, name) == [60] * 4

@@ -1,0 +1,157 @@
+"""Real Lightning trainers that save to Shardkeep and resume from it."""
+
+import os
+
+import lightning
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from torch.distributed.fsdp import fully_shard
+
+import shardkeep
+from compare import assert_same
+from shardkeep.lightning import CheckpointIO, FSDPStrategy, ModelParallelStrategy
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore::FutureWarning")
+
+
+class Regression(lightning.LightningModule):
+    def __init__(self, seed=0):
+        super().__init__()
+        self.save_hyperparameters()
+        torch.manual_seed(seed)
+        self.net = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Linear(7, 1))
+
+    def configure_model(self):
+        if self.device_mesh:
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+    def training_step(self, batch, _):
+        return self.net(batch).square().mean()
+
+    def validation_step(self, batch, _):
+        self.log("loss", self.net(batch).square().mean(), batch_size=1)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=0.01)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+
+BATCHES = list(torch.arange(30.0).sin().view(2, 3, 5))
+
+
+def trainer_for(url, epochs, keep=1, **options):
+    return lightning.Trainer(
+        accelerator="cpu",
+        max_epochs=epochs,
+        callbacks=[ModelCheckpoint(url, "{step}", save_top_k=keep)],
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **options,
+    )
+
+
+def fit(url, epochs, resume_from=None, keep=1):
+    model = Regression(seed=1 if resume_from else 0)
+    trainer = trainer_for(url, epochs, keep, plugins=[CheckpointIO()])
+    trainer.fit(model, iter_again(BATCHES), ckpt_path=resume_from)
+    return model
+
+
+def iter_again(batches):
+    return torch.utils.data.DataLoader(batches, batch_size=None)
+
+
+def test_a_resumed_trainer_ends_where_an_unbroken_one_does(server, store, run):
+    fit(server.url(run), epochs=2)
+    assert [(info.name, info.step) for info in store.list(run)] == [(f"{run}/step=4.ckpt", 4)]
+    resumed = fit(server.url(run), epochs=3, resume_from=server.url(f"{run}/latest"))
+    assert_same(resumed.state_dict(), fit(server.url(f"{run}/unbroken"), epochs=3).state_dict())
+
+
+def test_lightning_sees_the_names_that_are_taken(server, store, run):
+    for _ in range(2):
+        fit(server.url(run), epochs=1)
+    assert [info.name for info in store.list(run)] == [
+        f"{run}/step=2.ckpt",
+        f"{run}/step=2-v1.ckpt",
+    ]
+
+
+def test_a_job_moves_over_from_a_file(server, store, run, tmp_path):
+    fit(tmp_path, epochs=1)
+    resumed = fit(server.url(run), epochs=2, resume_from=tmp_path / "step=2.ckpt")
+    assert_same(store.read(f"{run}/latest")["state_dict"], resumed.state_dict())
+
+
+class StartedRanks(LightningEnvironment):
+    creates_processes_externally = True
+
+    def local_rank(self):
+        return dist.get_rank()
+
+    def teardown(self):
+        os.environ.pop("MASTER_PORT", None)
+
+
+def sharded_trainer(kind, url, epochs):
+    size = dist.get_world_size()
+    if kind == "fsdp2":
+        strategy = ModelParallelStrategy(data_parallel_size=size, tensor_parallel_size=1)
+    else:
+        strategy = CpuFSDPStrategy()
+    return trainer_for(
+        url,
+        epochs,
+        strategy=strategy,
+        devices=size,
+        plugins=[StartedRanks()],
+        use_distributed_sampler=False,
+    )
+
+
+class CpuFSDPStrategy(FSDPStrategy):
+    """Lightning gives FSDP1 a device's index, and the CPU has none. So this wraps the model."""
+
+    def _setup_model(self, model):
+        fsdp = torch.distributed.fsdp.FullyShardedDataParallel
+        return fsdp(model, device_id=torch.device("cpu"), **self.kwargs)
+
+
+def fit_sharded(kind, url, epochs, resume_from):
+    model = Regression(seed=1 if resume_from else 0)
+    sharded_trainer(kind, url, epochs).fit(model, iter_again(BATCHES), ckpt_path=resume_from)
+
+
+@pytest.mark.parametrize(("first", "second"), [("fsdp2", "fsdp1"), ("fsdp1", "fsdp2")])
+def test_sharded_strategies_resume_on_another_world_size(ranks, server, store, run, first, second):
+    url = server.url(run)
+    ranks.run(3, fit_sharded, first, url, 2, None)
+    assert [(info.step, info.world_size) for info in store.list(run)] == [(4, 3)]
+    ranks.run(2, fit_sharded, second, url, 3, f"{url}/latest")
+    resumed = store.read(f"{run}/latest")
+    assert resumed["global_step"] == 6
+    # Every rank had the same batches, so only rounding sets this apart from one process.
+    unbroken = fit(server.url(f"{run}/unbroken"), epochs=3)
+    torch.testing.assert_close(resumed["state_dict"], dict(unbroken.state_dict()))
+
+
+def validate_sharded(url):
+    def validate(model):
+        trainer = sharded_trainer("fsdp2", url, 1)
+        return trainer.validate(model, iter_again(BATCHES), f"{url}/latest", verbose=False)
+
+    smaller = Regression()
+    del smaller.net[1]
+    with pytest.raises(shardkeep.StateMismatchError, match=r"state_dict\.net\.1\.weight"):
+        validate(smaller)
+    return validate(Regression(seed=1))[0]["loss"]
+
+
+def test_a_sharded_strategy_loads_just_the_model_strictly(ranks, server, run):
+    model = fit(server.url(run), epochs=1)
+    expected = model.net(torch.stack(BATCHES)).square().mean().item()
+    assert ranks.run(2, validate_sharded, server.url(run)) == pytest.approx([expected] * 2)

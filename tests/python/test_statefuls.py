@@ -1,0 +1,145 @@
+"""Modules, optimizers and other Stateful objects, passed directly."""
+
+import pytest
+import torch
+from torch import nn, optim
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+import shardkeep
+from compare import assert_same
+
+OPTIMIZERS = {
+    "AdamW": lambda params: optim.AdamW(params, amsgrad=True),
+    "SGD": lambda params: optim.SGD(params, lr=0.1, momentum=0.9),
+    "plain SGD": lambda params: optim.SGD(params, lr=0.1),
+    "Adafactor": optim.Adafactor,
+    "Adagrad": optim.Adagrad,
+    "NAdam": optim.NAdam,
+    "LBFGS": lambda params: optim.LBFGS(params, max_iter=3),
+    "two groups": lambda params: optim.Adam(
+        [{"params": params[:2], "lr": 1}, {"params": params[2:]}]
+    ),
+}
+
+
+def make_model(seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
+
+
+def make_job(seed, make_optimizer=OPTIMIZERS["AdamW"]):
+    model = make_model(seed)
+    optimizer = make_optimizer(list(model.parameters()))
+    scheduler = optim.lr_scheduler.MultiStepLR(optimizer, [1, 3])
+    return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+
+
+def train(job, steps=2):
+    def loss():
+        job["optimizer"].zero_grad()
+        value = job["model"](torch.arange(12.0).view(4, 3).sin()).square().sum()
+        value.backward()
+        return value.detach()
+
+    for _ in range(steps):
+        job["optimizer"].step(loss)
+        job["scheduler"].step()
+    return job
+
+
+def contents(job):
+    return {name: part.state_dict() for name, part in job.items()}
+
+
+@pytest.mark.parametrize("make_optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS)
+def test_a_fresh_job_carries_on_exactly(store, name, make_optimizer):
+    original = train(make_job(0, make_optimizer))
+    store.save(name, original)
+    resumed = make_job(1, make_optimizer)
+    assert store.load(name, resumed).unused == []
+    assert_same(contents(resumed), contents(original))
+    assert_same(contents(train(resumed)), contents(train(original)))
+
+
+def test_a_rollback_clears_state_that_the_checkpoint_did_not_have(store, name):
+    job = make_job(0)
+    store.save(name, job)
+    store.load(name, train(job))
+    assert_same(contents(job), contents(make_job(0)))
+
+
+def test_optimizer_state_goes_by_parameter_name_and_not_by_order(store, name):
+    original = train(make_job(0))
+    store.save(name, original)
+    assert "2.bias" in store.read(name, keys="optimizer.state")["optimizer"]["state"]
+    resumed = make_job(1, lambda params: optim.AdamW(params[::-1], amsgrad=True))
+    store.load(name, resumed)
+    for old, new in zip(original["model"].parameters(), resumed["model"].parameters(), strict=True):
+        assert_same(resumed["optimizer"].state[new], original["optimizer"].state[old])
+
+
+@pytest.mark.parametrize("unnamed", ["save", "load"])
+def test_an_optimizer_without_its_module_goes_by_position(store, name, unnamed):
+    original, resumed = train(make_job(0)), make_job(1)
+    store.save(name, contents(original) if unnamed == "save" else original)
+    store.load(name, {"optimizer": resumed["optimizer"]} if unnamed == "load" else resumed)
+    assert_same(resumed["optimizer"].state_dict(), original["optimizer"].state_dict())
+
+
+def test_an_optimizer_with_other_groups_is_refused(store, name):
+    store.save(name, train(make_job(0)))
+    with pytest.raises(shardkeep.StateMismatchError, match="1 groups, not 2"):
+        store.load(name, make_job(1, OPTIMIZERS["two groups"]))
+
+
+def test_loading_only_the_model_leaves_the_optimizer_alone(store, name):
+    original, resumed = train(make_job(0)), train(make_job(1), steps=1)
+    store.save(name, original)
+    store.load(name, resumed, keys="model")
+    expected = contents(train(make_job(1), steps=1)) | {"model": original["model"].state_dict()}
+    assert_same(contents(resumed), expected)
+
+
+def test_wrappers_leave_no_trace_in_the_keys(store, name):
+    def wrapped(model):
+        model[0] = torch.compile(checkpoint_wrapper(model[0]), backend="eager")
+        return torch.compile(nn.DataParallel(model), backend="eager")
+
+    store.save(name, wrapped(make_model(0)))
+    assert_same(store.read(name), dict(make_model(0).state_dict()))
+    target = wrapped(make_model(1))
+    store.load(name, target)
+    assert_same(list(target.state_dict().values()), list(make_model(0).state_dict().values()))
+
+
+def test_a_model_on_the_meta_device_is_materialised_with_its_ties(store, name):
+    def tied_model():
+        model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5))
+        model[1].weight = model[0].weight
+        return model
+
+    original = tied_model()
+    store.save(name, {"model": original})
+    with torch.device("meta"):
+        model = tied_model()
+    store.load(name, {"model": model})
+    assert_same(model.state_dict(), original.state_dict())
+    assert model[1].weight is model[0].weight
+
+
+class Position:
+    def __init__(self, offset):
+        self.offset = offset
+
+    def state_dict(self):
+        return {"offset": self.offset}
+
+    def load_state_dict(self, state):
+        self.offset = state["offset"]
+
+
+def test_stateful_objects_work_at_any_depth(store, name):
+    store.save(name, {"data": {"loaders": [Position(3), Position({"file": 2})]}})
+    loaders = [Position(0), Position(None)]
+    store.load(name, {"data": {"loaders": loaders}})
+    assert [loader.offset for loader in loaders] == [3, {"file": 2}]
