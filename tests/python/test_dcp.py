@@ -112,7 +112,7 @@ def test_a_flipped_bit_is_an_error_in_the_reader(own_server, name):
 def save_chunks(url, options):
     mesh = init_device_mesh("cpu", [dist.get_world_size()])
     state = {"sharded": chunked(WHOLE), "dtensor": shardkeep.chunk_as_dtensor(WHOLE, mesh)}
-    dcp.save(state, storage_writer=Writer(url), **options)
+    return dcp.save(state, storage_writer=Writer(url), **options)
 
 
 def load_chunks(url):
@@ -120,6 +120,12 @@ def load_chunks(url):
     dcp.load(state, storage_reader=Reader(url))
     for tensor in state.values():
         assert_same(tensor.local_tensor(), chunked(WHOLE).local_tensor())
+
+
+def test_a_save_returns_metadata_that_describes_the_whole_checkpoint(ranks, server, name):
+    for metadata in ranks.run(2, save_chunks, server.url(name), {}):
+        sizes = {key: entry.size for key, entry in metadata.state_dict_metadata.items()}
+        assert sizes == {"sharded": WHOLE.shape, "dtensor": WHOLE.shape}
 
 
 def test_a_save_without_collectives_still_reshards(ranks, server, name):
@@ -227,3 +233,33 @@ def test_ranks_that_disagree_on_a_dtype_or_shape_are_refused(ranks, server, stor
     errors = ranks.run(2, save_what_ranks_disagree_on, server.url(name))
     assert errors == [[("ranks_disagree", ["w"])] * 2] * 2
     assert store.list(run) == []
+
+
+def test_what_dcp_leaves_unloaded_for_lack_of_room_is_a_warning(server, name):
+    model = torch.nn.Linear(2, 2)
+    trained, fresh = (torch.optim.AdamW(model.parameters()) for _ in range(2))
+    model(torch.ones(2)).sum().backward()
+    trained.step()
+    saved = {"optimizer": trained, "history": [{"loss": 2}, {"loss": 1}], "unwanted": {"a": 1}}
+    dcp.save(saved, storage_writer=Writer(server.url(name)))
+    state = {"optimizer": fresh, "history": [{"loss": 0}]}
+    with pytest.warns(shardkeep.CheckpointWarning, match=r"in 'history', 'optimizer.state' than"):
+        dcp.load(state, storage_reader=Reader(server.url(name)))
+
+
+def test_an_empty_dict_is_not_taken_for_the_format_of_pytorch_2_3(server, store, name):
+    store.save(name, {"empty": {}, "trainer": {"step": 3}})
+    state, planner = {"empty": {}, "trainer": {"step": 0}}, dcp.DefaultLoadPlanner()
+    dcp.load(state, storage_reader=Reader(server.url(name)), planner=planner)
+    assert state == {"empty": {}, "trainer": {"step": 3}}
+    assert list(planner.metadata.state_dict_metadata) == ["empty", "trainer.step"]
+
+
+def test_dcps_plan_cache_keeps_the_true_plan(server, name):
+    class Planner(dcp.DefaultSavePlanner):
+        """The cache goes by the name of the class."""
+
+    planner = Planner(enable_plan_caching=True)
+    dcp.save({"w": WHOLE}, storage_writer=Writer(server.url(name)), planner=planner)
+    (plan,) = planner._cached_global_plan["Planner"]
+    assert [item.index.fqn for item in plan.items] == ["w"]

@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp._shard_utils import _create_chunk_sharded_tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -41,16 +42,19 @@ def save_and_load_every_placement(address, name):
             for p in PLACEMENTS
         }
 
-    saved, loaded = distributed(1), distributed(0)
+    saved, loaded, through_dcp = distributed(1), distributed(0), distributed(0)
     store.save(name, saved)
     store.load(name, loaded)
-    for key in saved:
-        assert_same(loaded[key].to_local(), saved[key].to_local(), key)
+    dcp.save(saved, storage_writer=shardkeep.Writer(f"{name}-dcp", server=address))
+    dcp.load(through_dcp, storage_reader=shardkeep.Reader(name, server=address))
+    for key, state in itertools.product(saved, [loaded, through_dcp]):
+        assert_same(state[key].to_local(), saved[key].to_local(), key)
 
 
 def test_every_placement_puts_elements_where_pytorch_does(ranks, store, name):
     ranks.run(4, save_and_load_every_placement, store.address, name)
-    assert_same(store.read(name), whole_tensors())
+    for saved in name, f"{name}-dcp":
+        assert_same(store.read(saved), whole_tensors())
 
 
 def save_unusual_dtensors(address, name):

@@ -29,14 +29,14 @@ def save_every_way(layout, address, run, folder):
 
 
 def load_every_way(layout, address, run, folder):
-    def through_dcp(reader):
+    def through_dcp(reader, planner=None):
         state = LAYOUTS[layout](seed=1).for_dcp()
-        # Otherwise DCP's planner takes a rank with no chunk for a sign of PyTorch 2.3's format.
-        planner = dcp.DefaultLoadPlanner(flatten_sharded_tensors=layout != "fsdp1")
         dcp.load(state, storage_reader=reader, planner=planner)
         return local_contents(state)
 
-    expected = through_dcp(dcp.FileSystemReader(folder))
+    # Otherwise DCP's planner takes a rank with no chunk for a sign of PyTorch 2.3's format.
+    planner = dcp.DefaultLoadPlanner(flatten_sharded_tensors=layout != "fsdp1")
+    expected = through_dcp(dcp.FileSystemReader(folder), planner)
     with pytest.raises(AssertionError):
         assert_same(local_contents(LAYOUTS[layout](seed=1).for_dcp()), expected)
     for saver in "native", "writer":

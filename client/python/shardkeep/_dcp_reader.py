@@ -1,29 +1,28 @@
 """A StorageReader for torch.distributed.checkpoint.
 
 The metadata shows each tensor as one chunk. So DCP plans one read for each local shard, however the
-checkpoint was cut, and the server does the resharding.
+checkpoint was cut, and the server does the resharding. With the default planner, even those reads
+are set aside and the tensors are filled as `Store.load` fills them: DCP misplaces a strided shard.
 """
 
+import contextlib
+import dataclasses
 import io
 import os
 import pickletools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
 from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint import (
-    BytesStorageMetadata,
-    ChunkStorageMetadata,
     DefaultLoadPlanner,
     LoadPlan,
     LoadPlanner,
     Metadata,
     ReadItem,
     StorageReader,
-    TensorStorageMetadata,
 )
-from torch.distributed.checkpoint.metadata import StorageMeta, TensorProperties
 from torch.distributed.checkpoint.planner import LoadItemType
 from torch.futures import Future
 
@@ -32,16 +31,26 @@ from shardkeep._casts import can_convert, convert
 from shardkeep._connection import DEFAULT_TIMEOUT, Target
 from shardkeep._core import StoredEntry
 from shardkeep._dcp_common import PLANNER_DATA_FILE, PlugIn, dcp_locals, overrides
+from shardkeep._dcp_metadata import is_value, metadata_of
+from shardkeep._dcp_state import left_short, put
 from shardkeep._distributed import shaped_as
 from shardkeep._errors import Error, StateMismatchError, UnsafeValueError, first_few, warn
 from shardkeep._incoming import Incoming
+from shardkeep._layouts import is_dense, layout_of
 from shardkeep._member import Caller
 from shardkeep._memory import torch_dtype
-from shardkeep._nesting import dcp_paths
-from shardkeep._per_rank import PerRank, adopt
 
 # How much to hold at once for a planner that must be given its tensors one at a time.
 _BATCH_BYTES = 256 << 20
+_TENSOR_STEPS = (
+    "create_local_plan",
+    "create_global_plan",
+    "finish_plan",
+    "lookup_tensor",
+    "transform_tensor",
+    "resolve_tensor",
+    "commit_tensor",
+)
 _PICKLE_OPCODES = {opcode.code.encode("latin-1") for opcode in pickletools.opcodes}
 
 
@@ -91,9 +100,11 @@ class Reader(PlugIn, StorageReader):
     ) -> None:
         if isinstance(self._call.load, Error):
             raise vars(self._call).pop("load")
+        self._call.load.set_up(dcp_locals().get("planner"), metadata)
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        return plan
+        reduced: LoadPlan = self._call.load.reduce(plan)
+        return reduced
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         return plans
@@ -118,28 +129,48 @@ class _Load:
             if not entry.is_file and (self._same_world or not entry.per_rank)
         }
         self._cast_keys: dict[str, None] = {}
+        self._in_place = False  # The planner treats tensors as the default one does.
+        self._show_all_keys = contextlib.ExitStack()
 
     def metadata(self) -> Metadata:
         custom = [e for e in self._incoming.entries if e.is_file and e.key == PLANNER_DATA_FILE]
-        paths = dcp_paths((key, entry.nesting) for key, entry in self._entries.items())
-        return Metadata(
-            state_dict_metadata={key: _describe(entry) for key, entry in self._entries.items()},
-            planner_data=self._incoming.read_values(custom)[0] if custom else paths,
-            storage_meta=StorageMeta(checkpoint_id=self._incoming.info.name),
-        )
+        metadata = metadata_of(self._incoming.info.name, self._entries)
+        if custom:
+            metadata.planner_data = self._incoming.read_values(custom)[0]
+        return metadata
+
+    def set_up(self, planner: Any, metadata: Metadata) -> None:
+        """Call this between the planner's own set-up and its local plan."""
+        self._in_place = not overrides(planner, DefaultLoadPlanner, *_TENSOR_STEPS)
+        if overrides(planner, DefaultLoadPlanner, "create_local_plan"):
+            return
+        # The planner takes some keys that it has no place for, such as that of a ShardedTensor with
+        # no chunk here, for a sign of PyTorch 2.3's format, and then looks for the wrong keys.
+        stored = metadata.state_dict_metadata
+        if planner.state_dict.keys() < stored.keys():
+            metadata.state_dict_metadata = {key: stored[key] for key in planner.state_dict}
+            self._show_all_keys.callback(setattr, metadata, "state_dict_metadata", stored)
+
+    def reduce(self, plan: LoadPlan) -> LoadPlan:
+        """Leaves out the reads that `run` can do without, so that DCP need not exchange them."""
+        self._show_all_keys.close()
+        if not self._in_place:
+            return plan
+        values = [item for item in plan.items if item.type == LoadItemType.BYTE_IO]
+        return dataclasses.replace(plan, items=values)
 
     def run(self, items: list[ReadItem], planner: Any) -> None:
-        try:
-            values = [item for item in items if item.type == LoadItemType.BYTE_IO]
-            tensors = [i for i in items if i.type == LoadItemType.TENSOR and 0 not in i.lengths]
+        values = [item for item in items if item.type == LoadItemType.BYTE_IO]
+        tensors = [i for i in items if i.type == LoadItemType.TENSOR and 0 not in i.lengths]
+        with contextlib.closing(self._incoming):
             self._load_values(values, planner)
-            if overrides(planner, DefaultLoadPlanner, "resolve_tensor", "commit_tensor"):
-                self._load_one_by_one(tensors, planner)
+            if self._in_place:
+                self._load_in_place(planner.state_dict)
             else:
-                self._load_in_place(tensors, planner)
-        finally:
-            self._incoming.close()
-        self._warn(items)
+                self._load_one_by_one(tensors, planner)
+        self._warn(planner.state_dict if self._in_place else {i.storage_index.fqn for i in items})
+        if self._in_place:
+            self._warn_of_short_containers(planner)
 
     def _entry(self, item: ReadItem) -> StoredEntry:
         key = item.storage_index.fqn
@@ -158,9 +189,9 @@ class _Load:
             if not stock:
                 planner.load_bytes(item, io.BytesIO(self._serialize(entry, value)))
             elif planner.flatten_state_dict:
-                _put(planner.original_state_dict, planner.mappings[key], value, entry.per_rank)
+                put(planner.original_state_dict, planner.mappings[key], value, entry.per_rank)
             else:
-                _put(planner.state_dict, (key,), value, entry.per_rank)
+                put(planner.state_dict, (key,), value, entry.per_rank)
 
     def _serialize(self, entry: StoredEntry, value: Any) -> bytes:
         """Bytes for a planner that may well unpickle them without restriction."""
@@ -175,15 +206,16 @@ class _Load:
             )
         return value
 
-    def _load_in_place(self, items: list[ReadItem], planner: Any) -> None:
-        transforms = overrides(planner, DefaultLoadPlanner, "transform_tensor")
-        for item in items:
-            entry, target = self._entry(item), planner.lookup_tensor(item.dest_index)
-            if transforms or target.shape != item.lengths:
-                target = planner.transform_tensor(item, target)
-            if target.shape != item.lengths or not self._incoming.fill_if_ordinary(entry, target):
-                target = self._checked(entry, item, target)
-                self._incoming.fill_shards(entry, target.dtype, [(_offsets(item), target)])
+    def _load_in_place(self, flat_state: dict[str, Any]) -> None:
+        for key, node in flat_state.items():
+            entry = self._entries.get(key)
+            if not entry or is_value(entry) or self._incoming.fill_if_ordinary(entry, node):
+                continue
+            if not is_dense(node):
+                self._incoming.mismatch(key, "is a dense tensor on one side only")
+            elif layout := layout_of(key, node):
+                self._incoming.fill(entry, layout, cast=True)
+                self._note_cast(entry, layout.dtype)
         self._incoming.transfer()
 
     def _load_one_by_one(self, items: list[ReadItem], planner: Any) -> None:
@@ -210,32 +242,32 @@ class _Load:
 
     def _checked(self, entry: StoredEntry, item: ReadItem, target: torch.Tensor) -> torch.Tensor:
         stored_dtype = torch_dtype(entry.dtype)
-        if target.dtype != stored_dtype:
-            if not can_convert(stored_dtype, target.dtype):
-                message = f"{entry.key!r} cannot be cast from {stored_dtype} to {target.dtype}"
-                raise StateMismatchError(message, reason="state_mismatch", keys=[entry.key])
-            self._cast_keys[f"{entry.key!r} from {stored_dtype} to {target.dtype}"] = None
+        if target.dtype != stored_dtype and not can_convert(stored_dtype, target.dtype):
+            message = f"{entry.key!r} cannot be cast from {stored_dtype} to {target.dtype}"
+            raise StateMismatchError(message, reason="state_mismatch", keys=[entry.key])
+        self._note_cast(entry, target.dtype)
         return shaped_as(entry.key, target, item.lengths)
 
-    def _warn(self, items: list[ReadItem]) -> None:
+    def _note_cast(self, entry: StoredEntry, dtype: torch.dtype) -> None:
+        if (stored_dtype := torch_dtype(entry.dtype)) != dtype:
+            self._cast_keys[f"{entry.key!r} from {stored_dtype} to {dtype}"] = None
+
+    def _warn(self, loaded: Container[str]) -> None:
         """DCP returns no report, so what the native one lists becomes a warning."""
         if self._cast_keys:
             warn(f"cast {first_few(list(self._cast_keys))}")
-        loaded = [] if self._same_world else map(self._entry, items)
-        if differing := list({repr(e.key): None for e in loaded if e.replicas_differ}):
+        entries = () if self._same_world else self._entries.items()
+        if differing := [repr(key) for key, e in entries if e.replicas_differ and key in loaded]:
             warn(f"the saving ranks differed on {first_few(differing)}; loaded the lowest rank's")
 
-
-def _describe(entry: StoredEntry) -> TensorStorageMetadata | BytesStorageMetadata:
-    # A per-rank tensor may have another shape than the one that it replaces.
-    if entry.per_rank or not entry.is_tensor:
-        return BytesStorageMetadata()
-    size = torch.Size(entry.shape)
-    return TensorStorageMetadata(
-        properties=TensorProperties(dtype=torch_dtype(entry.dtype)),
-        size=size,
-        chunks=[ChunkStorageMetadata(offsets=torch.Size([0] * len(size)), sizes=size)],
-    )
+    def _warn_of_short_containers(self, planner: Any) -> None:
+        unused = [entry for key, entry in self._entries.items() if key not in planner.state_dict]
+        if short := left_short(planner.original_state_dict, unused) if unused else []:
+            warn(
+                f"more was saved in {first_few(list(map(repr, short)))} than the state has room "
+                "for, and DCP does not load it. Store.load does; for a fresh optimizer, so does "
+                "DCP with get_state_dict"
+            )
 
 
 def _offsets(item: ReadItem) -> tuple[int, ...]:
@@ -244,18 +276,3 @@ def _offsets(item: ReadItem) -> tuple[int, ...]:
     if not chunk or not any(chunk):
         return item.storage_offsets
     return tuple(a + b for a, b in zip(chunk, item.storage_offsets, strict=True))
-
-
-def _put(state: Any, path: Sequence[Hashable], value: Any, per_rank: bool) -> None:
-    """Sets an element as DCP's planner does, but under the state's own keys, such as 0 for "0"."""
-    for name in path[:-1]:
-        state = state[_own_name(state, name)]
-    name = _own_name(state, path[-1])
-    old = state[name]
-    state[name] = PerRank(value) if per_rank and old is None else adopt(old, value)
-
-
-def _own_name(container: Any, name: Hashable) -> Hashable:
-    if isinstance(container, Mapping) and name not in container:
-        return next(own for own in container if str(own) == name)  # type: ignore[no-any-return]
-    return name

@@ -3,8 +3,12 @@
 DCP removes replicas from the plans before a writer sees them, which would hide ranks that disagree.
 So in `write_data` each rank submits all that it holds, the server plans the save again, and the
 checkpoint is committed by the time that call returns on any rank.
+
+With the default planner nothing then depends on DCP's global plan, which takes one rank seconds in
+a large job. So the ranks hand in empty plans, and `finish` fills in the metadata from the server.
 """
 
+import contextlib
 import io
 import os
 from collections import defaultdict
@@ -23,12 +27,13 @@ from torch.distributed.checkpoint.staging import AsyncStager
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from shardkeep import _values
+from shardkeep import _core, _values
 from shardkeep._connection import DEFAULT_TIMEOUT, Target
 from shardkeep._dcp_common import PLANNER_DATA_FILE, PlugIn, dcp_locals, overrides
+from shardkeep._dcp_metadata import metadata_of
 from shardkeep._dcp_staging import snapshot
 from shardkeep._distributed import shaped_as
-from shardkeep._errors import invalid
+from shardkeep._errors import Error, invalid
 from shardkeep._flatten import is_valid_key
 from shardkeep._layouts import is_dense
 from shardkeep._member import Caller
@@ -39,6 +44,7 @@ from shardkeep._shards import Layout
 
 _GLOBAL_STEPS = ("create_global_plan", "_create_global_plan", "_dedup_save_plans", "finish_plan")
 _DATA_STEPS = ("resolve_data", "lookup_object", "transform_object")
+_LOCAL_STEPS = ("create_local_plan", *_DATA_STEPS)
 
 
 class Writer(PlugIn, StorageWriter, AsyncStager):
@@ -85,12 +91,19 @@ class Writer(PlugIn, StorageWriter, AsyncStager):
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self._call.planner_data = None
+        planner = dcp_locals().get("planner")
+        # DCP's plan cache is shared with other writers, so it must keep the true plans.
+        self._call.skips_plan = (
+            kwargs.get("use_collectives", True)
+            and not overrides(planner, DefaultSavePlanner, *_GLOBAL_STEPS, *_LOCAL_STEPS)
+            and not getattr(planner, "_enable_plan_caching", True)
+        )
         if not hasattr(self._call, "begun"):
             self.storage_meta()
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         self._call.local_plan = plan
-        return plan
+        return SavePlan([], planner_data={}) if self._call.skips_plan else plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         # `finish` is handed the metadata too, but only after the commit.
@@ -110,12 +123,21 @@ class Writer(PlugIn, StorageWriter, AsyncStager):
                 save.outgoing.add_files({PLANNER_DATA_FILE: encoded})
             save.outgoing.streams.follow_caller()
         save.send()
+        self._call.saved = server, name
         done: Future[list[WriteResult]] = Future()
         done.set_result([])
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        """Nothing is left to do: the server has committed."""
+        if not self._call.skips_plan:
+            return
+        server, name = self._call.saved
+        # The server has committed, so nothing that happens now may fail the save.
+        with contextlib.suppress(Error):
+            checkpoint = self._client(server).open(name, _core.Member(), False, self._timeout)
+            with contextlib.closing(checkpoint):
+                entries = {entry.key: entry for entry in checkpoint.entries()}
+            vars(metadata).update(vars(metadata_of(name, entries)))
 
 
 def _is_custom(planner_data: Any) -> bool:
@@ -136,7 +158,7 @@ def _describe(outgoing: Outgoing, planner: Any, local_plan: SavePlan, final_plan
 
     if overrides(planner, DefaultSavePlanner, *_GLOBAL_STEPS):
         items = final_plan.items  # It may have moved, renamed or dropped items.
-    elif overrides(planner, DefaultSavePlanner, "create_local_plan", *_DATA_STEPS):
+    elif overrides(planner, DefaultSavePlanner, *_LOCAL_STEPS):
         cached = SavePlanner._cached_save_plan
         items = (local_plan if local_plan.usable else cached[planner._cached_plans_key]).items
     else:

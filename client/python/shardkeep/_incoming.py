@@ -1,6 +1,6 @@
 """Collects what one rank wants of an open checkpoint, then transfers it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from shardkeep._memory import (
     ordinary_address,
     torch_dtype,
 )
-from shardkeep._shards import Layout, LocalShard
+from shardkeep._shards import Layout
 from shardkeep._ties import Ties
 
 
@@ -71,15 +71,7 @@ class Incoming:
                 hint = " (cast=True converts it)" if possible else ""
                 return self.mismatch(key, f"is {stored_dtype}, not {dtype}{hint}")
             self.cast_keys.append(key)
-        if shards:
-            self.fill_shards(entry, dtype, shards)
-
-    def fill_shards(
-        self, entry: StoredEntry, dtype: torch.dtype, shards: Sequence[LocalShard]
-    ) -> None:
-        """Like `fill_box` for each shard, but minds destinations that are tied."""
-        layout = Layout(dtype, entry.shape, shards)
-        if earlier := self._ties.find_or_add(layout, entry):
+        if shards and (earlier := self._ties.find_or_add(layout, entry)):
             return self._fill_again(entry, earlier, layout)
         for offsets, local in shards:
             self.fill_box(entry, offsets, local)
