@@ -156,3 +156,14 @@ def train_while_saving(address, run):
 def test_saves_interleave_with_the_collectives_of_training(ranks, store, run):
     ranks.run(3, train_while_saving, store.address, run)
     assert [info.step for info in store.list(run)] == list(range(12))
+
+
+def test_a_data_loader_may_fork_its_workers_while_saves_are_pending(store, run):
+    loader = torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="fork")
+    state = {"w": torch.zeros(2_000_000)}
+    for step in range(3):
+        store.async_save(f"{run}/{step}", state)
+        state["w"] += sum(loader)
+    store.wait()
+    for step in range(3):
+        assert_same(store.read(f"{run}/{step}"), {"w": torch.full([2_000_000], 6.0 * step)})

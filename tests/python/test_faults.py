@@ -143,3 +143,22 @@ def test_a_flipped_bit_is_an_error_that_names_the_key(own_server, name):
         store.read(name)
     assert raised.value.keys == ["damaged"]
     assert_same(store.read(name, keys="intact"), {"intact": state["intact"]})
+
+
+def resume_and_save_in_two_attempts(address, run):
+    """Processes 0 and 1 are the first attempt, and 2 and 3 the second."""
+    attempt, rank = divmod(dist.get_rank(), 2)
+    who, state = {"rank": rank, "world_size": 2, "job_id": run}, {"step": None}
+    store = shardkeep.connect(address, timeout=20)
+    for turn in range(2):
+        if turn == attempt:
+            store.load(f"{run}/latest", state, **who)
+            store.save(f"{run}/last", {"step": state["step"] + 1}, overwrite=True, **who)
+        dist.barrier()
+    return state["step"]
+
+
+def test_a_restarted_job_is_not_given_the_answers_of_its_last_attempt(ranks, store, run):
+    store.save(f"{run}/first", {"step": 0})
+    assert ranks.run(4, resume_and_save_in_two_attempts, store.address, run) == [0, 0, 1, 1]
+    assert store.read(f"{run}/last") == {"step": 2}

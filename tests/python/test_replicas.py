@@ -96,3 +96,32 @@ def test_a_stateful_object_can_be_per_rank(store, name):
     results(save_as_ranks(store, name, [{"own": {"m": PerRank(module)}} for module in saved]))
     results(load_as_ranks(store, name, [{"own": {"m": PerRank(module)}} for module in fresh]))
     assert_same([m.state_dict() for m in fresh], [m.state_dict() for m in saved])
+
+
+@pytest.mark.parametrize("size", [4, 100_000])
+def test_a_tie_on_one_rank_does_not_stand_for_the_shards_of_another(store, name, size):
+    def half(rank, value):
+        return shardkeep.Shard(torch.full([size], value), [2 * size], [rank * size])
+
+    tied = half(0, 1)
+    results(
+        save_as_ranks(store, name, [{"a": tied, "b": tied}, {"a": half(1, 2), "b": half(1, 3)}])
+    )
+    expected = {"a": torch.tensor([1, 2]), "b": torch.tensor([1, 3])}
+    assert_same(store.read(name), {k: v.repeat_interleave(size) for k, v in expected.items()})
+
+
+def test_tied_replicas_that_differ_go_back_to_their_ranks(store, name):
+    saved = [dict.fromkeys("ab", torch.full([4], rank)) for rank in range(2)]
+    with pytest.warns(shardkeep.CheckpointWarning, match="'a'"):
+        results(save_as_ranks(store, name, saved))
+    loaded = [{key: torch.full([4], 9) for key in "ab"} for _ in range(2)]
+    results(load_as_ranks(store, name, loaded))
+    assert_same(loaded, saved)
+
+
+def test_a_tie_that_has_come_undone_is_not_taken_from_the_cached_plan(store, run):
+    store.save(f"{run}/tied", dict.fromkeys("ab", torch.ones(4)))
+    state = {"a": torch.ones(4), "b": torch.zeros(4)}
+    store.save(f"{run}/untied", state)
+    assert_same(store.read(f"{run}/untied"), state)

@@ -143,3 +143,76 @@ def test_stateful_objects_work_at_any_depth(store, name):
     loaders = [Position(0), Position(None)]
     store.load(name, {"data": {"loaders": loaders}})
     assert [loader.offset for loader in loaders] == [3, {"file": 2}]
+
+
+class Average:
+    """Makes its tensor on first use."""
+
+    def __init__(self, **state):
+        self.state = {"updates": 0} | state
+
+    def state_dict(self):
+        return dict(self.state)
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+@pytest.mark.parametrize("place", [lambda part: part, lambda part: {"average": part}])
+def test_a_stateful_object_gets_the_tensors_that_it_has_not_made_yet(store, name, place):
+    used, fresh = Average(updates=3, mean=torch.ones(2)), Average()
+    store.save(name, place(used))
+    store.load(name, place(fresh))
+    assert_same(fresh.state, used.state)
+
+
+class BiasOnly(nn.Linear):
+    """Leaves its frozen weight out, and takes none of the usual options."""
+
+    def state_dict(self):
+        return {"bias": self.bias.detach().clone()}
+
+
+class Renamed(nn.Linear):
+    def state_dict(self, **options):
+        return {f"old_{k}": v.detach().clone() for k, v in super().state_dict(**options).items()}
+
+
+class OwnLoader(nn.Linear):
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+
+
+@pytest.mark.parametrize("kind", [BiasOnly, OwnLoader])
+def test_a_module_may_override_how_its_state_is_taken_and_given(store, name, kind):
+    saved, fresh = kind(2, 2), kind(2, 2)
+    store.save(name, {"model": saved})
+    store.load(name, {"model": fresh})
+    assert_same(fresh.state_dict(), saved.state_dict())
+
+
+def test_a_module_that_ignores_its_own_keys_is_an_error(store, name):
+    store.save(name, {"model": Renamed(2, 2)})
+    with pytest.raises(shardkeep.StateMismatchError, match="old_weight"):
+        store.load(name, {"model": Renamed(2, 2)})
+
+
+def test_optimizer_state_keeps_a_dtype_that_is_not_its_parameters(store, name):
+    def job():
+        model = nn.Linear(2, 2, bias=False).bfloat16()
+        return {"model": model, "optimizer": optim.Optimizer(model.parameters(), {})}
+
+    original, resumed = job(), job()
+    slots = {"master": torch.rand(2, 2), "count": torch.tensor([1001])}
+    original["optimizer"].state[original["model"].weight] = slots
+    store.save(name, original)
+    store.load(name, resumed)
+    assert_same(resumed["optimizer"].state[resumed["model"].weight], slots)
+
+
+def test_a_cast_model_takes_its_optimizer_along(store, name):
+    store.save(name, train(make_job(0)))
+    resumed = make_job(1)
+    resumed["model"].double()
+    store.load(name, resumed, cast=True)
+    assert resumed["optimizer"].state[resumed["model"][0].weight]["exp_avg"].dtype == torch.double

@@ -163,6 +163,8 @@ def test_a_cast_rounds_as_pytorch_does(store, name, values, source, target):
     [
         (70000, torch.float32, torch.float16),
         (1000, torch.float32, torch.float8_e4m3fn),
+        (float("inf"), torch.float32, torch.float8_e4m3fn),
+        (-2, torch.float32, torch.float8_e8m0fnu),
         (300, torch.int64, torch.uint8),
         (-1, torch.int8, torch.uint8),
         (0.5, torch.float32, torch.int32),

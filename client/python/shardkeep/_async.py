@@ -22,6 +22,8 @@ from shardkeep._results import SaveReport
 # One save can be on the wire while the next is staged. A third waits for the first.
 MAX_STAGED_SAVES = 2
 
+_MADV_WIPEONFORK = 18  # From Linux's mman-common.h. Python has no name for it.
+
 _log = logging.getLogger("shardkeep")
 
 
@@ -130,8 +132,11 @@ def _allocate(size_bytes: int, pinned: bool) -> torch.Tensor:
     if pinned:
         return torch.empty(size_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
     memory = mmap.mmap(-1, max(size_bytes, 1), flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # Only a hint, but it makes the first copy much faster.
-        memory.madvise(mmap.MADV_HUGEPAGE)
+    # Huge pages speed up the first copy. And if a data loader's forked workers shared the buffer,
+    # the next copy would duplicate every page.
+    for hint in mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK:
+        with contextlib.suppress(OSError):
+            memory.madvise(hint)
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 

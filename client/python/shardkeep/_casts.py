@@ -4,6 +4,8 @@ import torch
 
 from shardkeep._errors import StateMismatchError
 
+_COMMON_FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
 
 def can_convert(source: torch.dtype, target: torch.dtype) -> bool:
     if source.is_complex and not target.is_complex:
@@ -26,6 +28,10 @@ def convert(key: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     result = tensor.to(dtype)
     if dtype.is_floating_point or dtype.is_complex:
         lost = _overflows(tensor, dtype)
+        if dtype.itemsize == 1:  # Most of the float8 types have no infinity, and one has no sign.
+            before, after = tensor.double(), result.double()
+            changed = (before.isinf() & (after != before)) | (before * after < 0)
+            lost = changed if lost is None else lost | changed
     else:  # The first test misses a wrapped sign, and the second the low bits of large integers.
         lost = (result.to(tensor.dtype) != tensor) | (result.double() != tensor.double())
     if lost is not None and lost.any():
@@ -41,6 +47,8 @@ def _overflows(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor | None:
     target = torch.finfo(dtype)
     if tensor.is_floating_point() and torch.finfo(tensor.dtype).max <= target.max:
         return None
+    if tensor.dtype in _COMMON_FLOATS and all(x.abs() <= target.max for x in tensor.aminmax()):
+        return None  # The usual case, at a fraction of the cost.
     if tensor.is_complex():
         sizes = torch.view_as_real(tensor).double().abs().amax(-1)
     else:

@@ -4,6 +4,7 @@ import fnmatch
 import functools
 import re
 from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
 
 from shardkeep._core import StoredEntry
 from shardkeep._errors import InvalidArgumentError
@@ -17,7 +18,9 @@ class Selection:
 
     def __init__(self, globs: str | Iterable[str] | None) -> None:
         self._everything = globs is None
-        names = [globs] if isinstance(globs, str) else list(globs or ())
+        names: list[Any] = [] if globs is None else [globs]
+        if isinstance(globs, Iterable) and not isinstance(globs, str):
+            names = list(globs)
         if not all(isinstance(name, str) for name in names):
             raise InvalidArgumentError("keys must be strings")
         self._literals = set(names)  # A key may itself contain a glob's special characters.

@@ -62,7 +62,7 @@ class Loader:
         allow_missing: bool,
     ) -> None:
         self._state = state
-        self._statefuls = Statefuls(state)
+        self._statefuls = Statefuls(state, cast)
         self._incoming = incoming
         self._listing = Listing(incoming.entries)
         self._selection = selection
@@ -71,6 +71,7 @@ class Loader:
         self._allow_missing = allow_missing
         self._used: set[str] = set()
         self._missing: list[str] = []
+        self._inside_stateful = False
         self._materialized: dict[int, tuple[object, torch.Tensor]] = {}
 
     def run(self, started: float) -> LoadReport:
@@ -161,8 +162,10 @@ class Loader:
             state = view.template(_prefix(key, path), stored, self._incoming, self._selection)
         else:
             state = view.state_dict()
-        used_before = len(self._used)
+        used_before, outer = len(self._used), self._inside_stateful
+        self._inside_stateful = view is node
         finish = self._visit(state, key, path)
+        self._inside_stateful = outer
         if len(self._used) == used_before:
             return None
 
@@ -189,12 +192,12 @@ class Loader:
         for name, item in children(node):
             if finish := self._visit(item, prefix + str(name), (*path, name)):
                 changes[name] = finish
-        if path:
+        if path or self._inside_stateful:
             changes |= self._additions(node, path)
         return (lambda: _updated(node, changes)) if changes else None
 
     def _additions(self, node: Any, path: Path) -> dict[Hashable, Callable[[], Any]]:
-        """What a container has gained: any item of a list, and plain data in a dict of the same."""
+        """What a container has gained. A dict with tensors names all that its rank wants."""
         is_dict = isinstance(node, Mapping)
         if is_dict and not is_plain_data(node):
             return {}
@@ -202,11 +205,15 @@ class Loader:
         if stored is None or is_dict == (stored.kind in SEQUENCE_KINDS):
             return {}
         present = {str(name) for name, _ in children(node)}
+        # A Stateful object may make its tensors on first use, and expects them back.
+        only_values = is_dict and not self._inside_stateful
         added = {
             name: self._take(item)
             for name, item in stored.items()
             if str(name) not in present
-            and not any(e.key in self._used or (is_dict and e.is_tensor) for e in entries_in(item))
+            and not any(
+                e.key in self._used or (only_values and e.is_tensor) for e in entries_in(item)
+            )
         }
         return {name: finish for name, finish in added.items() if finish}
 

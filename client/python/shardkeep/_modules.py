@@ -1,15 +1,17 @@
 """Modules in a state. Keys leave out wrappers' names, so that any wrapping loads any other."""
 
 import functools
+import inspect
 import sys
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
 from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
+from shardkeep._errors import StateMismatchError, first_few
 from shardkeep._flatten import children, is_container
 
 
@@ -36,7 +38,7 @@ class ModuleState:
 
             return get_model_state_dict(self.module)
         # The parameters themselves: detaching them is slow, and would hide ties on the meta device.
-        wrapped = self.module.state_dict(keep_vars=True)
+        wrapped = _call(self.module.state_dict, keep_vars=True)
         self._metadata = getattr(wrapped, "_metadata", None)
         self._on_meta = any(isinstance(v, torch.Tensor) and v.is_meta for v in wrapped.values())
         self._wrapped_keys = {self._unwrap(key): key for key in wrapped}
@@ -51,7 +53,16 @@ class ModuleState:
             return
         wrapped: Any = OrderedDict((key, state[name]) for name, key in self._wrapped_keys.items())
         wrapped._metadata = self._metadata
-        self.module.load_state_dict(wrapped, assign=self._on_meta)
+        # Not strict, since a module may leave parts, such as frozen weights, out of its own state.
+        options = {"strict": False} | ({"assign": True} if self._on_meta else {})
+        result = _call(self.module.load_state_dict, wrapped, **options)
+        if refused := getattr(result, "unexpected_keys", None):
+            raise StateMismatchError(
+                f"{type(self.module).__name__}.load_state_dict does not take what its state_dict "
+                f"gives: {first_few(refused)}",
+                reason="state_mismatch",
+                keys=refused,
+            )
 
     def _unwrap(self, key: str) -> str:
         for prefix, inner in self._wrappers:
@@ -75,6 +86,14 @@ class ModuleState:
             elif "_orig_mod" in part._modules:  # From torch.compile.
                 found.append((prefix, "_orig_mod."))
         return found
+
+
+def _call(method: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Passes the options that a method takes. A module's override may take none."""
+    parameters = inspect.signature(method).parameters
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        options = {name: value for name, value in options.items() if name in parameters}
+    return method(*args, **options)
 
 
 def modules_in(node: Any, path: tuple[Hashable, ...] = ()) -> Iterator[tuple[str, ModuleState]]:

@@ -58,10 +58,13 @@ class Fsdp1OptimizerState:
 class OptimizerState:
     """A Stateful view of an optimizer, with its parameters named."""
 
-    def __init__(self, optimizer: Optimizer, modules: list[tuple[str, ModuleState]]) -> None:
+    def __init__(
+        self, optimizer: Optimizer, modules: list[tuple[str, ModuleState]], cast: bool
+    ) -> None:
         self._optimizer = optimizer
         self._params = [param for group in optimizer.param_groups for param in group["params"]]
         self._names = _name_parameters(self._params, modules)
+        self._cast = cast
 
     def state_dict(self) -> dict[str, Any]:
         state = self._optimizer.state_dict()
@@ -128,6 +131,17 @@ class OptimizerState:
                     group[name] = value
         extras = {name: loaded[name] for name in loaded.keys() - {"state", "param_groups"}}
         self._optimizer.load_state_dict(state | extras)
+        if not self._cast and type(self._optimizer).load_state_dict is Optimizer.load_state_dict:
+            self._restore_dtypes(state["state"])
+
+    def _restore_dtypes(self, given: dict[int, dict[Hashable, Any]]) -> None:
+        """PyTorch casts a parameter's state to its dtype, which rounds off fp32 master weights."""
+        for i, param in enumerate(self._params):
+            for slot, value in given.get(i, {}).items():
+                taken = self._optimizer.state[param].get(slot)
+                both = isinstance(value, torch.Tensor) and isinstance(taken, torch.Tensor)
+                if both and slot != "step" and taken.dtype != value.dtype:
+                    self._optimizer.state[param][slot] = value.to(taken.device)
 
     def _match_unnamed(self, stored_names: list[Hashable]) -> None:
         """If only one of the save and the load had the module, parameters match by position."""

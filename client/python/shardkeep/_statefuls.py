@@ -16,12 +16,13 @@ from shardkeep._per_rank import PerRank
 class Statefuls:
     """The Stateful objects of one state."""
 
-    def __init__(self, state: Any) -> None:
+    def __init__(self, state: Any, cast: bool = False) -> None:
         if isinstance(state, PerRank) or not (isinstance(state, Mapping) or is_stateful(state)):
             raise InvalidArgumentError(
                 f"a state is a dict or has state_dict and load_state_dict; got {type(state)}"
             )
         self._state = state
+        self._cast = cast
 
     def view(self, node: Any) -> Any:
         """The object whose `state_dict` and `load_state_dict` to use for `node`."""
@@ -33,7 +34,8 @@ class Statefuls:
         for _, owner in self._modules:
             if owner.is_fsdp1 and not params.isdisjoint(map(id, owner.module.parameters())):
                 return Fsdp1OptimizerState(node, owner.module)
-        return OptimizerState(node, [found for found in self._modules if not found[1].is_fsdp1])
+        modules = [found for found in self._modules if not found[1].is_fsdp1]
+        return OptimizerState(node, modules, self._cast)
 
     def leaves(self, reserved: Mapping[str, object]) -> list[Leaf]:
         top = self._expand(self._state)
