@@ -1,3 +1,4 @@
+import subprocess
 import uuid
 
 import pytest
@@ -7,7 +8,7 @@ pytest.register_assert_rewrite("command_line", "compare")
 import shardkeep  # noqa: E402
 from command_line import CommandLine  # noqa: E402
 from ranks import Ranks  # noqa: E402
-from servers import Server  # noqa: E402
+from servers import Server, program  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -25,11 +26,37 @@ def store(server):
 
 
 @pytest.fixture
-def own_server(tmp_path):
+def start_server(tmp_path):
+    """Starts a server with some flags. Calls with the same `name` share a data directory."""
+    started = []
+
+    def start(*flags, name="server", under=()):
+        started.append(Server(tmp_path / name, *flags, under=under))
+        return started[-1]
+
+    yield start
+    for server in started:
+        server.kill()
+
+
+@pytest.fixture
+def own_server(start_server):
     """A server that the test may kill, restart or damage."""
-    server = Server(tmp_path / "server")
-    yield server
-    server.kill()
+    return start_server()
+
+
+@pytest.fixture
+def refusal(tmp_path):
+    """Gives what a server says as it declines to start, in `own_server`'s directory."""
+
+    def attempt(*flags, listen="127.0.0.1:0", code=1, under=()):
+        command = [*under, program("shardkeep-server"), "--data-dir", tmp_path / "server/data"]
+        command += ["--listen", listen, *flags]
+        ended = subprocess.run(command, capture_output=True, text=True, timeout=30)
+        assert ended.returncode == code, ended.stderr
+        return ended.stderr
+
+    return attempt
 
 
 @pytest.fixture

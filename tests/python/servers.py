@@ -22,14 +22,18 @@ def wait_until(condition, what, seconds=60):
 
 
 class Server:
-    """A server process on loopback. It keeps its directory and address across restarts."""
+    """A server process on loopback. It keeps its directory and address across restarts.
 
-    def __init__(self, root: Path, *flags):
+    `under` is a command that ends by executing its arguments, such as prlimit.
+    """
+
+    def __init__(self, root: Path, *flags, under=()):
         self.data_dir = root / "data"
         self.log = root / "server.log"
         self.address = "127.0.0.1:0"
         self._address_file = root / "address"
         self._flags = flags
+        self._under = under
         root.mkdir(parents=True, exist_ok=True)
         self.start()
 
@@ -38,7 +42,7 @@ class Server:
         command = [program("shardkeep-server"), "--data-dir", self.data_dir, *self._flags]
         command += ["--listen", self.address, "--address-file", self._address_file]
         with self.log.open("a") as log:
-            self.process = subprocess.Popen(command, stdout=log, stderr=log)
+            self.process = subprocess.Popen([*self._under, *command], stdout=log, stderr=log)
         wait_until(
             lambda: self._address_file.exists() or self.process.poll() is not None, "it serves"
         )
