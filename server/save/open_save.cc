@@ -350,7 +350,8 @@ bool OpenSave::IsOpen() const {
 
 bool OpenSave::IsUnderWay() const {
   const MutexLock lock(mu_);
-  return phase_ != Phase::kJoining && phase_ != Phase::kDone;
+  return phase_ != Phase::kJoining && phase_ != Phase::kDone &&
+         std::ranges::any_of(ranks_, [](const auto& it) { return it.second.seat; });
 }
 
 void OpenSave::Describe(v1::Operation* out) const {

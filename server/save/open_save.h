@@ -67,7 +67,7 @@ class OpenSave {
   bool Tick();
 
   bool IsOpen() const;
-  // Past joining, so that ending it would waste work.
+  // Past joining and with a rank connected, so that ending it would waste work.
   bool IsUnderWay() const;
   void Describe(v1::Operation* out) const;
 
