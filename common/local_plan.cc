@@ -46,6 +46,9 @@ absl::Status ValidateEntries(const std::vector<Entry>& entries) {
   absl::flat_hash_map<std::string_view, const Entry*> by_key(entries.size());
   for (const Entry& entry : entries) {
     RETURN_IF_ERROR(ValidateEntry(entry));
+    if (entry.kind != EntryKind::kTensor && !entry.shape.empty()) {
+      return InvalidArgument("{}: a plan gives a value or a file no shape", Quote(entry.key));
+    }
     if (!by_key.emplace(entry.key, &entry).second) {
       return InvalidArgument("key {} appears twice", Quote(entry.key));
     }

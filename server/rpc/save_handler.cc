@@ -98,6 +98,7 @@ class SaveHandler final : public Handler {
   }
 
   absl::Status OnRequestsEnd() override {
+    requests_ended_ = true;
     return save_ ? absl::OkStatus() : InvalidArgument("a save begins with `join`");
   }
 
@@ -106,7 +107,12 @@ class SaveHandler final : public Handler {
 
   Step Relay(OpenSave::News news) {
     if (const auto* failure = std::get_if<absl::Status>(&news)) return *failure;
-    if (std::holds_alternative<OpenSave::Nothing>(news)) return Wait();
+    if (std::holds_alternative<OpenSave::Nothing>(news)) {
+      if (!requests_ended_ || (plan_ && !assignment_)) return Wait();
+      // A broken connection looks the same, so this ends the stream but not the save.
+      return InvalidArgument("{} ended its requests before its last {} page", Rank(),
+                             plan_ ? "report" : "plan");
+    }
     if (std::holds_alternative<OpenSave::Heartbeat>(news)) {
       v1::SaveResponse response;
       response.set_waiting(true);
@@ -235,6 +241,7 @@ class SaveHandler final : public Handler {
   int rewrites_ = 0;
   std::optional<SaveOutcome> outcome_;
   bool told_outcome_ = false;
+  bool requests_ended_ = false;
 };
 
 }  // namespace
