@@ -34,6 +34,7 @@ class LocalBlobStore final : public BlobStore {
     RETURN_IF_ERROR(files_.MakeDirectory(Path(kTemporaryFolder)));
     ASSIGN_OR_RETURN(const std::vector<FileInfo> unfinished, List(kTemporaryFolder));
     for (const FileInfo& file : unfinished) RETURN_IF_ERROR(Delete(file.name));
+    RETURN_IF_ERROR(MakeRoom(Need::kEssential, 0));  // Opening the catalog writes to it.
     // A killed server may have linked a blob and not synced its name. We are about to rely on it.
     for (const std::string_view folder : kBlobFolders) {
       RETURN_IF_ERROR(files_.MakeDirectory(Path(folder)));
