@@ -16,6 +16,7 @@ namespace shardkeep {
 namespace {
 
 constexpr std::array<std::string_view, 3> kRightNames = {"read", "write", "admin"};
+constexpr char kBadRight[] = "the right must be read, write or admin";
 
 std::string TakeWord(absl::string_view& line) {
   const absl::string_view word = line.substr(0, line.find_first_of(" \t"));
@@ -37,7 +38,7 @@ absl::StatusOr<Grant> ParseGrant(absl::string_view line) {
   grant.token_sha256 = absl::HexStringToBytes(hex);
 
   const auto* known = std::ranges::find(kRightNames, right);
-  if (known == kRightNames.end()) return InvalidArgument("the right must be read, write or admin");
+  if (known == kRightNames.end()) return InvalidArgument(kBadRight);
   grant.right = static_cast<Right>(known - kRightNames.begin());
 
   if (line == "*") return grant;
@@ -77,6 +78,8 @@ absl::StatusOr<NewToken> MakeToken(std::string_view name, std::string_view right
   if (name.empty() || name.front() == '#' || !std::ranges::all_of(name, absl::ascii_isgraph)) {
     return InvalidArgument("a token's name must be one word of ASCII, not {}", Quote(name));
   }
+  if (right.empty() || !std::ranges::all_of(right, absl::ascii_isalpha))
+    return InvalidArgument(kBadRight);
   NewToken made{.token = "sk-"};
   for (int i = 0; i < 4; ++i) made.token += Hex(BigEndian(RandomId()));
   made.line = fmt::format("{} sha256:{} {} {}", name, Hex(Sha256(made.token)), right, projects);
