@@ -28,7 +28,7 @@ target_link_libraries(shardkeep_serving
   PUBLIC shardkeep_store
   PRIVATE shardkeep_warnings gRPC::grpc++_reflection prometheus-cpp::pull OpenSSL::Crypto)
 
-add_executable(shardkeep-server command_line.cc main.cc)
+add_executable(shardkeep-server backup.cc command_line.cc main.cc)
 set_source_files_properties(command_line.cc PROPERTIES COMPILE_OPTIONS -O0)
 target_link_libraries(shardkeep-server PRIVATE shardkeep_serving shardkeep_warnings CLI11::CLI11)
 if(NOT SHARDKEEP_SANITIZE)

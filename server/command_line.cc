@@ -1,10 +1,16 @@
 #include "server/command_line.h"
 
 #include <CLI/CLI.hpp>
+#include <set>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "proto/credentials.h"
 #include "server/base/version.h"
 
 namespace shardkeep {
@@ -16,21 +22,55 @@ std::string Variable(const std::string& flag) {
   return "SHARDKEEP_" + absl::AsciiStrToUpper(absl::StrReplaceAll(flag, {{"-", "_"}}));
 }
 
-// Lines of `flag = value`. CLI11 would put the file before the environment.
-class ConfigFile final : public CLI::ConfigBase {
- public:
-  std::vector<CLI::ConfigItem> from_config(std::istream& input) const override {
-    const std::string text(std::istreambuf_iterator<char>(input), {});
-    if (text.find('\0') != std::string::npos) {
-      throw CLI::ConfigError("the config file is not UTF-8 text");
-    }
-    std::istringstream lines(std::string(absl::StripPrefix(text, "\xEF\xBB\xBF")));
-    std::vector<CLI::ConfigItem> items = ConfigBase::from_config(lines);
-    for (CLI::ConfigItem& item : items) std::ranges::replace(item.name, '_', '-');
-    std::erase_if(items, [](const auto& item) { return std::getenv(Variable(item.name).c_str()); });
-    return items;
+// A value is quoted, or runs to the end of the line or to a # that follows a space.
+std::string ValueOf(absl::string_view text) {
+  if (absl::StartsWith(text, "\"") || absl::StartsWith(text, "'")) {
+    const size_t end = text.find(text.front(), 1);
+    const bool closed = end != absl::string_view::npos;
+    const absl::string_view rest = closed ? absl::StripAsciiWhitespace(text.substr(end + 1)) : text;
+    if (!rest.empty() && rest.front() != '#') throw CLI::ConfigError("its quotes do not match");
+    return std::string(text.substr(1, end - 1));
   }
-};
+  if (absl::StartsWith(text, "#")) return "";
+  return std::string(
+      absl::StripAsciiWhitespace(text.substr(0, std::min(text.find(" #"), text.find("\t#")))));
+}
+
+void ApplyLine(CLI::App& app, absl::string_view line, std::set<std::string>& seen) {
+  const size_t equals = line.find('=');
+  if (equals == absl::string_view::npos) throw CLI::ConfigError("expected flag = value");
+  const std::string name = absl::StrReplaceAll(
+      absl::AsciiStrToLower(absl::StripAsciiWhitespace(line.substr(0, equals))), {{"_", "-"}});
+  CLI::Option* option = app.get_option_no_throw("--" + name);
+  if (option == nullptr || !option->get_configurable()) {
+    throw CLI::ConfigError("there is no setting " + Quote(name));
+  }
+  if (!seen.insert(name).second) throw CLI::ConfigError(name + " is set twice");
+  const std::string value = ValueOf(absl::StripAsciiWhitespace(line.substr(equals + 1)));
+  if (value.empty()) throw CLI::ConfigError(name + " has no value");
+  if (option->count() == 0) option->add_result(value)->run_callback();
+}
+
+// Sets what neither a flag nor a variable has. CLI11's own reader would put the file before the
+// environment, cut a path at a #, and take [::1]:7070 for a list that goes on over the next lines.
+void ApplyConfigFile(CLI::App& app, const std::string& path) {
+  const absl::StatusOr<std::string> text = ReadCredentialFile(path);
+  if (!text.ok()) throw CLI::ConfigError(std::string(text.status().message()));
+  if (text->find('\0') != std::string::npos) {
+    throw CLI::ConfigError(Quote(path) + " is not UTF-8 text");
+  }
+  std::set<std::string> seen;
+  int number = 0;
+  for (absl::string_view line : absl::StrSplit(absl::StripPrefix(*text, "\xEF\xBB\xBF"), '\n')) {
+    ++number;
+    line = absl::StripAsciiWhitespace(line);
+    try {
+      if (!line.empty() && line.front() != '#') ApplyLine(app, line, seen);
+    } catch (const CLI::ParseError& error) {
+      throw CLI::ConfigError(fmt::format("{}: line {}: {}", Quote(path), number, error.what()));
+    }
+  }
+}
 
 class Flags {
  public:
@@ -40,7 +80,13 @@ class Flags {
 
   CLI::Option* Text(const std::string& name, std::string& text, const std::string& kind,
                     const std::string& help) {
-    return Named(app_.add_option("--" + name, text, help), name, kind)->capture_default_str();
+    // An unset shell variable must not turn --token-file off.
+    const auto is_given = [](const std::string& value) {
+      return value.empty() ? "it is empty" : "";
+    };
+    return Named(app_.add_option("--" + name, text, help), name, kind)
+        ->capture_default_str()
+        ->check(is_given);
   }
 
   void Switch(const std::string& name, bool& on, const std::string& help) {
@@ -109,12 +155,11 @@ std::variant<Invocation, int> ParseCommandLine(int argc, char** argv) {
   Invocation asked;
   CLI::App app("Keeps the checkpoints of distributed training.", "shardkeep-server");
   app.set_version_flag("--version", Version());
-  app.set_config("--config", "", "A file of `flag = value` lines")->envname(Variable("config"));
-  app.config_formatter(std::make_shared<ConfigFile>());
-  app.allow_config_extras(CLI::config_extras_mode::error);
   app.require_subcommand(0, 1)->fallthrough();
   app.footer("A flag wins over its variable, and a variable over the config file.");
   Flags flags(app);
+  std::string config;
+  flags.Text("config", config, "FILE", "A file of `flag = value` lines")->configurable(false);
   AddServerFlags(flags, asked);
   std::string level = "info";
   flags.Text("log-level", level, "LEVEL", "The least that is logged")
@@ -124,6 +169,8 @@ std::variant<Invocation, int> ParseCommandLine(int argc, char** argv) {
   bool salvage = false;
   CLI::App* rebuild = app.add_subcommand("rebuild", "Make the catalog again from the log");
   rebuild->add_flag("--salvage", salvage, "Go on past lost records; this ends collection for good");
+  CLI::App* backup = app.add_subcommand("backup", "Copy the store, even while it is being served");
+  backup->add_option("destination", asked.backup_directory, "A new directory")->required();
   CLI::App* token = app.add_subcommand("token", "Add a token to --token-file, and print it");
   token->add_option("name", asked.token_name, "Whose it is")->required();
   token->add_option("right", asked.token_right, "read, write or admin")->required();
@@ -131,6 +178,7 @@ std::variant<Invocation, int> ParseCommandLine(int argc, char** argv) {
 
   try {
     app.parse(argc, argv);
+    if (!config.empty()) ApplyConfigFile(app, config);
     if (*token && asked.server.token_file.empty()) throw CLI::RequiredError("--token-file");
     if (!*token && asked.server.store.directory.empty()) throw CLI::RequiredError("--data-dir");
     if (asked.server.listen.max_streams > 1024) {
@@ -141,6 +189,7 @@ std::variant<Invocation, int> ParseCommandLine(int argc, char** argv) {
   }
   if (level != "info") asked.log_level = level == "error" ? Level::kError : Level::kWarning;
   if (*token) asked.command = Invocation::Command::kToken;
+  if (*backup) asked.command = Invocation::Command::kBackup;
   if (*rebuild) {
     asked.command = Invocation::Command::kRebuild;
     asked.server.store.rebuild =

@@ -10,7 +10,7 @@
 namespace shardkeep {
 
 struct Invocation {
-  enum class Command { kServe, kRebuild, kToken };
+  enum class Command { kServe, kRebuild, kBackup, kToken };
 
   Command command = Command::kServe;
   ServerOptions server;
@@ -19,6 +19,8 @@ struct Invocation {
   absl::Duration shutdown_grace = absl::Seconds(25);
   std::string address_file;
   std::string exit_when_unused;
+  // For kBackup.
+  std::string backup_directory;
   // For kToken.
   std::string token_name;
   std::string token_right;

@@ -142,11 +142,16 @@ class HttpExporter final : public Exporter {
 
 absl::StatusOr<std::unique_ptr<Exporter>> Exporter::Start(const std::string& address,
                                                           Store& store) {
+  const absl::Status unusable = InvalidArgument(
+      "cannot serve metrics on {}: it must be a free IP:PORT of this host", Quote(address));
+  // The library takes a list, and a port alone means every interface.
+  if (address.find(':') == std::string::npos || address.find(',') != std::string::npos) {
+    return unusable;
+  }
   try {
     return std::make_unique<HttpExporter>(address, store);
   } catch (const std::runtime_error&) {
-    return InvalidArgument("cannot serve metrics on {}: it must be a free IP:PORT of this host",
-                           Quote(address));
+    return unusable;
   }
 }
 

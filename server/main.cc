@@ -8,6 +8,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "proto/credentials.h"
+#include "server/backup.h"
 #include "server/command_line.h"
 #include "server/storage/descriptor.h"
 #include "server/store.h"
@@ -100,9 +101,6 @@ absl::Status Serve(const Invocation& asked) {
 }
 
 absl::Status Rebuild(const StoreOptions& options) {
-  if (std::error_code ignored; !fs::is_directory(options.directory + "/log", ignored)) {
-    return NotFound("{} is not a data directory", Quote(options.directory));
-  }
   ASSIGN_OR_RETURN(const Descriptor lock, TakeDirectory(options.directory));
   ASSIGN_OR_RETURN(const std::unique_ptr<Store> store, Store::Open(options));
   ASSIGN_OR_RETURN(const v1::AppliedRow totals, store->catalog.Applied());
@@ -127,8 +125,15 @@ absl::Status AddToken(const Invocation& asked) {
 absl::Status Run(const Invocation& asked) {
   ConfigureLogging(asked.log_level, asked.log_json);
   if (asked.command == Invocation::Command::kToken) return AddToken(asked);
+  if (asked.command == Invocation::Command::kServe) return Serve(asked);
+  const std::string& directory = asked.server.store.directory;
+  if (std::error_code ignored; !fs::is_directory(directory + "/log", ignored)) {
+    return NotFound("{} is not a data directory", Quote(directory));
+  }
   if (asked.command == Invocation::Command::kRebuild) return Rebuild(asked.server.store);
-  return Serve(asked);
+  ASSIGN_OR_RETURN(const uint64_t version, BackUp(directory, asked.backup_directory));
+  fmt::print("Backed up the store as of version {}.\n", version);
+  return absl::OkStatus();
 }
 
 }  // namespace
