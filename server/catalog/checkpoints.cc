@@ -69,14 +69,16 @@ Catalog::Maybe<v1::OutcomeRow> Checkpoints::Identify(const CheckpointName& name,
 }
 
 absl::Status Checkpoints::Delete(const CheckpointName& name, uint64_t request_id) {
-  return ledger_.Append(Need::kEssential, [&](v1::LogRecord& record) {
+  RETURN_IF_ERROR(ledger_.Append(Need::kEssential, [&](v1::LogRecord& record) {
     ASSIGN_OR_RETURN(const auto earlier, Identify(name, request_id, record));
     if (earlier) return absl::OkStatus();
     ASSIGN_OR_RETURN(const v1::Checkpoint checkpoint, catalog_.Get(name));
     RETURN_IF_ERROR(CheckNotPinned(checkpoint));
     record.mutable_deletion()->add_names(checkpoint.name());
     return absl::OkStatus();
-  });
+  }));
+  Log(Level::kInfo, "deleted", {{"checkpoint", name.full()}});
+  return absl::OkStatus();
 }
 
 absl::StatusOr<v1::Checkpoint> Checkpoints::Copy(const CheckpointName& source,

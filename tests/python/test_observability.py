@@ -1,0 +1,165 @@
+"""Metrics, logs, and the files in deploy/ that depend on the server's names."""
+
+import contextlib
+import http.client
+import json
+import re
+import subprocess
+from datetime import datetime
+
+import numpy as np
+import pytest
+import torch
+from prometheus_client.parser import text_string_to_metric_families
+
+import shardkeep
+from servers import program, wait_until
+from wire import ROOT, Wire
+
+AWKWARD = 'r"} 1\\n{é=\\'
+STATE = {"w": torch.arange(1 << 20, dtype=torch.int32)}
+SIZE = 4 << 20
+
+
+def events(server, event=None):
+    lines = [json.loads(line) for line in server.log.read_text().splitlines()]
+    return [line for line in lines if event in (None, line["event"])]
+
+
+def scrape(server):
+    """Each sample by its name, without the prefix, and its labels' values."""
+    port = events(server, "serving metrics")[-1]["port"]
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", "/metrics")
+        text = connection.getresponse().read().decode()
+    return {
+        " ".join([sample.name.removeprefix("shardkeep_"), *sample.labels.values()]): sample.value
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+        if sample.name.startswith("shardkeep_")
+    }
+
+
+@pytest.fixture
+def watched(start_server):
+    return start_server("--metrics-listen", "127.0.0.1:0", "--log-json")
+
+
+def test_metrics_count_what_happened(watched):
+    store = shardkeep.connect(watched.address)
+    store.save("run/a", STATE)
+    store.save("run/b", STATE)
+    with pytest.raises(shardkeep.AlreadyExistsError):
+        store.save("run/b", STATE)
+    store.read("run/b")
+    store.verify()
+    wire = Wire(watched.address)
+    streams = wire.assigned("run/c", np.zeros(1)), wire.open("run/a")
+
+    figures = scrape(watched)
+    expected = {
+        "received_bytes_total": SIZE,
+        "reused_bytes_total": SIZE,
+        "sent_bytes_total": SIZE,
+        "verified_bytes_total": SIZE,
+        "saves_total committed": 2,
+        "saves_total failed": 1,
+        "loads_total": 2,
+        "plan_cache_lookups_total miss": 1,
+        "plan_cache_lookups_total hit": 1,
+        "save_seconds_count commit": 2,
+        "save_seconds_bucket commit +Inf": 2,
+        "load_seconds_count open": 2,
+        "load_seconds_count whole": 1,
+        "open_saves": 1,
+        "open_loads": 1,
+        "checkpoints": 2,
+        "logical_bytes": 2 * SIZE,
+        "pack_bytes": sum(it.stat().st_size for it in watched.data_dir.glob("packs/*")),
+        "damaged_pieces": 0,
+        "read_only": 0,
+        "scrape_error": 0,
+    }
+    assert {name: figures[name] for name in expected} == expected
+    assert 0 < figures["free_bytes"] < figures["capacity_bytes"]
+    assert 0 < figures["run_seconds_since_commit run"] < 600
+
+    for stream, _ in streams:
+        stream.close()
+
+
+def test_the_scrub_finds_rot_and_collection_is_counted(start_server):
+    flags = "--metrics-listen", "127.0.0.1:0", "--log-json", "--scrub-hours", "0.00005"
+    server = start_server(*flags)
+    store = shardkeep.connect(server.address)
+    store.save("run/a", STATE)
+    (pack,) = server.data_dir.glob("packs/*")
+    with pack.open("r+b") as file:
+        file.write(b"rot")
+    wait_until(lambda: scrape(server)["damaged_pieces"] == 1, "the scrub finds it")
+    assert events(server, "pack inspected")[0]["pack"] == f"packs/{pack.name}"
+    next(server.data_dir.glob("manifests/*")).write_bytes(b"")
+    wait_until(lambda: scrape(server)["damaged_manifests"] == 1, "the scrub finds it")
+
+    store.delete("run/a")
+    wait_until(lambda: scrape(server)["collected_bytes_total"] >= SIZE, "it is collected")
+    assert scrape(server)["damaged_pieces"] == 0
+
+
+def test_refused_calls_are_counted(start_server, tmp_path):
+    (tmp_path / "tokens").touch()
+    flags = "--metrics-listen", "127.0.0.1:0", "--log-json", "--token-file", tmp_path / "tokens"
+    server = start_server(*flags)
+    Wire(server.address).refusal("Ping", [{}])
+    assert scrape(server)["refused_calls_total"] == 1
+
+
+def test_users_text_stays_text_in_metrics_and_json_logs(watched):
+    wire = Wire(watched.address, job='x\nlevel="error"')
+    wire.put(f"{AWKWARD}/a", np.zeros(3))
+    wire.join(f"{AWKWARD}/b", failure="one\ntwo").replies.code()
+    wire.ask("CopyCheckpoint", source=f"{AWKWARD}/a", destination=f"{AWKWARD}/c")
+    wire.ask("DeleteCheckpoint", name=f"{AWKWARD}/c")
+    assert f"run_seconds_since_commit {AWKWARD}" in scrape(watched)
+
+    (committed,) = events(watched, "committed")
+    assert (committed["checkpoint"], committed["logical_bytes"]) == (f"{AWKWARD}/a", 24)
+    assert datetime.strptime(committed["time"], "%Y-%m-%dT%H:%M:%S.%f%z")
+    (failed,) = events(watched, "save failed")
+    assert (failed["level"], failed["job"]) == ("warning", 'x\nlevel="error"')
+    assert [it["checkpoint"] for it in events(watched, "deleted")] == [f"{AWKWARD}/c"]
+
+
+def test_a_plain_log_has_one_line_for_each_event_at_or_above_its_level(start_server):
+    server = start_server("--log-level", "warning")
+    wire = Wire(server.address, job='x\nlevel="error"')
+    wire.put("run/a", np.zeros(3))
+    wire.join("run/b", failure="no memory").replies.code()
+    (line,) = server.log.read_text().splitlines()
+    assert line.partition(" ")[2] == (
+        r'level="warning" event="save failed" job="x\nlevel=\"error\""'
+        ' error="run/b: rank 0 failed: no memory"'
+    )
+
+
+def test_the_dashboard_the_alerts_and_the_guide_name_what_is_exported(watched):
+    shardkeep.connect(watched.address).save("run/a", STATE)
+    samples = [name.split() for name in scrape(watched)]
+    exported = {name for name, *_ in samples}
+    panels = json.loads((ROOT / "deploy/dashboard.json").read_text())["panels"]
+    queries = " ".join(target["expr"] for panel in panels for target in panel["targets"])
+    for text in queries, (ROOT / "deploy/alerts.yml").read_text():
+        assert set() < set(re.findall(r"shardkeep_(\w+)", text)) <= exported
+        for name, value in re.findall(r'shardkeep_(\w+)\{[^}]*\b(?:outcome|phase)="(\w+)"', text):
+            assert [name, value] in [sample[:2] for sample in samples]
+
+    guide = (ROOT / "docs/operations.md").read_text()
+    families = {re.sub("_(bucket|count|sum)$", "", name) for name in exported}
+    assert set(re.findall(r"`shardkeep_(\w+)", guide)) == families
+
+
+@pytest.mark.parametrize("file", ["shardkeep.service", "compose.yaml"])
+def test_the_deployment_files_set_only_variables_that_the_server_reads(file):
+    known = subprocess.check_output([program("shardkeep-server"), "--help"], text=True)
+    variables = set(re.findall(r"(SHARDKEEP_\w+)[=:]", (ROOT / "deploy" / file).read_text()))
+    assert set() < variables <= set(re.findall(r"SHARDKEEP_\w+", known))
