@@ -9,7 +9,7 @@ VENV := $(CURDIR)/.venv
 export PATH := $(VENV)/bin:$(CURDIR)/.tools/bin:$(PATH)
 FILES = git ls-files --cached --others --exclude-standard
 
-.PHONY: build configure packages demo test bench lint lint-tools format asan tsan clean
+.PHONY: build configure packages demo test soak bench lint lint-tools format asan tsan clean
 
 build: configure
 	cmake --build --preset release -j $(JOBS)
@@ -40,6 +40,10 @@ demo: build
 test: build $(VENV)/frameworks
 	ctest --preset release -j $(JOBS)
 	$(VENV)/bin/python -m pytest
+
+soak: build
+	SHARDKEEP_SOAK=1 ctest --preset release
+	$(VENV)/bin/python -m pytest -m slow -rP tests/python/test_kills.py tests/python/test_limits.py
 
 bench: build
 	$(VENV)/bin/python -m bench

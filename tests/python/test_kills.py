@@ -1,0 +1,111 @@
+"""SIGKILL, on the server or a job at random moments, loses nothing and leaks no space.
+
+SHARDKEEP_SEED replays the choices of a run, though not its timing.
+"""
+
+import contextlib
+import os
+import random
+import subprocess
+import time
+from collections import Counter
+
+import pytest
+
+import churn
+import shardkeep
+from servers import program, wait_until
+
+
+def kill_the_server(server, chance, tally):
+    server.kill()
+    tally["server kills"] += 1
+    if chance.random() < 0.2:
+        command = [program("shardkeep-server"), "--data-dir", server.data_dir]
+        starting = subprocess.Popen(
+            [*command, "--listen", server.address], stderr=subprocess.DEVNULL
+        )
+        time.sleep(chance.uniform(0, 0.1))
+        starting.kill()
+        assert starting.wait() == -9
+        tally["kills while starting"] += 1
+    server.start()
+
+
+def check_listing(store, job):
+    listed = {it.name: it.step for it in store.list(job.run)}
+    for name in job.versions:
+        assert listed.get(name) in job.possible(name), name
+
+
+def check_and_delete(store, job, tally):
+    # A save that a killed job left open could still commit.
+    for operation in store.status().operations:
+        if operation.name in job.versions:
+            with contextlib.suppress(shardkeep.NotFoundError):
+                store.abort(operation.id)
+    for name in job.versions:
+        version = churn.version_in(store, name)
+        assert version in job.possible(name), name
+        if version is not None:
+            store.delete(name)
+            tally["checked at the end of a job"] += 1
+
+
+@pytest.mark.parametrize("rounds", [30, pytest.param(1000, marks=pytest.mark.slow)])
+def test_kills_lose_nothing_and_leak_nothing(start_server, rounds):
+    seed = int(os.environ.get("SHARDKEEP_SEED", 1 if rounds < 1000 else random.getrandbits(32)))
+    print(f"SHARDKEEP_SEED={seed}")
+    chance = random.Random(seed)
+    tally = Counter()
+    # A short lease lets collection run between the kills.
+    server = start_server("--lease-seconds", "0.05")
+    store = shardkeep.connect(server.address, timeout=120)
+    store.save("kills/first", churn.state_of(0))
+
+    def new_job(number, ranks):
+        own_chance = random.Random(chance.random())
+        return churn.Job(server.address, f"kills/job-{number}", ranks, own_chance, tally)
+
+    jobs = [new_job(f"initial-{number}", ranks) for number, ranks in enumerate([1, 1, 2])]
+    killed = []
+    try:
+        for job in jobs:
+            job.begin()
+        churn.finish(jobs)
+        for number in range(rounds):
+            churn.keep_busy(jobs, chance.uniform(0, 0.4))
+            if chance.random() < 0.65:
+                kill_the_server(server, chance, tally)
+            else:
+                killed.append(jobs.pop(chance.randrange(1, 3)))  # The first job lives throughout.
+                killed[-1].kill()
+                tally["job kills"] += 1
+                jobs.append(new_job(number, len(killed[-1].processes)))
+            for job in jobs + killed:
+                check_listing(store, job)
+            if len(killed) > 4:
+                check_and_delete(store, killed.pop(0), tally)
+        churn.finish(jobs)
+    finally:
+        for job in jobs:
+            job.kill()
+
+    assert store.verify().damage == []
+    for job in jobs + killed:
+        check_and_delete(store, job, tally)
+    assert churn.version_in(store, "kills/first") == 0
+    store.delete("kills/first")
+    assert store.runs() == []
+
+    def everything_is_reclaimed():
+        store.gc()
+        return not any(
+            any((server.data_dir / it).iterdir()) for it in ("packs", "manifests", "tmp")
+        )
+
+    wait_until(everything_is_reclaimed, "no space is in use")
+    assert store.status().pack_bytes == 0
+    assert 'level="error"' not in server.log.read_text()
+    server.stop()
+    print(dict(sorted(tally.items())))
