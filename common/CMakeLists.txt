@@ -9,7 +9,7 @@ target_link_libraries(shardkeep_common
          absl::time fmt::fmt Threads::Threads
   PRIVATE $<BUILD_INTERFACE:shardkeep_warnings> OpenSSL::Crypto PkgConfig::xxhash)
 # Vectorises the conversion loops.
-set_source_files_properties(cast.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
+set_source_files_properties(cast.cc numbers.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 
 include(CheckIncludeFile)
 check_include_file(xxh_x86dispatch.h SHARDKEEP_XXH_DISPATCH)
