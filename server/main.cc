@@ -67,7 +67,6 @@ void CollectBriefly(Store& store) {
   const Pace pace = [&](int64_t) {
     return store.clock.Steady() < end ? absl::OkStatus() : absl::CancelledError("out of time");
   };
-  store.collector->StopWaiting();
   store.collector->Collect(Collector::Reach::kEverything, /*dry_run=*/false, pace).IgnoreError();
 }
 
@@ -88,6 +87,8 @@ absl::Status Serve(const Invocation& asked) {
   std::optional<Descriptor> unused;  // Released last, so that the next user finds the rest free.
   ASSIGN_OR_RETURN(const Descriptor lock, TakeDirectory(asked.server.store.directory));
   ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(asked.server));
+  // Its users went when the last such server did, so no interrupted job will return.
+  if (!asked.exit_when_unused.empty()) server->store().collector->StopWaiting();
   if (!asked.address_file.empty()) {
     RETURN_IF_ERROR(WriteAddress(asked.address_file, server->address()));
   }
