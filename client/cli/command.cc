@@ -44,8 +44,7 @@ const std::vector<std::string>& Arguments::List(const std::string& name) const {
   return found->second;
 }
 
-std::string Arguments::Run(const std::string& name) const {
-  std::string run = Text(name);
+std::string WithoutSlash(std::string run) {
   if (run.size() > 1 && run.ends_with('/')) run.pop_back();
   return run;
 }

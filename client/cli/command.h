@@ -53,6 +53,9 @@ struct Parameter {
   bool repeats() const { return arity == Arity::kRepeated || arity == Arity::kOneOrMore; }
 };
 
+// A run's name, without the slash that completing a checkpoint's name leaves after it.
+std::string WithoutSlash(std::string run);
+
 // What was given for each parameter, by the parameter's name. Asking for another name is a bug.
 class Arguments {
  public:
@@ -62,8 +65,7 @@ class Arguments {
   bool Has(const std::string& name) const { return !List(name).empty(); }
   // Empty if not given.
   std::string Text(const std::string& name) const { return Has(name) ? List(name).back() : ""; }
-  // Without the slash that completing a checkpoint's name leaves after a run's.
-  std::string Run(const std::string& name) const;
+  std::string Run(const std::string& name) const { return WithoutSlash(Text(name)); }
   absl::StatusOr<std::optional<int64_t>> Integer(const std::string& name) const;
   // Such as "90s", "1h30m" or "7d". A bare number counts seconds.
   absl::StatusOr<std::optional<absl::Duration>> Duration(const std::string& name) const;
@@ -75,6 +77,9 @@ class Arguments {
 // A failure is printed by the caller, and decides the exit code.
 using Outcome = absl::StatusOr<ExitCode>;
 
+// What a command needs of a directory that is given as the server.
+enum class StoreUse : uint8_t { kNone, kExisting, kMakes };
+
 struct Command {
   std::string name;
   std::string summary;
@@ -84,6 +89,7 @@ struct Command {
   // A command has one of these two.
   Outcome (*run)(const Arguments&, Context&) = nullptr;
   std::vector<Command> subcommands = {};
+  StoreUse store = StoreUse::kExisting;
 };
 
 }  // namespace shardkeep::cli

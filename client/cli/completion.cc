@@ -108,7 +108,8 @@ absl::StatusOr<std::vector<std::string>> NamesOnServer(const Command& root, cons
   std::vector<std::string> words = at.global_words;
   words.emplace_back("ping");
   ASSIGN_OR_RETURN(const Invocation invocation, Parse(root, words));
-  ASSIGN_OR_RETURN(const Context context, Context::Create("", invocation.arguments));
+  ASSIGN_OR_RETURN(const Context context,
+                   Context::Create("", invocation.arguments, StoreUse::kExisting));
   const CallOptions call{.timeout = absl::Seconds(1)};
 
   std::vector<std::string> names;
@@ -160,7 +161,8 @@ Command ScriptCommand(const std::string& shell, std::string example) {
           .run = [](const Arguments& /*arguments*/, Context& /*context*/) -> Outcome {
             Write(kScript);
             return ExitCode::kOk;
-          }};
+          },
+          .store = StoreUse::kNone};
 }
 
 }  // namespace
@@ -183,7 +185,8 @@ Command CompletionCommand() {
                                        .help = "The command line so far",
                                        .arity = Arity::kOneOrMore}},
                        .examples = {"completion suggest -- inspect llama/"},
-                       .run = SuggestWords}}};
+                       .run = SuggestWords,
+                       .store = StoreUse::kNone}}};
 }
 
 }  // namespace shardkeep::cli

@@ -5,6 +5,7 @@
 #include <cstdio>
 
 #include "absl/strings/str_split.h"
+#include "client/operations/private_server.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -12,6 +13,24 @@ namespace shardkeep::cli {
 namespace {
 
 std::atomic<bool> interrupted = false;
+
+// A host without its port must not quietly become a local directory.
+bool IsDirectory(const std::string& server) {
+  return !server.starts_with("unix:") && server.find("://") == std::string::npos &&
+         (server.starts_with('.') || server.find('/') != std::string::npos);
+}
+
+absl::StatusOr<PrivateServer> ServeDirectory(const Path& directory, StoreUse store,
+                                             const CallOptions& call) {
+  std::error_code error;
+  if (store == StoreUse::kExisting && !std::filesystem::is_directory(directory / "log", error)) {
+    return InFile(directory, NotFound("there is no Shardkeep store here"));
+  }
+  const Path beside =
+      std::filesystem::read_symlink("/proc/self/exe", error).replace_filename("shardkeep-server");
+  return PrivateServer::Join(
+      directory, std::filesystem::exists(beside, error) ? beside : beside.filename(), call);
+}
 
 }  // namespace
 
@@ -28,22 +47,34 @@ void CatchInterrupts() {
 
 bool Interrupted() { return interrupted; }
 
-absl::StatusOr<Context> Context::Create(std::string program, const Arguments& arguments) {
-  ClientOptions options{
-      .address = arguments.Has("--server") ? arguments.Text("--server") : "127.0.0.1:7070",
-      .token = arguments.Text("--token"),
-      .tls = arguments.Has("--tls"),
-      .tls_ca_file = arguments.Text("--ca-cert"),
-      .tls_cert_file = arguments.Text("--client-cert"),
-      .tls_key_file = arguments.Text("--client-key")};
-  ASSIGN_OR_RETURN(Client client, Client::Create(options));
+absl::StatusOr<Context> Context::Create(std::string program, const Arguments& arguments,
+                                        StoreUse store) {
+  CallOptions call{.keep_going = [](int64_t /*done_bytes*/) { return !Interrupted(); }};
   ASSIGN_OR_RETURN(const std::optional<absl::Duration> timeout, arguments.Duration("--timeout"));
+  call.timeout = timeout.value_or(call.timeout);
+
+  const bool is_given = arguments.Has("--server") && store != StoreUse::kNone;
+  std::string server = is_given ? arguments.Text("--server") : "127.0.0.1:7070";
+  ClientOptions options{.address = server,
+                        .token = arguments.Text("--token"),
+                        .tls = arguments.Has("--tls"),
+                        .tls_ca_file = arguments.Text("--ca-cert"),
+                        .tls_cert_file = arguments.Text("--client-cert"),
+                        .tls_key_file = arguments.Text("--client-key")};
+  std::shared_ptr<PrivateServer> private_server;
+  if (IsDirectory(server)) {
+    ASSIGN_OR_RETURN(PrivateServer joined, ServeDirectory(server, store, call));
+    options = {.address = joined.address()};
+    private_server = std::make_shared<PrivateServer>(std::move(joined));
+  }
+  ASSIGN_OR_RETURN(Client client, Client::Create(options));
 
   Context context(std::move(client));
+  context.private_server_ = std::move(private_server);
+  context.server_ = std::move(server);
   context.program_ = std::move(program);
   context.client_options_ = std::move(options);
-  context.call_.timeout = timeout.value_or(context.call_.timeout);
-  context.call_.keep_going = [](int64_t /*done_bytes*/) { return !Interrupted(); };
+  context.call_ = std::move(call);
   context.json_ = arguments.Has("--json");
   return context;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -9,6 +10,10 @@
 #include "client/cli/command.h"
 #include "client/formats/json.h"
 #include "shardkeep/client.h"
+
+namespace shardkeep {
+class PrivateServer;
+}  // namespace shardkeep
 
 namespace shardkeep::cli {
 
@@ -19,9 +24,13 @@ bool Interrupted();
 
 class Context {
  public:
-  // Reads the global options. `program` is argv[0].
-  static absl::StatusOr<Context> Create(std::string program, const Arguments& arguments);
+  // Reads the global options. `program` is argv[0]. If --server is a directory, this joins or
+  // starts its server.
+  static absl::StatusOr<Context> Create(std::string program, const Arguments& arguments,
+                                        StoreUse store);
 
+  // As the user gave it.
+  const std::string& server() const { return server_; }
   const std::string& program() const { return program_; }
   const ClientOptions& client_options() const { return client_options_; }
   const Client& client() const { return client_; }
@@ -35,7 +44,9 @@ class Context {
  private:
   explicit Context(Client client) : client_(std::move(client)) {}
 
+  std::shared_ptr<PrivateServer> private_server_;
   Client client_;
+  std::string server_;
   std::string program_;
   ClientOptions client_options_;
   CallOptions call_;

@@ -24,11 +24,12 @@ absl::StatusOr<bool> WouldReplace(const std::string& name, bool overwrite, const
 }
 
 Outcome Cp(const Arguments& arguments, Context& context) {
-  const std::string destination = arguments.Text("DESTINATION");
   const bool overwrite = arguments.Has("--overwrite");
   const bool dry_run = arguments.Has("--dry-run");
   ASSIGN_OR_RETURN(const CheckpointInfo source,
                    context.client().Get(arguments.Text("SOURCE"), context.call()));
+  std::string destination = arguments.Text("DESTINATION");
+  if (destination.ends_with('/')) destination += source.name.substr(source.name.rfind('/') + 1);
   ASSIGN_OR_RETURN(const bool replaces, WouldReplace(destination, overwrite, context));
   if (!dry_run) {
     ProgressBar bar;
@@ -57,10 +58,11 @@ Command CpCommand() {
   return {.name = "cp",
           .summary = "Copy a checkpoint, instantly within a project",
           .parameters = {CheckpointParameter("SOURCE", "RUN/NAME or RUN/latest"),
-                         CheckpointParameter("DESTINATION", "The RUN/NAME to make"),
+                         CheckpointParameter("DESTINATION",
+                                             "The RUN/NAME to make, or RUN/ to keep the name"),
                          {.name = "--overwrite", .help = "Replace a checkpoint of that name"},
                          DryRunParameter()},
-          .examples = {"cp llama/latest llama/releases/v1"},
+          .examples = {"cp llama/latest llama/releases/v1", "cp llama/step-900 archive/llama/"},
           .run = Cp};
 }
 

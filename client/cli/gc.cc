@@ -26,7 +26,8 @@ Outcome Gc(const Arguments& arguments, Context& context) {
                             {"moved_bytes", result.moved_bytes},
                             {"dry_run", dry_run}};
       },
-      [&] {
+      [&]() -> std::string {
+        if (result.deleted_packs == 0) return "There is nothing to free.\n";
         return fmt::format("{} {} by removing {} and rewriting {}.{}\n",
                            dry_run ? "Would free" : "Freed", HumanBytes(result.freed_bytes),
                            Count(result.deleted_packs, "pack"), HumanBytes(result.moved_bytes),

@@ -93,7 +93,8 @@ Command ImportCommand() {
                       .help = "Unpickle anything, which runs any code in the files"}},
       .examples = {"import ./Llama-3.1-8B llama/base", "import model.safetensors llama/step-900",
                    "import outputs/step-900 llama/step-900 --label source=dcp"},
-      .run = RunImport};
+      .run = RunImport,
+      .store = StoreUse::kMakes};
 }
 
 }  // namespace shardkeep::cli

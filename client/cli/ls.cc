@@ -28,10 +28,7 @@ std::string RunsText(std::span<const RunInfo> runs) {
   return table.ToString();
 }
 
-std::string CheckpointsText(std::string_view run, std::span<const CheckpointInfo> checkpoints) {
-  if (checkpoints.empty()) {
-    return fmt::format("Run {} has no checkpoints. 'shardkeep ls' lists the runs.\n", Quote(run));
-  }
+std::string CheckpointsText(std::span<const CheckpointInfo> checkpoints) {
   Table table({{"NAME"},
                Right("STEP"),
                {"SAVED"},
@@ -49,16 +46,37 @@ std::string CheckpointsText(std::string_view run, std::span<const CheckpointInfo
   return table.ToString();
 }
 
+// Those of a run, or else the one checkpoint of that name.
+absl::StatusOr<std::vector<CheckpointInfo>> CheckpointsNamed(const std::string& name,
+                                                             const Context& context) {
+  ASSIGN_OR_RETURN(auto checkpoints, context.client().List(name, context.call()));
+  if (!checkpoints.empty() || name.find('/') == std::string::npos) return checkpoints;
+  absl::StatusOr<CheckpointInfo> one = context.client().Get(name, context.call());
+  if (absl::IsNotFound(one.status())) return checkpoints;
+  RETURN_IF_ERROR(one.status());
+  return std::vector{*std::move(one)};
+}
+
+absl::StatusOr<std::string> NoCheckpointsText(const std::string& name, const Context& context) {
+  ASSIGN_OR_RETURN(std::vector<RunInfo> runs, context.client().ListRuns(context.call()));
+  std::erase_if(runs, [&](const RunInfo& run) { return !run.name.starts_with(name + "/"); });
+  if (!runs.empty()) return RunsText(runs);
+  return fmt::format("Run {} has no checkpoints. 'shardkeep ls' lists the runs.\n", Quote(name));
+}
+
 Outcome Ls(const Arguments& arguments, Context& context) {
   if (!arguments.Has("RUN")) {
     ASSIGN_OR_RETURN(const auto runs, context.client().ListRuns(context.call()));
     context.Print([&] { return Json::ArrayOf(runs, RunJson); }, [&] { return RunsText(runs); });
     return ExitCode::kOk;
   }
-  const std::string run = arguments.Run("RUN");
-  ASSIGN_OR_RETURN(const auto checkpoints, context.client().List(run, context.call()));
-  context.Print([&] { return Json::ArrayOf(checkpoints, CheckpointJson); },
-                [&] { return CheckpointsText(run, checkpoints); });
+  const std::string name = arguments.Run("RUN");
+  ASSIGN_OR_RETURN(const auto checkpoints, CheckpointsNamed(name, context));
+  std::string text = CheckpointsText(checkpoints);
+  if (checkpoints.empty() && !context.json()) {
+    ASSIGN_OR_RETURN(text, NoCheckpointsText(name, context));
+  }
+  context.Print([&] { return Json::ArrayOf(checkpoints, CheckpointJson); }, [&] { return text; });
   return ExitCode::kOk;
 }
 

@@ -1,5 +1,6 @@
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <string>
 #include <vector>
 
@@ -18,12 +19,14 @@ Outcome Run(const std::string& program, const std::vector<std::string>& words) {
     Write(invocation.text);
     return ExitCode::kOk;
   }
-  ASSIGN_OR_RETURN(Context context, Context::Create(program, invocation.arguments));
+  ASSIGN_OR_RETURN(Context context,
+                   Context::Create(program, invocation.arguments, invocation.command->store));
   return invocation.command->run(invocation.arguments, context);
 }
 
 ExitCode Main(const std::string& program, const std::vector<std::string>& words) {
   CatchInterrupts();
+  setenv("GRPC_VERBOSITY", "NONE", /*replace=*/0);  // Its errors reach the user in ours.
   std::signal(SIGXFSZ, SIG_IGN);  // A file past `ulimit -f` fails like one on a full disk.
   Outcome outcome = Run(program, words);
   if (outcome.ok() && std::ferror(stdout) != 0) {

@@ -4,6 +4,7 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 
+#include "absl/strings/ascii.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -15,6 +16,8 @@ constexpr char kExitCodes[] =
     "  0 success        1 diff found differences   2 bad usage or input   3 not found\n"
     "  4 in conflict    5 server unreachable       6 access denied        7 damaged data\n"
     "  8 other failure  130 interrupted";
+
+constexpr char kSeeGlobalOptions[] = "\n'shardkeep --help' lists --server, --json and the like.";
 
 void Declare(const Parameter& parameter, CLI::App& app) {
   if (parameter.is_flag()) {
@@ -34,7 +37,7 @@ void Declare(const Command& command, CLI::App& app) {
   for (const Parameter& parameter : command.parameters) Declare(parameter, app);
   std::string footer = "Examples:\n";
   for (const std::string& example : command.examples) footer += "  shardkeep " + example + "\n";
-  app.footer(app.get_parent() == nullptr ? footer + kExitCodes : footer);
+  app.footer(app.get_parent() == nullptr ? footer + kExitCodes : footer + kSeeGlobalOptions);
   app.require_subcommand(0, 1);
   for (const Command& subcommand : command.subcommands) {
     Declare(subcommand, *app.add_subcommand(subcommand.name, subcommand.summary));
@@ -51,13 +54,29 @@ absl::StatusOr<Invocation> Collect(const Command& command, const CLI::App& app,
     const CLI::App& chosen = *app.get_subcommand(subcommand.name);
     if (chosen.parsed()) return Collect(subcommand, chosen, std::move(arguments));
   }
-  return InvalidArgument("a command is required\n\n{}", app.help());
+  std::string help = app.help(app.get_parent() == nullptr ? "" : "shardkeep");
+  absl::StripTrailingAsciiWhitespace(&help);
+  return InvalidArgument("a command is required\n\n{}", help);
 }
 
-// Such as "shardkeep retention set": as far as parsing got.
-std::string PathOf(const CLI::App& app) {
-  const std::vector<CLI::App*> chosen = app.get_subcommands();
-  return chosen.empty() ? app.get_name() : app.get_name() + " " + PathOf(*chosen.front());
+// `path` is such as "shardkeep retention", and leads to `command`.
+absl::Status UsageError(const Command& command, const CLI::App& app, const std::string& path,
+                        std::string_view problem) {
+  std::string names;
+  for (const Command& subcommand : command.subcommands) {
+    const CLI::App& chosen = *app.get_subcommand(subcommand.name);
+    if (chosen.parsed())
+      return UsageError(subcommand, chosen, path + " " + subcommand.name, problem);
+    names += (names.empty() ? "" : ", ") + subcommand.name;
+  }
+  const CLI::App* root = &app;  // Words that no command takes fall through to it.
+  while (root->get_parent() != nullptr) root = root->get_parent();
+  const std::vector<std::string> unknown = root->remaining();
+  if (!names.empty() && !unknown.empty() && !unknown.front().starts_with('-')) {
+    return InvalidArgument("'{}' has no command {}; choose from {}", path, Quote(unknown.front()),
+                           names);
+  }
+  return InvalidArgument("{}; see '{} --help'", Printable(problem), path);
 }
 
 }  // namespace
@@ -68,6 +87,10 @@ absl::StatusOr<Invocation> Parse(const Command& root, std::vector<std::string> w
   app.get_formatter()->column_width(34);
   app.set_version_flag("--version", "shardkeep " SHARDKEEP_VERSION);
   Declare(root, app);
+  if (!words.empty() && words.front() == "help") {
+    words.erase(words.begin());
+    words.emplace_back("--help");
+  }
   try {
     std::ranges::reverse(words);
     app.parse(words);
@@ -76,7 +99,7 @@ absl::StatusOr<Invocation> Parse(const Command& root, std::vector<std::string> w
   } catch (const CLI::CallForVersion& version) {
     return Invocation{.text = fmt::format("{}\n", version.what())};
   } catch (const CLI::ParseError& error) {
-    return InvalidArgument("{}; see '{} --help'", Printable(error.what()), PathOf(app));
+    return UsageError(root, app, root.name, error.what());
   }
   return Collect(root, app, {});
 }

@@ -11,7 +11,7 @@ Outcome Ping(const Arguments& /*arguments*/, Context& context) {
   const absl::Time start = absl::Now();
   RETURN_IF_ERROR(context.client().Ping(context.call()));
   const double seconds = absl::ToDoubleSeconds(absl::Now() - start);
-  const std::string& server = context.client_options().address;
+  const std::string& server = context.server();
   context.Print(
       [&] { return Json::Object{{"server", server}, {"seconds", seconds}}; },
       [&] { return fmt::format("{} answered in {:.1f} ms.\n", Printable(server), 1e3 * seconds); });

@@ -10,17 +10,32 @@
 namespace shardkeep::cli {
 namespace {
 
+absl::StatusOr<std::vector<CheckpointInfo>> Find(const std::string& name, bool is_run,
+                                                 const Context& context) {
+  if (is_run) {
+    ASSIGN_OR_RETURN(auto checkpoints, context.client().List(WithoutSlash(name), context.call()));
+    if (checkpoints.empty()) return NotFound("run {} has no checkpoints", Quote(name));
+    return checkpoints;
+  }
+  if (name.find('/') == std::string::npos || name.ends_with('/')) {
+    return InvalidArgument("{} is not RUN/NAME; --run deletes a whole run", Quote(name));
+  }
+  RETURN_IF_ERROR(CheckpointName::ParseExact(name).status());
+  ASSIGN_OR_RETURN(CheckpointInfo info, context.client().Get(name, context.call()));
+  return std::vector{std::move(info)};
+}
+
 // Looks at every name first, so that one mistyped or pinned name deletes nothing.
-absl::StatusOr<std::vector<CheckpointInfo>> Plan(std::span<const std::string> names,
+absl::StatusOr<std::vector<CheckpointInfo>> Plan(const Arguments& arguments,
                                                  const Context& context) {
   std::vector<CheckpointInfo> doomed;
-  std::set<std::string_view> seen;
-  for (const std::string& name : names) {
-    if (!seen.insert(name).second) continue;
-    RETURN_IF_ERROR(CheckpointName::ParseExact(name).status());
-    ASSIGN_OR_RETURN(CheckpointInfo info, context.client().Get(name, context.call()));
-    if (info.pinned) return Error({Reason::kPinned}, "{} is pinned; unpin it first", name);
-    doomed.push_back(std::move(info));
+  std::set<std::string> seen;
+  for (const std::string& name : arguments.List("NAME")) {
+    ASSIGN_OR_RETURN(auto found, Find(name, arguments.Has("--run"), context));
+    for (CheckpointInfo& info : found) {
+      if (info.pinned) return Error({Reason::kPinned}, "{} is pinned; unpin it first", info.name);
+      if (seen.insert(info.name).second) doomed.push_back(std::move(info));
+    }
   }
   return doomed;
 }
@@ -39,7 +54,7 @@ std::string Summary(std::span<const CheckpointInfo> doomed, bool dry_run) {
 
 Outcome Rm(const Arguments& arguments, Context& context) {
   const bool dry_run = arguments.Has("--dry-run");
-  ASSIGN_OR_RETURN(const auto doomed, Plan(arguments.List("CHECKPOINT"), context));
+  ASSIGN_OR_RETURN(const auto doomed, Plan(arguments, context));
   for (size_t i = 0; i < doomed.size() && !dry_run; ++i) {
     const absl::Status status = context.client().Delete(doomed[i].name, context.call());
     if (status.ok()) continue;
@@ -57,12 +72,14 @@ Outcome Rm(const Arguments& arguments, Context& context) {
 }  // namespace
 
 Command RmCommand() {
-  return {.name = "rm",
-          .summary = "Delete checkpoints",
-          .parameters = {CheckpointParameter("CHECKPOINT", "RUN/NAME", Arity::kOneOrMore),
-                         DryRunParameter()},
-          .examples = {"rm llama/step-100 llama/step-200", "rm --dry-run llama/step-100"},
-          .run = Rm};
+  return {
+      .name = "rm",
+      .summary = "Delete checkpoints",
+      .parameters = {CheckpointParameter("NAME", "RUN/NAME", Arity::kOneOrMore),
+                     {.name = "--run", .help = "The names are runs: delete all their checkpoints"},
+                     DryRunParameter()},
+      .examples = {"rm llama/step-100 llama/step-200", "rm --run llama --dry-run"},
+      .run = Rm};
 }
 
 }  // namespace shardkeep::cli

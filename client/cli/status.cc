@@ -28,6 +28,7 @@ std::string Title(const Operation& operation) {
 
 // Those with the most left to do.
 std::string RanksText(std::vector<RankProgress> ranks) {
+  std::erase_if(ranks, [](const RankProgress& r) { return r.connected && r.total_bytes == 0; });
   std::ranges::sort(ranks, {}, [](const RankProgress& rank) {
     return std::tuple(rank.connected, rank.done_bytes - rank.total_bytes, rank.rank);
   });
@@ -113,7 +114,7 @@ Outcome Watch(const Context& context) {
   while (!Interrupted() && std::ferror(stdout) == 0) {
     ASSIGN_OR_RETURN(const ServerStatus status, Admin(context.client()).Status(context.call()));
     Write(context.json() ? StatusJson(status).Compact() + "\n"
-                         : separator + StatusText(status, context.client_options().address));
+                         : separator + StatusText(status, context.server()));
     sleep(1);
   }
   return ExitCode::kInterrupted;
@@ -123,7 +124,7 @@ Outcome Status(const Arguments& arguments, Context& context) {
   if (arguments.Has("--watch")) return Watch(context);
   ASSIGN_OR_RETURN(const ServerStatus status, Admin(context.client()).Status(context.call()));
   context.Print([&] { return StatusJson(status); },
-                [&] { return StatusText(status, context.client_options().address); });
+                [&] { return StatusText(status, context.server()); });
   return ExitCode::kOk;
 }
 

@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "absl/strings/str_replace.h"
 #include "client/formats/dcp_sharding.h"
 #include "client/formats/output_file.h"
 #include "client/formats/windows.h"
@@ -27,19 +28,38 @@ absl::StatusOr<LayoutOptions> LayoutFor(const ExportOptions& options) {
   return layout;
 }
 
+absl::StatusOr<std::string> ReadText(Checkpoint& checkpoint, const CallOptions& call,
+                                     const StoredEntry& file) {
+  const Slice whole = Slice::Whole(file);
+  WindowReader reader(checkpoint, call);
+  ASSIGN_OR_RETURN(const Bytes text, reader.Load({&whole, 1}));
+  return std::string(AsText(text));
+}
+
 // Takes the metadata that an import kept out of the attached files.
 absl::StatusOr<Metadata> TakeMetadata(Checkpoint& checkpoint, const CallOptions& call,
                                       std::vector<const StoredEntry*>& files) {
   const auto found = std::ranges::find_if(
       files, [](const StoredEntry* file) { return file->entry.key == kMetadataFile; });
   if (found == files.end()) return Metadata();
-  const Slice whole = Slice::Whole(**found);
-  WindowReader reader(checkpoint, call);
-  ASSIGN_OR_RETURN(const Bytes text, reader.Load({&whole, 1}));
+  ASSIGN_OR_RETURN(const std::string text, ReadText(checkpoint, call, **found));
   files.erase(found);
-  std::optional<Metadata> metadata = MetadataFromJson(Json::Parse(AsText(text)).value_or(Json()));
+  std::optional<Metadata> metadata = MetadataFromJson(Json::Parse(text).value_or(Json()));
   if (!metadata) return InvalidArgument("{} is not a map from text to text", kMetadataFile);
   return *std::move(metadata);
+}
+
+// Loaders convert the weights to the dtype in config.json, so a stale one would undo the export's.
+// This edits the text as transformers writes it, and leaves the rest to the byte.
+void SetConfigDType(DType dtype, std::string& config) {
+  std::vector<std::pair<std::string, std::string>> edits;
+  for (const char* field : {"dtype", "torch_dtype"}) {
+    const auto line = [&](DType of) { return fmt::format(R"("{}": "{}")", field, DTypeName(of)); };
+    for (const DType old : {DType::kFloat16, DType::kBfloat16, DType::kFloat32, DType::kFloat64}) {
+      edits.emplace_back(line(old), line(dtype));
+    }
+  }
+  absl::StrReplaceAll(edits, &config);
 }
 
 Output IndexOf(const ExportPlan& plan) {
@@ -67,10 +87,14 @@ absl::StatusOr<std::vector<Output>> PlanOutputs(Checkpoint& checkpoint,
 
   std::vector<Output> outputs;
   for (const StoredEntry* file : selection.files) {
-    if (options.format == Format::kHf) {
-      outputs.push_back({file->entry.key, "", {Slice::Whole(*file)}});
-    } else {
+    if (options.format != Format::kHf) {
       report.left_out.push_back({file->entry.key, "an attached file"});
+    } else if (options.select.dtype && file->entry.key == "config.json") {
+      ASSIGN_OR_RETURN(std::string config, ReadText(checkpoint, options.call, *file));
+      SetConfigDType(*options.select.dtype, config);
+      outputs.push_back({file->entry.key, std::move(config), {}});
+    } else {
+      outputs.push_back({file->entry.key, "", {Slice::Whole(*file)}});
     }
   }
   for (const PlannedFile& file : plan.files) {

@@ -17,11 +17,6 @@ using namespace std::string_view_literals;
 
 constexpr std::array kFormatNames = {"safetensors"sv, "hf"sv, "torch"sv, "dcp"sv};
 
-// Such as model-00002-of-00005.safetensors.
-bool IsOneOfSeveral(const std::string& name) {
-  return MatchesGlob("*-0*-of-0*.*", name) && !MatchesGlob("*-of-00001.*", name);
-}
-
 absl::StatusOr<Format> FormatOfFile(const Path& path) {
   ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
   ASSIGN_OR_RETURN(const std::string start, file.ReadText(0, 16));
@@ -91,6 +86,10 @@ absl::StatusOr<Located> LocateInFolder(const Path& folder) {
 }
 
 }  // namespace
+
+bool IsOneOfSeveral(const std::string& name) {
+  return MatchesGlob("*-0*-of-0*.*", name) && !MatchesGlob("*-of-00001.*", name);
+}
 
 std::string_view FormatName(Format format) { return kFormatNames.at(static_cast<size_t>(format)); }
 

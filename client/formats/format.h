@@ -36,4 +36,7 @@ struct Located {
 // folder, which settles any doubt about which weights are meant.
 absl::StatusOr<Located> Locate(const Path& path);
 
+// Whether a file's name is such as model-00002-of-00005.safetensors.
+bool IsOneOfSeveral(const std::string& name);
+
 }  // namespace shardkeep

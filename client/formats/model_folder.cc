@@ -44,6 +44,9 @@ absl::Status FindWeightFiles(const Located& located, FolderSurvey& survey) {
     }
   } else {
     survey.weight_files.push_back(located.weights);
+    if (const std::string name = located.weights.filename(); IsOneOfSeveral(name)) {
+      survey.notes.push_back(Quote(name) + " is one shard; import its folder for the whole model");
+    }
   }
   for (const std::string& name : names) survey.weight_files.push_back(located.folder / name);
   return absl::OkStatus();

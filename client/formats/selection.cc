@@ -20,6 +20,10 @@ absl::Status StripPrefix(const std::string& prefix, std::vector<Selected>& entri
     if (stored_key.starts_with(prefix) && stored_key != prefix) {
       selected.key.erase(0, prefix.size());
       matched = true;
+      if (selected.key.starts_with('.') && !prefix.ends_with('.')) {
+        return InvalidArgument("without the prefix, {} would start with a dot; strip {}",
+                               Quote(stored_key), Quote(prefix + "."));
+      }
     }
     const std::string_view other = stored_key_of.emplace(selected.key, stored_key).first->second;
     if (other != stored_key) {

@@ -145,9 +145,10 @@ absl::StatusOr<std::vector<std::string>> StagedOutput::FilesInTheWay() const {
     }
   }
   if (found.empty() || force_) return found;
-  return InFile(folder_, Error(absl::StatusCode::kAlreadyExists,
-                               "already holds {}; force the export to replace what is there",
-                               QuoteSome(found)));
+  return InFile(folder_,
+                Error(absl::StatusCode::kAlreadyExists,
+                      "already holds {}; to replace that, pass --force, or force=True in Python",
+                      QuoteSome(found)));
 }
 
 absl::Status StagedOutput::Publish() {

@@ -1,5 +1,6 @@
 """The `shardkeep` command: what it shows, and how it fails."""
 
+import json
 import os
 import re
 import signal
@@ -13,7 +14,7 @@ from safetensors.torch import save_file
 import shardkeep
 from command_line import CommandLine
 from servers import program, wait_until
-from weight_files import names_in, sharded, weights
+from weight_files import assert_same_tensors, names_in, sharded, weights
 
 
 def cells(text):
@@ -37,6 +38,38 @@ def test_ls_shows_runs_and_checkpoints(cli, store, run):
         (10, {}, 3360),
     ]
     assert cli.json("ls", f"{run}/unknown") == []
+
+
+def test_ls_takes_a_checkpoint_or_what_lies_above_runs(cli, store, run):
+    for name in ("bert/a", "bert/b", "gpt/a"):
+        store.save(f"{run}/{name}", {"step": 1})
+    assert [row[0] for row in cells(cli("ls", run))] == ["RUN", f"{run}/bert", f"{run}/gpt"]
+    assert [c["name"] for c in cli.json("ls", f"{run}/bert/latest")] == [f"{run}/bert/b"]
+    assert "has no checkpoints" in cli("ls", f"{run}/be")
+
+
+def test_ls_goes_on_past_one_page(cli, store, run):
+    store.save(f"{run}/0", {})
+    for number in range(1, 1002):
+        store.copy(f"{run}/0", f"{run}/{number}")
+    assert [c["name"] for c in cli.json("ls", run)] == [f"{run}/{n}" for n in range(1002)]
+
+
+def test_a_directory_serves_as_the_server(tmp_path):
+    cli, directory = CommandLine(str(tmp_path / "ckpts")), tmp_path / "ckpts"
+    assert "no Shardkeep store here" in cli.error("ls", code=3)
+    assert "complete -F" in cli("completion", "bash")
+    assert not directory.exists()
+
+    torch.save(weights(), tmp_path / "w.pt")
+    cli("import", tmp_path / "w.pt", "run/a")
+    with shardkeep.connect(directory) as store:
+        assert_same_tensors(store.read("run/a"), weights())
+        store.save("run/b", {"step": 1})
+        assert cli.json("status")["checkpoints"] == 2
+    cli("rm", "--run", "run")
+    cli("gc", "--timeout=30s")
+    assert cli.json("status")["pack_bytes"] == 0
 
 
 def _save_sharded(address, name, mesh_shape, changes):
@@ -105,6 +138,18 @@ def test_rm_deletes_all_or_after_a_typo_nothing(cli, store, run):
     assert [checkpoint.name for checkpoint in store.list(run)] == names[2:]
 
 
+def test_rm_deletes_a_run_only_when_told_to(cli, store, run):
+    for name in ("a", "b", "below/a"):
+        store.save(f"{run}/{name}", {"step": 1})
+    assert "--run deletes a whole run" in cli.error("rm", run)
+    store.pin(f"{run}/b")
+    cli.error("rm", "--run", run, code=4)
+    store.unpin(f"{run}/b")
+    cli.error("rm", "--run", run, f"{run}/typo", code=3)
+    assert len(cli.json("rm", "--run", f"{run}/")["deleted"]) == 2
+    assert (len(store.list(run)), len(store.list(f"{run}/below"))) == (0, 1)
+
+
 def test_users_text_cannot_drive_the_terminal(cli, store, run, tmp_path):
     text = "\x1b[2J\x9b\nforged"
     store.save(f"{run}/a", {text: 1, "w": torch.ones(1)}, labels={"note": text})
@@ -126,6 +171,9 @@ def test_users_text_cannot_drive_the_terminal(cli, store, run, tmp_path):
 def test_failures_have_their_exit_codes(cli, own_server, run, tmp_path):
     assert "Examples:" in cli.error()
     assert "see 'shardkeep inspect --help'" in cli.error("inspect")
+    assert "no command 'get'; choose from set, show" in cli.error("retention", "get", run)
+    assert cli("help", "rm") == cli("rm", "--help")
+    assert json.loads(cli.error("ls", "--tls", "--json", code=5))["error"]["code"] == "UNAVAILABLE"
     assert "such as 90s" in cli.error("ls", "--timeout", "soon")
     assert '"code":"NOT_FOUND"' in cli.error("inspect", f"{run}/a", "--json", code=3)
 

@@ -52,6 +52,20 @@ def test_folder_round_trips_with_its_files(cli, run, model, tmp_path):
         assert file.metadata() == {"format": "pt"}
 
 
+def test_configuration_follows_the_new_dtype(store, run, tmp_path):
+    def config(dtype):
+        fields = {"dtype": dtype, "text": {"torch_dtype": dtype}, "router_dtype": "float32"}
+        return json.dumps(fields, indent=2).encode()
+
+    store.save(f"{run}/a", weights(), files={"config.json": config("float32")})
+    store.export(f"{run}/a", tmp_path, "hf", dtype="bf16")
+    assert (tmp_path / "config.json").read_bytes() == config("bfloat16")
+
+
+def test_one_shard_alone_imports_with_a_note(cli, run, model):
+    assert "is one shard; import its folder" in cli("import", model / FIRST, f"{run}/a")
+
+
 def test_given_index_decides_the_files(cli, store, run, model, tmp_path):
     store.save(f"{run}/a", weights())
     cli("export", f"{run}/a", tmp_path / "out", "--format", "hf", "--index", model / INDEX)

@@ -13,7 +13,7 @@ def _reshard(address, source, target, entries):
     )
     store = shardkeep.connect(address)
     report = store.load(source, state)
-    store.save(target, state)
+    store.save(target, state, files=store.read_files(source))
     return report.bytes / report.checkpoint.logical_bytes
 
 
@@ -42,9 +42,7 @@ def test_logits_are_identical(cli, server, ranks, run, tmp_path, repository, kin
     shares = ranks.run(3, _reshard, server.address, f"{run}/hub", f"{run}/sharded", entries)
     assert max(shares) < 0.45
 
-    # A save from training has no attached files, so it replaces the weights in the first export.
-    cli("export", f"{run}/hub", tmp_path, "--format", "hf")
-    cli("export", f"{run}/sharded", tmp_path, "--format=hf", "--max-shard-size=100MB", "--force")
+    cli("export", f"{run}/sharded", tmp_path, "--format=hf", "--max-shard-size=100MB")
     assert len(list(tmp_path.glob("*.safetensors"))) >= 3
 
     def logits(folder):

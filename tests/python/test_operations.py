@@ -49,6 +49,89 @@ def test_stats_cover_finite_numbers_and_count_the_rest(cli, store, run):
     assert row.split()[-5:] == ["-2", "7", "2", "1", "2"]
 
 
+DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
+
+
+def as_numbers(tensor):
+    """PyTorch's reading of the elements, or None where it has none."""
+    if tensor.dtype == torch.float4_e2m1fn_x2:
+        bits = tensor.view(torch.uint8).long()  # PyTorch has no conversion: this is the OCP's E2M1.
+        bits = torch.stack([bits & 15, bits >> 4])
+        exponent, mantissa = bits >> 1 & 3, (bits & 1).double() / 2
+        magnitude = torch.where(exponent == 0, mantissa, (1 + mantissa) * 2.0 ** (exponent - 1))
+        return torch.where(bits >= 8, -magnitude, magnitude)
+    try:
+        return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+    except RuntimeError:
+        return None
+
+
+def numeric_state(seed):
+    """For each dtype that has numbers: any bits at all, and bits that are all finite numbers."""
+    state = {}
+    for dtype in DTYPES:
+        if "qint" in str(dtype) or "quint" in str(dtype):
+            continue
+        bits = random_bits(dtype, (5003,), seed)
+        state[f"{dtype} any"] = bits
+        if dtype.is_floating_point or dtype.is_complex:
+            state[f"{dtype} finite"] = (bits.view(torch.uint8) & 0xB7).view(dtype)
+    return state
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_stats_of_every_dtype_agree_with_pytorch(store, run):
+    state = numeric_state(0)
+    store.save(f"{run}/a", state)
+    judged = set()
+    for entry in store.inspect(f"{run}/a", stats=True):
+        numbers = as_numbers(state[entry.key])
+        if numbers is None:
+            assert entry.stats == admin.TensorStats(None, None, None, 0, 0), entry.key
+            continue
+        judged.add(entry.type.dtype)
+        nans = numbers.isnan()
+        numbers = numbers.abs() if numbers.is_complex() else numbers
+        finite = numbers[numbers.isfinite() & ~nans]
+        expected = {
+            "min": finite.min().item(),
+            "max": finite.max().item(),
+            "mean": math.fsum((finite / len(finite)).tolist()),
+            "nans": nans.sum().item(),
+            "infinities": (numbers.isinf() & ~nans).sum().item(),
+        }
+        assert vars(entry.stats) == pytest.approx(expected, rel=1e-9, abs=0), entry.key
+    assert len(judged) >= 22
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_largest_difference_of_every_dtype_agrees_with_pytorch(store, run):
+    before, after = numeric_state(0), numeric_state(1)
+    store.save(f"{run}/a", before)
+    store.save(f"{run}/b", after)
+    differences = store.diff(f"{run}/a", f"{run}/b", values=True)
+    assert len(differences) == len(before)
+    for found in differences:
+        a, b = as_numbers(before[found.key]), as_numbers(after[found.key])
+        expected = None if a is None else pytest.approx((a - b).abs().max().item(), nan_ok=True)
+        assert found.max_difference == expected, found.key
+
+
+def _save_for_stats(address, name):
+    rank = dist.get_rank()
+    model = sharded({"w": torch.arange(1500.0 * 3001).view(1500, 3001)}, (2, 2))
+    own = shardkeep.PerRank(torch.full((rank + 1,), rank))
+    shardkeep.connect(address).save(name, model | {"tied": model["w"], "own": own})
+
+
+def test_stats_span_shards_and_tell_ranks_apart(server, store, ranks, run):
+    ranks.run(4, _save_for_stats, server.address, f"{run}/a")
+    means = {(e.key, e.rank): e.stats.mean for e in store.inspect(f"{run}/a", stats=True)}
+    middle = (1500 * 3001 - 1) / 2
+    own = {("own", rank): rank for rank in range(4)}
+    assert means == {("w", None): middle, ("tied", None): middle} | own
+
+
 def test_diff_in_python(store, run):
     store.save(f"{run}/a", {"w": torch.ones(3), "old": 1})
     store.save(f"{run}/b", {"w": torch.tensor([1, 4.0, 1])})
@@ -67,6 +150,8 @@ def test_copy_within_a_project_stores_nothing_and_outlives_its_source(cli, store
     cli(*words, "--overwrite")
     copy = store.copy(f"{run}/best/v1", f"{run}/best/v2")
     assert (copy.step, copy.labels, copy.stored_bytes) == (5, {"loss": "2"}, 0)
+    assert cli.json("cp", f"{run}/step-5", f"{run}/old/")["destination"] == f"{run}/old/step-5"
+    assert names(store, f"{run}/old") == ["step-5"]
     store.delete(f"{run}/step-5")
     assert_same(store.read(f"{run}/best/v2"), weights())
 
@@ -179,7 +264,7 @@ def test_gc_frees_what_was_deleted(alone):
     assert "reuse saved 1.0 MiB" in cli("status")
 
     cli("rm", "run/a")
-    assert cli("gc", "--dry-run").startswith("Would free 0 B")
+    assert cli("gc", "--dry-run") == "There is nothing to free.\n"
     assert store.gc() == admin.GcReport(0, 0, 0)
     assert pack_bytes(server) >= 1 << 20
     cli("rm", "run/b")
@@ -209,6 +294,20 @@ def test_verify_names_damaged_keys_and_all_who_share_them(alone):
     cli.error("verify", "typo", code=3)
 
 
+def test_verify_names_a_checkpoint_whose_pack_is_gone(alone):
+    server, cli, store = alone
+    store.save("lost/a", weights())
+    packs = [path for path in server.data_dir.glob("packs/**/*") if path.is_file()]
+    store.save("sound/a", weights())
+    server.stop()
+    for pack in packs:
+        pack.unlink()
+    server.start()
+    (damage,) = store.verify().damage
+    assert (damage.name, damage.keys[: len(weights())]) == ("lost/a", list(weights()))
+    assert cli.json("verify", "sound/latest")["verified_bytes"] >= 4 * 840
+
+
 @pytest.mark.parametrize("client", ["command", "python"])
 def test_status_names_the_missing_ranks_and_abort_ends_the_wait(alone, client):
     _, cli, store = alone
@@ -222,7 +321,7 @@ def test_status_names_the_missing_ranks_and_abort_ends_the_wait(alone, client):
         assert [rank.rank for rank in operation.ranks] == [1]
         shown = cli("status")
         assert f"{operation.id:016x}  save of run/a by 3 ranks of job 'j'\n" in shown
-        assert "\n  waiting for ranks 0, 2\n  rank 1 " in shown
+        assert shown.endswith("\n  waiting for ranks 0, 2\n")
 
         cli("abort", f"{operation.id:016x}", "--dry-run")
         cli.error("abort", "123", code=3)

@@ -101,6 +101,7 @@ def test_keys_and_prefix_choose_what_is_written(cli, store, run, tmp_path):
     out = tmp_path / "out.safetensors"
     assert "no key matches 'modle'" in cli.error("export", f"{run}/a", out, "--keys", "modle")
     assert "no key starts with 'x.'" in cli.error("export", f"{run}/a", out, "--strip-prefix", "x.")
+    assert "strip 'model.'" in cli.error("export", f"{run}/a", out, "--strip-prefix", "model")
     cli("export", f"{run}/latest", out, "--keys", "model.*", "--strip-prefix", "model.")
     assert_same_tensors(load_file(out), weights())
 

@@ -1,4 +1,7 @@
 // The operator's calls. Each returns the dataclasses of shardkeep.admin.
+#include <nanobind/stl/filesystem.h>
+
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -8,6 +11,7 @@
 #include "client/operations/diff.h"
 #include "client/operations/inspect.h"
 #include "client/operations/phase.h"
+#include "client/operations/private_server.h"
 #include "module.h"
 
 namespace shardkeep::python {
@@ -144,9 +148,26 @@ void Abort(const Client& client, uint64_t id, double timeout) {
   call.Run([&] { return Admin(client).Abort(id, call.options()); });
 }
 
+// A PrivateServer that Python can drop without waiting for the garbage collector.
+struct Hold {
+  std::string address;
+  std::optional<PrivateServer> server;
+};
+
+Hold JoinServer(const Path& directory, const Path& program, double timeout) {
+  Call call(timeout);
+  PrivateServer server =
+      call.Run([&] { return PrivateServer::Join(directory, program, call.options()); });
+  return {server.address(), std::move(server)};
+}
+
 }  // namespace
 
 void BindOperations(nb::module_& module) {
+  nb::class_<Hold>(module, "PrivateServer")
+      .def(nb::new_(&JoinServer))
+      .def_ro("address", &Hold::address)
+      .def("release", [](Hold& self) { self.server.reset(); });
   module.def("inspect", InspectEntries);
   module.def("diff", Compare);
   module.def("verify", Verify);

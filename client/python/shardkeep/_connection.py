@@ -12,7 +12,7 @@ from shardkeep import _core
 from shardkeep._credentials import Credentials, client_for
 from shardkeep._errors import FailedPreconditionError, InvalidArgumentError
 from shardkeep._flatten import is_valid_key
-from shardkeep._private_server import PrivateServer
+from shardkeep._private_server import join
 
 DEFAULT_TIMEOUT = 300.0
 
@@ -54,7 +54,7 @@ class Connection:
     def __init__(self, target: Target, timeout: float, **credentials: Unpack[Credentials]) -> None:
         location = _locate(target)
         self.server = str(location)
-        self._private = PrivateServer(location, timeout) if isinstance(location, Path) else None
+        self._private = join(location, timeout) if isinstance(location, Path) else None
         self.address = self._private.address if self._private else self.server
         self._client: _core.Client | None = (
             _core.Client(self.address) if self._private else client_for(self.address, **credentials)

@@ -243,6 +243,14 @@ def export_files(
 ) -> tuple[str, list[str], int, dict[str, str], list[str]]:
     """Returns the checkpoint's name, the files, their size, what was left out, and the notes."""
 
+class PrivateServer:
+    """A hold on the server of a directory, until it is released or dropped."""
+
+    def __init__(self, directory: _Path, program: _Path, timeout: float, /) -> None: ...
+    @property
+    def address(self) -> str: ...
+    def release(self) -> None: ...
+
 # The operator's calls. `_operations` documents these.
 
 def inspect(
