@@ -10,6 +10,7 @@ export PATH := $(VENV)/bin:$(CURDIR)/.tools/bin:$(PATH)
 FILES = git ls-files --cached --others --exclude-standard
 
 .PHONY: build configure packages demo test soak bench lint lint-tools format asan tsan clean
+.PHONY: image-test
 
 build: configure
 	cmake --build --preset release -j $(JOBS)
@@ -44,6 +45,10 @@ test: build $(VENV)/frameworks
 soak: build
 	SHARDKEEP_SOAK=1 ctest --preset release
 	$(VENV)/bin/python -m pytest -m slow -rP tests/python/test_kills.py tests/python/test_limits.py
+
+image-test: build
+	@scripts/install-packages image-test
+	$(VENV)/bin/python -m pytest -m slow tests/python/test_image.py
 
 bench: build
 	$(VENV)/bin/python -m bench
