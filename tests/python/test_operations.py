@@ -49,7 +49,9 @@ def test_stats_cover_finite_numbers_and_count_the_rest(cli, store, run):
     assert row.split()[-5:] == ["-2", "7", "2", "1", "2"]
 
 
-DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
+DTYPES = sorted(
+    {value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str
+)
 
 
 def as_numbers(tensor):
@@ -190,8 +192,9 @@ def test_copy_between_projects_keeps_what_each_rank_held(cli, server, store, ran
     assert "lowest rank's copy where ranks differed" in cli("diff", f"{run}/a", f"{run}-2/a")
 
 
-def test_copy_between_projects_streams_large_tensors(store, run):
+def test_copy_between_projects_streams_tensors_of_every_size(store, run):
     state = {"large": random_bits(torch.int16, (2049, 2051)), "empty": torch.ones(0), "step": 4}
+    state |= {f"{i}": random_bits(torch.int16, (i * i * 7, 33), i) for i in range(80)}
     original = store.save(f"{run}/step-4", state, labels={"k": "v"}).checkpoint
     copy = store.copy(f"{run}/latest", f"{run}-2/base")
     assert (copy.step, copy.labels, copy.logical_bytes) == (4, {"k": "v"}, original.logical_bytes)
