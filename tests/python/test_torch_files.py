@@ -63,6 +63,28 @@ def test_every_dtype_round_trips(store, run, tmp_path):
     assert zipfile.ZipFile(tmp_path / "out.pt").testzip() is None
 
 
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_unusual_keys_and_tensors_round_trip(store, run, tmp_path):
+    keys = [1, "1", (1, 2), None, "", "\udc80", "a.b"]
+    state = {key: torch.tensor(i) for i, key in enumerate(keys)} | {"a": {"b": {1, 2}}}
+    quantized = torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8)
+    torch.save(
+        state | {"sparse": torch.eye(2).to_sparse(), "quantized": quantized}, tmp_path / "in.pt"
+    )
+    store.import_(tmp_path / "in.pt", f"{run}/a")
+    store.export(f"{run}/a", tmp_path / "out.pt")
+    exported = torch.load(tmp_path / "out.pt")
+    assert torch.equal(exported.pop("sparse").to_dense(), torch.eye(2))
+    assert torch.equal(exported.pop("quantized"), quantized)
+    assert_same(exported, state)
+
+
+def test_tensor_without_data_is_refused(store, run, tmp_path):
+    torch.save({"w": torch.empty(2, device="meta")}, tmp_path / "in.pt")
+    with pytest.raises(shardkeep.InvalidArgumentError, match=r"in\.pt: 'w' has no data"):
+        store.import_(tmp_path / "in.pt", f"{run}/a")
+
+
 def test_export_selects_strips_and_converts(store, run, tmp_path):
     store.save(f"{run}/a", {"model": weights(), "step": 3})
     options = {"keys": "model", "strip_prefix": "model.", "dtype": torch.bfloat16}

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardkeep import _core
 from shardkeep._errors import InvalidArgumentError, UnsafeValueError
-from shardkeep._flatten import flatten, is_stateful
+from shardkeep._flatten import flatten, is_stateful, is_valid_key
 from shardkeep._pickles.archive_reader import Archive, FileRange, MappedFile, load, reading
 from shardkeep._pickles.source import Source
 
@@ -24,9 +24,15 @@ def describe(source: Source) -> None:
                     f"{path}: duplicate key {key!r}: it is also in {file_of[key].name!r}"
                 )
         state.update(loaded)
-    source.survey.check_index(source.located, {str(key): path for key, path in file_of.items()})
-
-    source.outgoing.add_leaves(flatten(state, reserved=source.attachments))
+    try:
+        source.outgoing.add_leaves(flatten(state, reserved=source.attachments))
+    except InvalidArgumentError as error:
+        error.args = (f"{source.located.weights}: {error}",)
+        raise
+    named = {
+        key: path for key, path in file_of.items() if isinstance(key, str) and is_valid_key(key)
+    }
+    source.survey.check_index(source.located, named)
     for mapped in mapped_files:
         _core.unmap(source.outgoing.state, mapped.file, mapped.address)
 
