@@ -12,7 +12,7 @@ function(shardkeep_test name)
   add_executable(${name} ${arg_SOURCES})
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} shardkeep_warnings GTest::gmock_main)
   # Test code compiles three times as fast this way, and the code under test stays optimised.
-  target_compile_options(${name} PRIVATE -O0)
+  target_compile_options(${name} PRIVATE -O0 -Wno-dangling-else)
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endfunction()

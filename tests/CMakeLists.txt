@@ -1,0 +1,10 @@
+add_library(shardkeep_testing STATIC
+  support/simulated_disk.cc support/simulated_env.cc support/states.cc support/test_server.cc)
+target_link_libraries(shardkeep_testing
+  PUBLIC shardkeep_serving shardkeep::client GTest::gmock
+  PRIVATE shardkeep_warnings RocksDB::rocksdb-shared)
+target_compile_options(shardkeep_testing PRIVATE -O1)
+
+foreach(name coordination damage io_error power_loss round_trip space)
+  shardkeep_test(${name}_test SOURCES ${name}_test.cc LIBRARIES shardkeep_testing)
+endforeach()
