@@ -1,9 +1,26 @@
 #include "server/store.h"
 
 #include "common/status.h"
+#include "server/base/logging.h"
 #include "server/storage/local_blob_store.h"
 
 namespace shardkeep {
+namespace {
+
+// The log can make the rows again, so a catalog that does not open is replaced. A power loss can do
+// that to it: RocksDB names a new MANIFEST file in CURRENT before it syncs their directory.
+absl::StatusOr<std::unique_ptr<Rows>> OpenRows(const StoreOptions& options) {
+  const std::string catalog = options.directory + "/catalog";
+  if (options.rebuild == StoreOptions::Rebuild::kNo) {
+    absl::StatusOr<std::unique_ptr<Rows>> rows = Rows::Open(catalog, options.catalog_files);
+    if (!absl::IsDataLoss(rows.status())) return rows;
+    Log(Level::kWarning, "the catalog does not open; making it again from the log");
+  }
+  RETURN_IF_ERROR(Rows::Destroy(catalog, options.catalog_files));
+  return Rows::Open(catalog, options.catalog_files);
+}
+
+}  // namespace
 
 Store::Store(const StoreOptions& options, std::unique_ptr<BlobStore> opened_blobs,
              std::unique_ptr<Rows> opened_rows)
@@ -27,10 +44,7 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Open(const StoreOptions& options) 
   using Rebuild = StoreOptions::Rebuild;
   ASSIGN_OR_RETURN(std::unique_ptr<BlobStore> blobs,
                    OpenLocalBlobStore(*options.files, options.directory));
-  const std::string catalog = options.directory + "/catalog";
-  if (options.rebuild != Rebuild::kNo)
-    RETURN_IF_ERROR(Rows::Destroy(catalog, options.catalog_files));
-  ASSIGN_OR_RETURN(std::unique_ptr<Rows> rows, Rows::Open(catalog, options.catalog_files));
+  ASSIGN_OR_RETURN(std::unique_ptr<Rows> rows, OpenRows(options));
 
   auto store = std::make_unique<Store>(options, std::move(blobs), std::move(rows));
   ASSIGN_OR_RETURN(const bool is_new, store->ledger.Start(options.rebuild == Rebuild::kSalvage

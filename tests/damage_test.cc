@@ -161,7 +161,7 @@ class RottenPiece : public testing::Test {
 
 TEST_F(RottenPiece, FailsALoadByItsKey) {
   const absl::Status status = server_.Read("run/b").status();
-  EXPECT_THAT(status, Fails(Reason::kDamaged, "run/b: \"t0\" fails its checksum"));
+  EXPECT_THAT(status, Fails(Reason::kDamaged, "run/b: 't0' fails its checksum"));
   EXPECT_THAT(GetErrorInfo(status).keys, ElementsAre("t0"));
   ExpectNextSaveIsSound();
 }
@@ -198,7 +198,7 @@ TEST(LostPack, IsNoticedByTheNextSave) {
   ASSERT_OK(disk.Remove("/simulated/packs/" + Must(disk.List("/simulated/packs"))[0].name));
   EXPECT_EQ(Must(server.Save("run/b", state)).sent_bytes, 2000);
   EXPECT_EQ(Must(server.Read("run/b")), state);
-  EXPECT_THAT(server.Read("run/a"), Fails(Reason::kDamaged, "\"t0\""));
+  EXPECT_THAT(server.Read("run/a"), Fails(Reason::kDamaged, "'t0'"));
 }
 
 }  // namespace

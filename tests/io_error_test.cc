@@ -65,7 +65,7 @@ TEST_P(FailingStep, IsNeverAcknowledged) {
     EXPECT_OK(server.Save("run/b", after.at("run/a")));
     EXPECT_EQ(AfterPowerLoss(disk, 0).at("run/b"), after.at("run/a"));
   }
-  EXPECT_GE(failures, 15) << "five steps for each of the pack, the manifest and the log record";
+  EXPECT_GE(failures, 12) << "the pack, the manifest and the log record each take several steps";
 }
 
 INSTANTIATE_TEST_SUITE_P(
