@@ -113,6 +113,7 @@ void Connection::Return(Lane lane, std::shared_ptr<grpc::Channel> channel, bool 
   if (broken) {
     // The others lead to the same server, and finding each one broken would cost a retry.
     idle_.clear();
+    may_share_host_ = true;
     if (channel == control_) control_ = nullptr;
   } else if (lane == Lane::kData && std::ssize(idle_) < options_.streams) {
     idle_.push_back(std::move(channel));

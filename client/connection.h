@@ -40,12 +40,17 @@ class Connection {
   bool reached() const { return reached_; }
   void SetReached() { reached_ = true; }
 
+  // Until an attempt to pass a descriptor fails, and again once the server may be another.
+  bool may_share_host() const { return may_share_host_; }
+  void SetRemote() { may_share_host_ = false; }
+
  private:
   std::shared_ptr<grpc::Channel> Dial() const;
 
   const ClientOptions options_;
   const std::shared_ptr<grpc::ChannelCredentials> credentials_;
   std::atomic<bool> reached_ = false;
+  std::atomic<bool> may_share_host_ = true;
   Mutex mu_;
   std::shared_ptr<grpc::Channel> control_ ABSL_GUARDED_BY(mu_);
   std::vector<std::shared_ptr<grpc::Channel>> idle_ ABSL_GUARDED_BY(mu_);

@@ -8,9 +8,9 @@
 #include "common/limits.h"
 #include "common/names.h"
 #include "common/status.h"
-#include "common/strided.h"
 #include "common/text.h"
-#include "proto/convert.h"
+#include "client/lent_packs.h"
+#include "proto/piece_read.h"
 
 namespace shardkeep {
 namespace {
@@ -19,6 +19,7 @@ namespace {
 constexpr int64_t kBatchStoredBytes = 16 * kMiB;
 constexpr size_t kBatchesInFlight = 3;
 constexpr int64_t kBatchesPerThread = 2;
+constexpr size_t kLongestRun = 16;
 // After so many a stream gives up its turn, in case the server is busy.
 constexpr int kBatchesPerStream = 128;
 // Small enough to stay in the CPU's cache between being hashed and being copied.
@@ -44,6 +45,16 @@ Digest CopyAndDigest(SliceReader& payload, MutableBytes out) {
   return hasher.Finish();
 }
 
+bool DecodeInto(const PieceForm& form, SliceReader& payload, MutableBytes out) {
+  const std::array buffers = {TakeFrameBuffer(), TakeFrameBuffer()};
+  const MutableBytes stored(buffers[0].get(), form.length_bytes);
+  const MutableBytes elements(buffers[1].get(), out.size());
+  payload.CopyTo(stored);
+  if (!DecodePiece(form, stored, elements).ok()) return false;
+  std::ranges::copy(elements, out.data());
+  return true;
+}
+
 }  // namespace
 
 absl::Status Download::Fetch(std::span<const PlannedRead> reads,
@@ -57,24 +68,25 @@ absl::Status Download::Fetch(std::span<const PlannedRead> reads,
     const MutexLock lock(mu_);
     for (std::string& pack : std::exchange(missed_now_, {})) missed_before_.insert(std::move(pack));
   }
-  const std::vector<Batch> batches = MakeBatches();
-  if (batches.empty()) return absl::OkStatus();
-  std::atomic<size_t> next = 0;
-  const auto work = [&](const Tick& tick) {
-    while (next < batches.size()) RETURN_IF_ERROR(FetchOnOneStream(batches, next, tick));
-    return absl::OkStatus();
-  };
-  const int threads = std::clamp<int64_t>(std::ssize(batches) / kBatchesPerThread, 1,
-                                          watch_.connection().options().streams);
-  return watch_.RunThreads(threads, work, supervise);
+  if (watch_.connection().may_share_host()) {
+    RETURN_IF_ERROR(Share(std::bind_front(&Download::ReadLentPacks, this), supervise));
+  }
+  return Share(std::bind_front(&Download::Receive, this), supervise);
 }
 
 std::vector<Download::Batch> Download::MakeBatches() const {
+  Batch left;
+  for (uint32_t i = 0; i < reads_.size(); ++i) {
+    if (arrived_[i] == 0) left.push_back(i);
+  }
+  std::ranges::stable_sort(left, {}, [&](uint32_t i) {
+    return std::pair<std::string_view, uint64_t>(reads_[i].read->pack_id(),
+                                                 reads_[i].read->offset_bytes());
+  });
   std::vector<Batch> batches;
   int64_t wanted_bytes = 0;
   int64_t stored_bytes = 0;
-  for (uint32_t i = 0; i < reads_.size(); ++i) {
-    if (arrived_[i] != 0) continue;
+  for (const uint32_t i : left) {
     if (batches.empty() || wanted_bytes + reads_[i].LengthBytes() > kPieceBytes ||
         stored_bytes >= kBatchStoredBytes || std::ssize(batches.back()) == kMaxFramePieces) {
       batches.emplace_back();
@@ -87,22 +99,63 @@ std::vector<Download::Batch> Download::MakeBatches() const {
   return batches;
 }
 
-absl::Status Download::FetchOnOneStream(std::span<const Batch> batches, std::atomic<size_t>& next,
-                                        const Tick& tick) {
+absl::Status Download::Share(absl::FunctionRef<absl::Status(NextBatch, const Tick&)> work,
+                             absl::FunctionRef<absl::Status()> supervise) {
+  const std::vector<Batch> batches = MakeBatches();
+  if (batches.empty()) return absl::OkStatus();
+  const int threads = std::clamp<int64_t>(std::ssize(batches) / kBatchesPerThread, 1,
+                                          watch_.connection().options().streams);
+  const size_t run = std::clamp<size_t>(batches.size() / threads / 4, 1, kLongestRun);
+  std::atomic<size_t> unclaimed = 0;
+  const auto one_thread = [&](const Tick& tick) {
+    size_t at = 0;
+    return work(
+        [&] {
+          if (at % run == 0) at = unclaimed.fetch_add(run);
+          return at < batches.size() ? &batches[at++] : nullptr;
+        },
+        tick);
+  };
+  return watch_.RunThreads(threads, one_thread, supervise);
+}
+
+absl::Status Download::ReadLentPacks(NextBatch next, const Tick& tick) {
+  LentPacks packs(ProjectOf(checkpoint_), watch_, tick);
+  for (const Batch* batch = next(); batch != nullptr; batch = next()) {
+    RETURN_IF_ERROR(tick());
+    int64_t bytes = 0;
+    for (const uint32_t i : *batch) {
+      if (!watch_.connection().may_share_host()) break;
+      ASSIGN_OR_RETURN(arrived_[i], packs.Fill(reads_[i]));
+      bytes += arrived_[i] * reads_[i].LengthBytes();
+    }
+    received_bytes_ += bytes;
+    watch_.Progress(bytes);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Download::Receive(NextBatch next, const Tick& tick) {
+  while (const Batch* first = next()) RETURN_IF_ERROR(ReceiveOnOneStream(first, next, tick));
+  return absl::OkStatus();
+}
+
+absl::Status Download::ReceiveOnOneStream(const Batch* first, NextBatch next, const Tick& tick) {
   Stream stream(watch_.connection(), Lane::kData, "DataService/Read");
   std::deque<const Batch*> in_flight;
   for (int asked = 0;; in_flight.pop_front()) {
     for (; in_flight.size() < kBatchesInFlight && asked < kBatchesPerStream; ++asked) {
-      const size_t taken = next++;
-      if (taken >= batches.size()) break;
+      const Batch* batch = asked == 0 ? first : next();
+      if (batch == nullptr) break;
       v1::ReadRequest request;
       request.mutable_project()->assign(ProjectOf(checkpoint_));
+      request.add_accepted_codecs(v1::CODEC_SPLIT_ZSTD);
       auto& listed = *request.mutable_reads();
-      for (const uint32_t i : batches[taken]) listed.UnsafeArenaAddAllocated(reads_[i].read);
+      for (const uint32_t i : *batch) listed.UnsafeArenaAddAllocated(reads_[i].read);
       const Outbound frame = Encode(request);
       listed.UnsafeArenaExtractSubrange(0, listed.size(), nullptr);  // They were only lent.
       RETURN_IF_ERROR(stream.Send(frame, tick));
-      in_flight.push_back(&batches[taken]);
+      in_flight.push_back(batch);
     }
     if (in_flight.empty()) return absl::OkStatus();
     RETURN_IF_ERROR(tick());
@@ -125,37 +178,30 @@ absl::Status Download::Take(const Batch& batch, const Inbound& frame) {
     RETURN_IF_ERROR(Place(read, result.sent(), payload));
     arrived_[batch[i]] = 1;
     bytes += read.LengthBytes();
+    received_bytes_ += result.sent().length_bytes();
   }
-  received_bytes_ += bytes;
   watch_.Progress(bytes);
   return absl::OkStatus();
 }
 
 absl::Status Download::Place(const PlannedRead& read, const v1::PieceHeader& sent,
                              SliceReader& payload) {
-  RETURN_IF_ERROR(ValidateCodec(sent.codec()));
-  const LoadTarget& target = *read.target;
   const auto damaged = [&] {
-    return Error({Reason::kDamagedInTransit, {target.key}}, "{}: {} was damaged on its way here",
-                 checkpoint_, Quote(target.key));
+    return Error({Reason::kDamagedInTransit, {read.target->key}},
+                 "{}: {} was damaged on its way here", checkpoint_, Quote(read.target->key));
   };
-  const size_t length_bytes = read.LengthBytes();
-  if (sent.length_bytes() != length_bytes || payload.remaining() < length_bytes) return damaged();
-
-  const Strides strides(target.box.sizes, ElementBytes(target.dtype), target.strides_bytes);
-  auto* const tensor = static_cast<std::byte*>(target.data);
-  const std::optional<int64_t> dense =
-      target.deliver ? std::nullopt : strides.DenseOffset(read.region);
-  const std::shared_ptr<std::byte[]> scratch = dense ? nullptr : TakeFrameBuffer();
-  const MutableBytes bytes(dense ? tensor + *dense : scratch.get(), length_bytes);
-
-  // For a whole piece the digest comes from the plan, and so from the saver itself.
-  const std::string& expected =
-      read.read->has_region() ? sent.digest() : read.read->piece().digest();
-  if (CopyAndDigest(payload, bytes).encoded() != expected) return damaged();
-  if (target.deliver) return watch_.Fatal(target.deliver(read.region, bytes));
-  if (!dense) strides.Scatter(bytes.data(), read.region, tensor);
-  return absl::OkStatus();
+  const absl::StatusOr<PieceForm> form = FromProto(sent);
+  // A whole piece's digest is in the plan too, and so comes from the saver itself.
+  if (!form.ok() || form->decoded_bytes != read.LengthBytes() ||
+      payload.remaining() < form->length_bytes ||
+      (!read.read->has_region() && sent.digest() != read.read->piece().digest())) {
+    return damaged();
+  }
+  return read.Fill(watch_, [&](MutableBytes out) {
+    const bool sound = form->codec == Codec::kNone ? CopyAndDigest(payload, out) == form->digest
+                                                   : DecodeInto(*form, payload, out);
+    return sound ? absl::OkStatus() : damaged();
+  });
 }
 
 absl::Status Download::Refusal(const PlannedRead& read, v1::ReadOutcome outcome) {

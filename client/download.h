@@ -8,20 +8,11 @@
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
-#include "client/watch.h"
+#include "client/planned_read.h"
 #include "proto/frame.h"
 #include "shardkeep/v1/data.pb.h"
 
 namespace shardkeep {
-
-struct PlannedRead {
-  const LoadTarget* target = nullptr;
-  // The elements that it fills, counted from the target's first.
-  Box region;
-  v1::PieceRead* read = nullptr;
-
-  int64_t LengthBytes() const { return region.elements() * ElementBytes(target->dtype); }
-};
 
 // One for the whole of a load, so that a retry fetches nothing twice.
 class Download {
@@ -38,9 +29,15 @@ class Download {
  private:
   using Batch = std::vector<uint32_t>;  // Indexes into reads_.
 
+  // What has yet to arrive, in the order in which it is stored.
   std::vector<Batch> MakeBatches() const;
-  absl::Status FetchOnOneStream(std::span<const Batch> batches, std::atomic<size_t>& next,
-                                const Tick& tick);
+  // Shares the batches out among threads, in runs, so that each reads its packs from front to back.
+  using NextBatch = absl::FunctionRef<const Batch*()>;
+  absl::Status Share(absl::FunctionRef<absl::Status(NextBatch, const Tick&)> work,
+                     absl::FunctionRef<absl::Status()> supervise);
+  absl::Status ReadLentPacks(NextBatch next, const Tick& tick);
+  absl::Status Receive(NextBatch next, const Tick& tick);
+  absl::Status ReceiveOnOneStream(const Batch* first, NextBatch next, const Tick& tick);
   absl::Status Take(const Batch& batch, const Inbound& frame);
   absl::Status Place(const PlannedRead& read, const v1::PieceHeader& sent, SliceReader& payload);
   absl::Status Refusal(const PlannedRead& read, v1::ReadOutcome outcome);

@@ -53,8 +53,8 @@ absl::Status Abandon(Connection& connection, v1::SaveRequest request, std::strin
 class SaveCall {
  public:
   SaveCall(Connection& connection, const v1::SaveRequest& join, const HeldState& state,
-           const CallOptions& call)
-      : join_(join), state_(state), watch_(connection, call, kGrace), upload_(state, watch_) {}
+           const SaveOptions& options)
+      : join_(join), state_(state), watch_(connection, options.call, kGrace), upload_(state, watch_, options.compress) {}
 
   absl::StatusOr<SaveResult> Run() {
     RETURN_IF_ERROR(watch_.Retry([&] {
@@ -163,7 +163,7 @@ absl::StatusOr<SaveResult> Client::Save(std::string_view name, std::span<const S
   join.mutable_plan_fingerprint()->assign(
       DigestPlan(held->plan(), options.member.rank, options.member.world_size)
           .fingerprint.encoded());
-  return SaveCall(*connection_, request, *held, options.call).Run();
+  return SaveCall(*connection_, request, *held, options).Run();
 }
 
 absl::Status Client::AbandonSave(std::string_view name, std::string_view why,

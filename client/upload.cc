@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
-#include "client/stream.h"
 #include "common/limits.h"
 #include "common/status.h"
 #include "shardkeep/v1/planning.pb.h"
@@ -13,68 +12,15 @@
 namespace shardkeep {
 namespace {
 
-// Bounds what a broken connection costs, and how long a stream keeps its turn at a busy server.
-constexpr int64_t kPackBytes = 128 * kMiB;
 // Below this, copying costs less than a slice of its own.
 constexpr int64_t kBorrowBytes = 32 * kKiB;
 constexpr int64_t kFramesPerThread = 2;
+constexpr size_t kFramesForWindow = 16;
 constexpr int kReportPageItems = 16'384;
 
 absl::Status Nonsense() { return absl::InternalError("the server's assignment makes no sense"); }
 
 }  // namespace
-
-// One thread's packs, one after another.
-class Upload::PackSender {
- public:
-  PackSender(Connection& connection, const v1::WriteTicket& ticket, const Tick& tick)
-      : connection_(connection), ticket_(ticket), tick_(tick) {}
-
-  absl::Status Send(const Outbound& frame, std::span<Piece* const> pieces) {
-    if (!stream_) RETURN_IF_ERROR(Open());
-    RETURN_IF_ERROR(stream_->Send(frame, tick_));
-    for (Piece* piece : pieces) {
-      piece->slot = unsealed_.size();
-      unsealed_.push_back(piece);
-      unsealed_bytes_ += piece->length_bytes;
-    }
-    const bool full =
-        unsealed_bytes_ >= kPackBytes || std::ssize(unsealed_) > kMaxPackPieces - kMaxFramePieces;
-    return full ? Seal() : absl::OkStatus();
-  }
-
-  absl::Status Seal() {
-    if (!stream_) return absl::OkStatus();
-    v1::WriteRequest request;
-    request.set_seal(true);
-    v1::WriteResponse reply;
-    RETURN_IF_ERROR(stream_->Send(Encode(request), tick_, /*last=*/true));
-    RETURN_IF_ERROR(stream_->Receive(&reply, tick_));
-    if (reply.pack_id().empty()) return absl::InternalError("the server did not seal a pack");
-    const auto pack_id = std::make_shared<const std::string>(reply.pack_id());
-    for (Piece* piece : std::exchange(unsealed_, {})) piece->pack_id = pack_id;
-    unsealed_bytes_ = 0;
-    stream_.reset();
-    return absl::OkStatus();
-  }
-
- private:
-  absl::Status Open() {
-    stream_.emplace(connection_, Lane::kData, "DataService/Write");
-    v1::WriteRequest request;
-    *request.mutable_start() = ticket_;
-    v1::WriteResponse ready;
-    RETURN_IF_ERROR(stream_->Send(Encode(request), tick_));
-    return stream_->Receive(&ready, tick_);
-  }
-
-  Connection& connection_;
-  const v1::WriteTicket& ticket_;
-  const Tick& tick_;
-  std::optional<Stream> stream_;
-  std::vector<Piece*> unsealed_;
-  int64_t unsealed_bytes_ = 0;
-};
 
 absl::StatusOr<std::vector<std::vector<Upload::Piece*>>> Upload::Prepare(
     const v1::AssignmentPage& assignment) {
@@ -101,7 +47,7 @@ absl::StatusOr<std::vector<std::vector<Upload::Piece*>>> Upload::Prepare(
     pieces.resize(cut.count());
     for (uint32_t index = 0; index < pieces.size(); ++index) {
       Piece& piece = pieces[index];
-      if (piece.pack_id && !lost.contains(*piece.pack_id)) {
+      if (const auto& pack = piece.placement.pack_id; pack && !lost.contains(*pack)) {
         watch_.Progress(piece.length_bytes);
         continue;
       }
@@ -127,44 +73,44 @@ absl::StatusOr<std::vector<std::vector<Upload::Piece*>>> Upload::Prepare(
   return frames;
 }
 
-absl::Status Upload::SendFrame(std::span<Piece* const> frame, PackSender& sender) {
-  std::shared_ptr<std::byte[]> buffer;
+absl::Status Upload::SendFrame(std::span<Piece* const> pieces, PackSender& sender) {
+  PieceFrame frame;
   size_t buffered_bytes = 0;
-  v1::WriteRequest request;
-  std::vector<Bytes> payload;
-  std::vector<Piece*> changed;
+  const auto room = [&](size_t bytes) {
+    if (!frame.buffer) frame.buffer = TakeFrameBuffer();
+    return MutableBytes(frame.buffer.get() + buffered_bytes, bytes);
+  };
+  const std::shared_ptr<std::byte[]> scratch = compress_ ? TakeFrameBuffer() : nullptr;
   int64_t frame_bytes = 0;
-  for (Piece* piece : frame) {
-    frame_bytes += piece->length_bytes;
+  for (Piece* piece : pieces) {
+    const uint32_t length_bytes = piece->length_bytes;
+    frame_bytes += length_bytes;
     const Box region = state_.Cut(piece->shard, piece_bytes_).Piece(piece->index);
-    Bytes bytes =
-        piece->length_bytes < kBorrowBytes ? Bytes() : state_.Borrow(piece->shard, region);
-    const bool copied = bytes.empty();
-    if (copied) {
-      if (!buffer) buffer = TakeFrameBuffer();
-      const MutableBytes copy(buffer.get() + buffered_bytes, piece->length_bytes);
-      RETURN_IF_ERROR(watch_.Fatal(state_.Read(piece->shard, region, copy)));
-      bytes = copy;
+    Bytes bytes = length_bytes < kBorrowBytes ? Bytes() : state_.Borrow(piece->shard, region);
+    bool buffered = bytes.empty();
+    if (buffered) {
+      RETURN_IF_ERROR(watch_.Fatal(state_.Read(piece->shard, region, room(length_bytes))));
+      bytes = room(length_bytes);
     }
     piece->digest = Digest::Of(bytes);
     piece->reused = piece->digest.encoded() == piece->known_digest;
     if (piece->reused) continue;
 
-    if (copied) buffered_bytes += bytes.size();
-    if (!payload.empty() && std::to_address(payload.back().end()) == bytes.data()) {
-      payload.back() = {payload.back().data(), payload.back().size() + bytes.size()};
-    } else {
-      payload.push_back(bytes);
+    PieceForm form{length_bytes, piece->digest};
+    const Bytes encoded = !compress_ ? Bytes()
+                                     : Compress(WordBytes(state_.EntryOf(piece->shard).dtype), bytes,
+                                                {scratch.get(), length_bytes});
+    if (!encoded.empty()) {
+      form = {static_cast<uint32_t>(encoded.size()), piece->digest, Codec::kSplitZstd, length_bytes};
+      std::ranges::copy(encoded, room(encoded.size()).data());
+      bytes = room(encoded.size());
+      buffered = true;
     }
-    v1::PieceHeader& header = *request.add_pieces();
-    header.set_length_bytes(piece->length_bytes);
-    header.mutable_digest()->assign(piece->digest.encoded());
-    changed.push_back(piece);
-    sent_bytes_ += piece->length_bytes;
+    if (buffered) buffered_bytes += bytes.size();
+    frame.Add(form, bytes, piece->placement);
+    sent_bytes_ += form.length_bytes;
   }
-  if (!changed.empty()) {
-    RETURN_IF_ERROR(sender.Send(Encode(request, std::move(payload), std::move(buffer)), changed));
-  }
+  if (!frame.placements.empty()) RETURN_IF_ERROR(sender.Send(std::move(frame)));
   watch_.Progress(frame_bytes);
   return absl::OkStatus();
 }
@@ -190,7 +136,7 @@ absl::Status Upload::Fulfil(const v1::AssignmentPage& assignment,
   std::atomic_flag replicas_taken;
   const auto work = [&](const Tick& tick) {
     if (!replicas_taken.test_and_set()) RETURN_IF_ERROR(DigestReplicas(assignment, tick));
-    PackSender sender(watch_.connection(), assignment.ticket(), tick);
+    PackSender sender(watch_.connection(), assignment.ticket(), tick, frames.size() >= kFramesForWindow);
     for (size_t i = next_frame++; i < frames.size(); i = next_frame++) {
       RETURN_IF_ERROR(tick());
       RETURN_IF_ERROR(SendFrame(frames[i], sender));
@@ -224,8 +170,8 @@ absl::Status Upload::Report(const v1::AssignmentPage& assignment,
       v1::PieceReport& report = *page.add_pieces();
       report.set_shard(shard);
       report.mutable_digest()->assign(piece.digest.encoded());
-      if (!piece.reused) report.set_pack_id(*piece.pack_id);
-      report.set_slot(piece.slot);
+      if (!piece.reused) report.set_pack_id(*piece.placement.pack_id);
+      report.set_slot(piece.placement.slot);
       RETURN_IF_ERROR(added());
     }
   }

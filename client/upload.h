@@ -10,6 +10,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "client/held_state.h"
+#include "client/pack_sender.h"
 #include "client/watch.h"
 
 namespace shardkeep {
@@ -22,7 +23,8 @@ class SaveRequest;
 // One for the whole of a save, so that a retry sends nothing that is already durable.
 class Upload {
  public:
-  Upload(const HeldState& state, Watch& watch) : state_(state), watch_(watch) {}
+  Upload(const HeldState& state, Watch& watch, bool compress)
+      : state_(state), watch_(watch), compress_(compress) {}
 
   // Does what the assignment says, on other threads, while this one runs `supervise` every tick.
   absl::Status Fulfil(const v1::AssignmentPage& assignment,
@@ -36,28 +38,25 @@ class Upload {
   int64_t ReusedBytes() const;
 
  private:
-  class PackSender;
-
   struct Piece {
     uint32_t shard = 0;
     uint32_t index = 0;
     uint32_t length_bytes = 0;
-    uint32_t slot = 0;
     // What the server has for this piece already, if anything. Borrowed from the assignment.
     std::string_view known_digest = {};
     Digest digest = {};
     bool reused = false;
-    // Set once the pack is durable.
-    std::shared_ptr<const std::string> pack_id = {};
+    Placement placement = {};
   };
 
   // Returns the pieces still to be dealt with, grouped into frames.
   absl::StatusOr<std::vector<std::vector<Piece*>>> Prepare(const v1::AssignmentPage& assignment);
-  absl::Status SendFrame(std::span<Piece* const> frame, PackSender& sender);
+  absl::Status SendFrame(std::span<Piece* const> pieces, PackSender& sender);
   absl::Status DigestReplicas(const v1::AssignmentPage& assignment, const Tick& tick);
 
   const HeldState& state_;
   Watch& watch_;
+  const bool compress_;
   int64_t piece_bytes_ = 0;
   absl::flat_hash_map<uint32_t, std::vector<Piece>> pieces_;  // By shard.
   std::vector<Digest> replica_digests_;

@@ -10,7 +10,8 @@ add_custom_command(
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
   DEPENDS ${protos})
 
-add_library(shardkeep_proto STATIC ${sources} byte_buffer.cc convert.cc credentials.cc frame.cc)
+add_library(shardkeep_proto STATIC ${sources} byte_buffer.cc convert.cc credentials.cc frame.cc
+  piece_read.cc same_host.cc)
 set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -w)
 target_include_directories(shardkeep_proto SYSTEM PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)

@@ -74,11 +74,6 @@ absl::Status ValidateMember(const v1::Member& member) {
   return absl::OkStatus();
 }
 
-absl::Status ValidateCodec(int codec) {
-  if (v1::Codec_IsValid(codec)) return absl::OkStatus();
-  return Error(absl::StatusCode::kUnimplemented, "piece codec {} needs a newer Shardkeep", codec);
-}
-
 WireStatus ToWire(const absl::Status& status) {
   if (status.ok()) return {};
   v1::ErrorStatus trailer;

@@ -18,7 +18,6 @@ Box FromProto(const v1::Box& box);
 absl::StatusOr<Entry> FromProto(const v1::Entry& entry);
 
 absl::Status ValidateMember(const v1::Member& member);
-absl::Status ValidateCodec(int codec);
 
 // A failure in the form that gRPC carries, cut to fit its limit on trailers.
 struct WireStatus {

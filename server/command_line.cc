@@ -132,6 +132,7 @@ void AddServerFlags(Flags& flags, Invocation& asked) {
 
   flags.Group("Tuning");
   flags.Amount("max-streams", server.listen.max_streams, 1, 1, "Data streams served at once");
+  flags.Switch("no-same-host", asked.no_same_host, "Never use shared memory or lend packs");
   flags.Amount("cache-mib", server.store.cache_bytes, kMiB, 1, "Memory for plans and manifests");
   flags.Amount("lease-seconds", server.store.lease, absl::Seconds(1), 0.01,
                "How long an interrupted save or load has to come back");
@@ -187,6 +188,7 @@ std::variant<Invocation, int> ParseCommandLine(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageError;
   }
+  asked.server.listen.same_host = !asked.no_same_host;
   if (level != "info") asked.log_level = level == "error" ? Level::kError : Level::kWarning;
   if (*token) asked.command = Invocation::Command::kToken;
   if (*backup) asked.command = Invocation::Command::kBackup;

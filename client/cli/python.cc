@@ -10,7 +10,7 @@
 #include <csignal>
 #include <cstdlib>
 
-#include "client/formats/descriptor.h"
+#include "common/owned_fd.h"
 #include "client/formats/paths.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -49,7 +49,7 @@ absl::Status NotInstalled(const std::string& python, std::string_view why) {
                Quote(python), why);
 }
 
-absl::StatusOr<pid_t> Spawn(std::string python, const Descriptor& channel) {
+absl::StatusOr<pid_t> Spawn(std::string python, const OwnedFd& channel) {
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_adddup2(&actions, channel.number(), kChannel);
@@ -65,7 +65,7 @@ absl::StatusOr<pid_t> Spawn(std::string python, const Descriptor& channel) {
 }
 
 // If the child has gone, its exit status says why.
-void Send(const Descriptor& channel, std::string_view text) {
+void Send(const OwnedFd& channel, std::string_view text) {
   while (!text.empty()) {
     const ssize_t count = send(channel.number(), text.data(), text.size(), MSG_NOSIGNAL);
     if (count < 0) return;
@@ -74,7 +74,7 @@ void Send(const Descriptor& channel, std::string_view text) {
 }
 
 // Returns the last message before the child closed the channel.
-Json Listen(const Descriptor& channel, const Progress& progress) {
+Json Listen(const OwnedFd& channel, const Progress& progress) {
   Json last;
   std::string unread;
   std::array<char, 4096> buffer{};
@@ -115,9 +115,9 @@ absl::StatusOr<Json> CallPython(const Context& context, std::string_view method,
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
     return absl::InternalError("cannot start Python: " + std::generic_category().message(errno));
   }
-  const Descriptor ours(ends[0]);
+  const OwnedFd ours(ends[0]);
   const std::string python = Interpreter(context.program());
-  ASSIGN_OR_RETURN(const pid_t child, Spawn(python, Descriptor(ends[1])));
+  ASSIGN_OR_RETURN(const pid_t child, Spawn(python, OwnedFd(ends[1])));
   Send(ours, Request(context, method, std::move(arguments)).Compact() + "\n");
   const Json reply = Listen(ours, progress);
   int exit = 0;

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cerrno>
 
-#include "client/formats/descriptor.h"
+#include "common/owned_fd.h"
 #include "common/status.h"
 #include "common/strided.h"
 
@@ -41,7 +41,7 @@ absl::StatusOr<InputFile> InputFile::Open(const Path& path) {
 }
 
 absl::Status InputFile::WhileUnchanged(const auto& read) const {
-  const Descriptor file(open(path().c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  const OwnedFd file(open(path().c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   if (!file.is_open()) return FileError(path(), "open", errno);
   const auto check = [&] {
     struct stat now = {};

@@ -7,7 +7,7 @@
 namespace shardkeep {
 
 absl::StatusOr<OutputFile> OutputFile::Create(const Path& path) {
-  Descriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  OwnedFd file(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   if (!file.is_open()) return FileError(path, "create", errno);
   return OutputFile(path, std::move(file));
 }

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "absl/status/statusor.h"
-#include "client/formats/descriptor.h"
+#include "common/owned_fd.h"
 #include "client/formats/paths.h"
 #include "common/bytes.h"
 
@@ -23,10 +23,10 @@ class OutputFile {
   int64_t size_bytes() const { return size_bytes_; }
 
  private:
-  OutputFile(Path path, Descriptor file) : path_(std::move(path)), file_(std::move(file)) {}
+  OutputFile(Path path, OwnedFd file) : path_(std::move(path)), file_(std::move(file)) {}
 
   Path path_;
-  Descriptor file_;
+  OwnedFd file_;
   int64_t size_bytes_ = 0;
 };
 

@@ -9,7 +9,7 @@
 #include <set>
 #include <system_error>
 
-#include "client/formats/descriptor.h"
+#include "common/owned_fd.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -33,7 +33,7 @@ absl::Status MakeFolders(const Path& folder) {
 }
 
 absl::Status Sync(const Path& path) {
-  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  const OwnedFd file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   if (!file.is_open() || fsync(file.number()) != 0) return FileError(path, "sync", errno);
   return absl::OkStatus();
 }

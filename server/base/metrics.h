@@ -31,6 +31,8 @@ struct Metrics {
   Counter received_bytes{};
   Counter sent_bytes{};
   Counter reused_bytes{};
+  Counter window_bytes{};
+  Counter lent_packs{};
   Counter plan_cache_hits{};
   Counter plan_cache_misses{};
   Counter saves_committed{};

@@ -2,6 +2,7 @@
 
 #include "common/status.h"
 #include "server/storage/blob_names.h"
+#include "proto/piece_read.h"
 #include "server/storage/record.h"
 
 namespace shardkeep {
@@ -101,7 +102,7 @@ absl::StatusOr<PieceFinder::Location> PieceFinder::Find(const Piece& piece) {
   RETURN_IF_ERROR(found->second.status());
   const PackIndex& pack = **found->second;
   const PackedPiece* packed = pack.Find(piece.id);
-  if (packed == nullptr || packed->digest != piece.digest) {
+  if (packed == nullptr || packed->form.digest != piece.digest) {
     return Damaged("{} lacks a piece that it should hold", pack.name());
   }
   return Location{&pack, packed};
@@ -115,8 +116,11 @@ absl::StatusOr<Bytes> PieceFinder::Read(const Piece& piece, MutableBytes scratch
         contents_.blobs().Open(at.pack->name());
     if (absl::IsNotFound(file.status())) continue;
     RETURN_IF_ERROR(file.status());
-    const MutableBytes bytes = scratch.first(at.piece->length_bytes);
-    RETURN_IF_ERROR(ReadPiece(**file, at.piece->offset_bytes, piece.digest, bytes));
+    const PieceRead read{.offset_bytes = at.piece->offset_bytes, .form = at.piece->form};
+    const MutableBytes bytes = scratch.first(read.form.decoded_bytes);
+    RETURN_IF_ERROR(ElementReader().Read(read, bytes, [&](int64_t offset_bytes, MutableBytes out) {
+      return ReadPackBytes(**file, offset_bytes, out);
+    }));
     return bytes;
   }
 }

@@ -4,6 +4,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "common/validate.h"
+#include "proto/piece_read.h"
 #include "proto/convert.h"
 
 namespace shardkeep {
@@ -125,8 +126,7 @@ absl::Status ReadPlanPages::AddRead(const Overlap& overlap, v1::PlannedRead* out
   v1::PieceRead& read = *out->mutable_read();
   read.set_pack_id(at->pack->id().Encode());
   read.set_offset_bytes(at->piece->offset_bytes);
-  read.mutable_piece()->set_length_bytes(at->piece->length_bytes);
-  read.mutable_piece()->mutable_digest()->assign(overlap.piece->digest.encoded());
+  ToProto(at->piece->form, read.mutable_piece());
   if (overlap.box != overlap.piece_box) {
     ToProto(overlap.box.RelativeTo(overlap.piece_box), read.mutable_region());
     read.mutable_piece_sizes()->Assign(overlap.piece_box.sizes.begin(),

@@ -6,9 +6,9 @@
 
 namespace shardkeep {
 
-Call::Call(const Method& method, Lane& lane, Store& store, const Access& access,
+Call::Call(const Method& method, Lane& lane, const Serving& serving,
            std::shared_ptr<const void> keep)
-    : keep_(std::move(keep)), method_(method), lane_(lane), store_(store), access_(access) {}
+    : keep_(std::move(keep)), method_(method), lane_(lane), serving_(serving) {}
 
 void* Call::Tag(Completion note) {
   return new Completion([self = shared_from_this(), note = std::move(note)](bool ok) {
@@ -36,7 +36,7 @@ void Call::Await(const std::function<void(grpc::ServerContext*, Stream*, void*)>
 
 void Call::Begin() {
   const auto header = context_.client_metadata().find("authorization");
-  caller_.emplace(access_, header == context_.client_metadata().end()
+  caller_.emplace(serving_.access, header == context_.client_metadata().end()
                                ? std::string_view()
                                : std::string_view(header->second.data(), header->second.size()));
   if (const absl::Status known = caller_->Authenticate(); known.ok()) {
@@ -110,7 +110,7 @@ bool Call::Advance() {
         self->Wake();
       }
     };
-    handler_ = method_.make_handler({store_, *caller_, wake});
+    handler_ = method_.make_handler({serving_.store, *caller_, wake, serving_.same_host});
   }
   Handler::Step step = handler_->Poll();
   if (std::holds_alternative<Handler::Wait>(step)) return !Deliver();
@@ -141,7 +141,7 @@ bool Call::Deliver() {
 void Call::End(const absl::Status& status) {
   handler_ = nullptr;
   if (absl::IsUnauthenticated(status) || absl::IsPermissionDenied(status)) {
-    ++store_.metrics.refused_calls;
+    ++serving_.store.metrics.refused_calls;
   }
   const WireStatus wire = ToWire(status);
   const MutexLock lock(mu_);

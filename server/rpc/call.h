@@ -20,13 +20,20 @@ namespace shardkeep {
 // Every tag on the completion queue is one of these, run once and then deleted.
 using Completion = std::function<void(bool ok)>;
 
+// What all the calls of one listener share.
+struct Serving {
+  Store& store;
+  const Access& access;
+  bool same_host;
+};
+
 // Its pending completions and tasks own it.
 class Call final : public Lane::Occupant, public std::enable_shared_from_this<Call> {
  public:
   using Stream = grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>;
 
   // `keep` is held until the call is destroyed.
-  Call(const Method& method, Lane& lane, Store& store, const Access& access,
+  Call(const Method& method, Lane& lane, const Serving& serving,
        std::shared_ptr<const void> keep);
 
   // Passes `request` what gRPC needs to offer a call. Runs `accepted` if a client arrives.
@@ -55,8 +62,7 @@ class Call final : public Lane::Occupant, public std::enable_shared_from_this<Ca
   const std::shared_ptr<const void> keep_;
   const Method& method_;
   Lane& lane_;
-  Store& store_;
-  const Access& access_;
+  const Serving& serving_;
   grpc::ServerContext context_;
   Stream stream_{&context_};
   grpc::ByteBuffer arriving_;

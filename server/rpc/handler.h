@@ -39,6 +39,8 @@ struct CallContext {
   // Authenticated. The handler requires its rights before it touches the store.
   Caller caller;
   Waker wake;
+  // Whether a client on this host may be given descriptors.
+  bool same_host;
 };
 
 // Calls of each kind have threads and a limit of their own, so that none can starve another.

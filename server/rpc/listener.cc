@@ -78,8 +78,7 @@ void Configure(grpc::ServerBuilder& builder) {
 class GrpcListener final : public Listener {
  public:
   GrpcListener(const ListenOptions& options, Store& store, const Access& access)
-      : store_(store),
-        access_(access),
+      : serving_{store, access, options.same_host},
         data_(options.max_streams, options.max_streams),
         evictor_(options.idle_limit / 8, [this, limit = options.idle_limit] {
           data_.EvictIdle(limit);
@@ -147,7 +146,7 @@ class GrpcListener final : public Listener {
     const Method& method = methods_.at(service.descriptor().method(index)->full_name());
     Lane& lane =
         *std::array{&control_, &data_, &long_work_}.at(static_cast<size_t>(method.traffic));
-    std::make_shared<Call>(method, lane, store_, access_, keep)
+    std::make_shared<Call>(method, lane, serving_, keep)
         ->Await(
             [&](grpc::ServerContext* context, Call::Stream* stream, void* tag) {
               service.RequestAsyncBidiStreaming(index, context, stream, queue_.get(), queue_.get(),
@@ -156,8 +155,7 @@ class GrpcListener final : public Listener {
             [this, &service, index, keep] { Offer(service, index, keep); });
   }
 
-  Store& store_;
-  const Access& access_;
+  const Serving serving_;
   const Methods methods_ = AllMethods();
   std::string address_;
   std::promise<void> calls_gone_;

@@ -20,7 +20,9 @@ struct ListenOptions {
   std::string tls_client_ca_file;
   // How many streams of pieces are served at once. This is what bounds the server's memory.
   int max_streams = 32;
-  // How long one may idle while others wait for its place.
+  // Lets clients on this host move bytes through shared memory and lent packs.
+  bool same_host = true;
+  // How long a stream may idle while others wait for its place.
   absl::Duration idle_limit = absl::Seconds(30);
 };
 

@@ -17,6 +17,7 @@ Methods AllMethods() {
       {"shardkeep.v1.PlanningService.Load", {Traffic::kControl, MakeLoadHandler}},
       {"shardkeep.v1.DataService.Write", {Traffic::kData, MakeWriteHandler}},
       {"shardkeep.v1.DataService.Read", {Traffic::kData, MakeReadHandler}},
+      {"shardkeep.v1.DataService.LendPack", LendPackMethod()},
   };
   for (const Methods& admin : {CatalogMethods(), UpkeepMethods()}) {
     for (const auto& [name, method] : admin) methods["shardkeep.v1.AdminService." + name] = method;

@@ -2,10 +2,10 @@
 #include <set>
 
 #include "common/status.h"
-#include "common/strided.h"
-#include "common/validate.h"
-#include "proto/convert.h"
+#include "proto/piece_read.h"
+#include "proto/same_host.h"
 #include "server/rpc/methods.h"
+#include "server/rpc/simple_calls.h"
 #include "server/storage/blob_names.h"
 #include "server/store.h"
 #include "shardkeep/v1/data.pb.h"
@@ -15,46 +15,9 @@ namespace {
 
 constexpr size_t kMaxOpenPacks = 16;
 
-// A PieceRead that makes sense.
-struct CheckedRead {
-  PackId pack;
-  int64_t offset_bytes = 0;
-  size_t length_bytes = 0;
-  Digest digest;
-  size_t wanted_bytes = 0;
-  // The rest is for a part of a piece.
-  std::optional<Box> region;
-  Dims piece_sizes;
-  int64_t element_bytes = 0;
-};
-
-absl::StatusOr<CheckedRead> Check(const v1::PieceRead& asked) {
-  CheckedRead read;
-  ASSIGN_OR_RETURN(read.pack, PackId::Decode(asked.pack_id()));
-  ASSIGN_OR_RETURN(read.digest, Digest::Decode(asked.piece().digest()));
-  RETURN_IF_ERROR(ValidateCodec(asked.piece().codec()));
-  RETURN_IF_ERROR(CheckLimit("bytes in a pack", asked.offset_bytes(), kMaxPackBytes));
-  RETURN_IF_ERROR(CheckLimit("bytes in a piece", asked.piece().length_bytes(), kPieceBytes));
-  read.offset_bytes = asked.offset_bytes();
-  read.wanted_bytes = read.length_bytes = asked.piece().length_bytes();
-  if (!asked.has_region()) return read;
-
-  read.region = FromProto(asked.region());
-  read.piece_sizes.assign(asked.piece_sizes().begin(), asked.piece_sizes().end());
-  ASSIGN_OR_RETURN(const int64_t elements, TensorBytes(read.piece_sizes, 1));
-  RETURN_IF_ERROR(ValidateBox(*read.region, read.piece_sizes));
-  if (read.region->empty() || read.length_bytes == 0 || read.length_bytes % elements != 0) {
-    return InvalidArgument("a read's region and sizes do not fit its piece");
-  }
-  read.element_bytes = read.length_bytes / elements;
-  read.wanted_bytes = read.region->elements() * read.element_bytes;
-  return read;
-}
-
 class ReadHandler final : public Handler {
  public:
-  explicit ReadHandler(CallContext context)
-      : context_(std::move(context)), store_(context_.store) {}
+  explicit ReadHandler(CallContext context) : context_(std::move(context)), store_(context_.store) {}
 
   Step Poll() override {
     if (response_) return *std::exchange(response_, std::nullopt);
@@ -69,16 +32,18 @@ class ReadHandler final : public Handler {
     if (project_.empty()) project_ = request.project();
     if (project_ != request.project()) return InvalidArgument("a stream reads from one project");
     RETURN_IF_ERROR(CheckLimit("reads in a request", request.reads_size(), kMaxFramePieces));
+    may_compress_ = std::ranges::count(request.accepted_codecs(), v1::CODEC_SPLIT_ZSTD) > 0;
 
     v1::ReadResponse response;
     const std::shared_ptr<std::byte[]> payload = TakeFrameBuffer();
+    int64_t wanted_bytes = 0;
     size_t filled_bytes = 0;
     for (const v1::PieceRead& asked : request.reads()) {
-      ASSIGN_OR_RETURN(const CheckedRead read, Check(asked));
-      RETURN_IF_ERROR(
-          CheckLimit("bytes in a request", filled_bytes + read.wanted_bytes, kMaxFrameBytes));
+      ASSIGN_OR_RETURN(const PieceRead read, FromProto(asked));
+      wanted_bytes += read.wanted_bytes;
+      RETURN_IF_ERROR(CheckLimit("bytes in a request", wanted_bytes, kMaxFrameBytes));
       v1::ReadResult& result = *response.add_results();
-      RETURN_IF_ERROR(Answer(read, {payload.get() + filled_bytes, read.wanted_bytes}, result));
+      RETURN_IF_ERROR(Answer(read, MutableBytes(payload.get() + filled_bytes, read.wanted_bytes), result));
       filled_bytes += result.sent().length_bytes();
     }
     store_.metrics.sent_bytes += filled_bytes;
@@ -92,42 +57,47 @@ class ReadHandler final : public Handler {
   }
 
  private:
-  absl::Status Answer(const CheckedRead& read, MutableBytes out, v1::ReadResult& result) {
-    const absl::Status status = read.region ? ReadPart(read, out) : ReadWhole(read, out);
-    if (absl::IsNotFound(status) || absl::IsDataLoss(status)) {
-      result.set_outcome(absl::IsNotFound(status) ? v1::READ_OUTCOME_MISSING
-                                                  : v1::READ_OUTCOME_DAMAGED);
-      return RecordDamage(read.pack);
+  absl::Status Answer(const PieceRead& read, MutableBytes out, v1::ReadResult& result) {
+    ASSIGN_OR_RETURN(const PackId pack, PackId::Decode(read.pack_id));
+    const absl::StatusOr<PieceForm> sent = Produce(pack, read, out);
+    if (absl::IsNotFound(sent.status()) || absl::IsDataLoss(sent.status())) {
+      result.set_outcome(absl::IsNotFound(sent.status()) ? v1::READ_OUTCOME_MISSING
+                                                         : v1::READ_OUTCOME_DAMAGED);
+      return RecordDamage(pack);
     }
-    RETURN_IF_ERROR(status);
+    RETURN_IF_ERROR(sent.status());
     result.set_outcome(v1::READ_OUTCOME_OK);
-    result.mutable_sent()->set_length_bytes(out.size());
-    const Digest digest = read.region ? Digest::Of(out) : read.digest;
-    result.mutable_sent()->mutable_digest()->assign(digest.encoded());
+    ToProto(*sent, result.mutable_sent());
     return absl::OkStatus();
   }
 
-  absl::Status ReadWhole(const CheckedRead& read, MutableBytes out) {
-    auto pack = packs_.find(read.pack);
-    if (pack == packs_.end()) {
-      ASSIGN_OR_RETURN(auto file, store_.blobs->Open(PackName(project_, read.pack)));
-      if (packs_.size() == kMaxOpenPacks) packs_.clear();
-      pack = packs_.emplace(read.pack, std::move(file)).first;
+  // Puts what is to be sent at the start of `out`. What was saved compressed travels compressed.
+  absl::StatusOr<PieceForm> Produce(PackId id, const PieceRead& read, MutableBytes out) {
+    ASSIGN_OR_RETURN(const ReadableFile* pack, Open(id));
+    const bool compress = may_compress_ && read.form.codec != Codec::kNone;
+    if (compress && !read.region) {
+      RETURN_IF_ERROR(
+          ReadStoredPiece(*pack, read.offset_bytes, read.form, out.first(read.form.length_bytes)));
+      return read.form;
     }
-    return ReadPiece(*pack->second, read.offset_bytes, read.digest, out);
+    RETURN_IF_ERROR(reader_.Read(read, out, [&](int64_t offset_bytes, MutableBytes stored) {
+      return ReadPackBytes(*pack, offset_bytes, stored);
+    }));
+    PieceForm form{static_cast<uint32_t>(out.size()), read.region ? Digest::Of(out) : read.form.digest};
+    if (!compress) return form;
+    const std::shared_ptr<std::byte[]> room = TakeFrameBuffer();
+    const Bytes encoded = Compress(reader_.word_bytes(), out, {room.get(), kPieceBytes});
+    if (encoded.empty()) return form;
+    std::ranges::copy(encoded, out.data());
+    return PieceForm{static_cast<uint32_t>(encoded.size()), form.digest, Codec::kSplitZstd,
+                     form.decoded_bytes};
   }
 
-  // Consecutive reads often want parts of one piece.
-  absl::Status ReadPart(const CheckedRead& read, MutableBytes out) {
-    if (!scratch_) scratch_ = TakeFrameBuffer();
-    const Place place{read.pack, read.offset_bytes, read.length_bytes, read.digest};
-    if (in_scratch_ != place) {
-      in_scratch_.reset();
-      RETURN_IF_ERROR(ReadWhole(read, {scratch_.get(), read.length_bytes}));
-      in_scratch_ = place;
-    }
-    Strides(read.piece_sizes, read.element_bytes).Gather(scratch_.get(), *read.region, out.data());
-    return absl::OkStatus();
+  absl::StatusOr<const ReadableFile*> Open(PackId id) {
+    if (const auto open = packs_.find(id); open != packs_.end()) return open->second.get();
+    if (packs_.size() == kMaxOpenPacks) packs_.clear();
+    ASSIGN_OR_RETURN(auto file, store_.blobs->Open(PackName(project_, id)));
+    return (packs_[id] = std::move(file)).get();
   }
 
   // The request's word is not taken for it: the pack is checked against its own index.
@@ -138,23 +108,37 @@ class ReadHandler final : public Handler {
     return absl::OkStatus();
   }
 
-  using Place = std::tuple<PackId, int64_t, size_t, Digest>;
-
   const CallContext context_;
   Store& store_;
   std::string project_;
+  bool may_compress_ = false;
   std::map<PackId, std::unique_ptr<ReadableFile>> packs_;
   std::set<PackId> inspected_;
-  std::shared_ptr<std::byte[]> scratch_;
-  std::optional<Place> in_scratch_;
+  ElementReader reader_;
   std::optional<Outbound> response_;
   bool finished_ = false;
 };
+
+absl::Status LendPack(const CallContext& call, const v1::LendPackRequest& request,
+                      v1::LendPackResponse& response) {
+  RETURN_IF_ERROR(call.caller.Require(Right::kRead, request.project()));
+  RETURN_IF_ERROR(ValidateProject(request.project()));
+  ASSIGN_OR_RETURN(const PackId id, PackId::Decode(request.pack_id()));
+  if (!call.same_host) return absl::OkStatus();
+  const auto pack = call.store.blobs->Open(PackName(request.project(), id));
+  if (absl::IsNotFound(pack.status())) return NotFound("the project has no such pack");
+  RETURN_IF_ERROR(pack.status());
+  response.set_posted((*pack)->descriptor() >= 0 && Post(request.mailbox(), (*pack)->descriptor()));
+  if (response.posted()) ++call.store.metrics.lent_packs;
+  return absl::OkStatus();
+}
 
 }  // namespace
 
 std::unique_ptr<Handler> MakeReadHandler(CallContext context) {
   return std::make_unique<ReadHandler>(std::move(context));
 }
+
+Method LendPackMethod() { return Unary(LendPack); }
 
 }  // namespace shardkeep

@@ -1,12 +1,16 @@
 // DataService.Write: one pack, with each piece checked against its digest as it arrives.
 #include "common/status.h"
-#include "proto/convert.h"
+#include "proto/piece_read.h"
+#include "proto/same_host.h"
 #include "server/rpc/methods.h"
 #include "server/store.h"
 #include "shardkeep/v1/data.pb.h"
 
 namespace shardkeep {
 namespace {
+
+// One frame for the client to fill while the other is on its way to the disk.
+constexpr size_t kWindowBytes = 2 * kPieceBytes;
 
 class WriteHandler final : public Handler {
  public:
@@ -25,7 +29,13 @@ class WriteHandler final : public Handler {
     }
     if (request.has_start()) project_ = request.start().project();
     RETURN_IF_ERROR(context_.caller.Require(Right::kWrite, project_));
-    if (request.has_start()) RETURN_IF_ERROR(Start(SaveId{request.start().save_id()}));
+    if (request.has_start()) RETURN_IF_ERROR(Start(request));
+    RETURN_IF_ERROR(CheckLimit("pieces in a frame", request.pieces_size(), kMaxFramePieces));
+    if (request.has_window_offset_bytes()) {
+      if (payload.remaining() > 0) return InvalidArgument("a frame has both a payload and a window");
+      ASSIGN_OR_RETURN(payload, InWindow(request));
+      response_.emplace().set_taken(true);
+    }
     for (const v1::PieceHeader& piece : request.pieces()) RETURN_IF_ERROR(Add(piece, payload));
     if (payload.remaining() > 0) return InvalidArgument("the payload is longer than its pieces");
     return request.seal() ? Seal() : absl::OkStatus();
@@ -34,33 +44,62 @@ class WriteHandler final : public Handler {
   absl::Status OnRequestsEnd() override { return InvalidArgument("the pack was not sealed"); }
 
  private:
-  absl::Status Start(SaveId save) {
+  absl::Status Start(const v1::WriteRequest& request) {
     RETURN_IF_ERROR(ValidateProject(project_));
-    ASSIGN_OR_RETURN(pack_, PackWriter::Create(*context_.store.blobs, project_, PackId::New(save),
-                                               Need::kOrdinary));
+    const PackId id = PackId::New(SaveId{request.start().save_id()});
+    ASSIGN_OR_RETURN(pack_, PackWriter::Create(*context_.store.blobs, project_, id, Need::kOrdinary));
+    if (request.has_mailbox() && context_.same_host) {
+      window_ = Window::Offer(request.mailbox(), kWindowBytes);
+    }
     response_.emplace().set_ready(true);
+    response_->set_window_bytes(window_ ? kWindowBytes : 0);
     return absl::OkStatus();
   }
 
-  absl::Status Add(const v1::PieceHeader& piece, SliceReader& payload) {
-    RETURN_IF_ERROR(ValidateCodec(piece.codec()));
-    ASSIGN_OR_RETURN(const Digest digest, Digest::Decode(piece.digest()));
-    if (piece.length_bytes() > payload.remaining()) {
+  // A client that changes these bytes too soon spoils only its own pieces, as a load will find.
+  absl::StatusOr<SliceReader> InWindow(const v1::WriteRequest& request) {
+    uint64_t bytes = 0;
+    for (const v1::PieceHeader& piece : request.pieces()) bytes += piece.length_bytes();
+    if (!window_ || request.window_offset_bytes() + bytes > kWindowBytes) {
+      return InvalidArgument("the frame is not inside a window");
+    }
+    context_.store.metrics.window_bytes += static_cast<int64_t>(bytes);
+    return SliceReader({window_->bytes().subspan(request.window_offset_bytes(), bytes)});
+  }
+
+  absl::Status Add(const v1::PieceHeader& header, SliceReader& payload) {
+    ASSIGN_OR_RETURN(const PieceForm form, FromProto(header));
+    if (form.length_bytes > payload.remaining()) {
       return InvalidArgument("the payload is shorter than its pieces");
     }
-    RETURN_IF_ERROR(pack_->StartPiece(pack_->NextId(), piece.length_bytes(), digest));
+    RETURN_IF_ERROR(pack_->StartPiece(pack_->NextId(), form));
+    ASSIGN_OR_RETURN(const bool sound, form.codec == Codec::kNone ? AppendPlain(form, payload)
+                                                                  : AppendEncoded(form, payload));
+    if (!sound) {
+      return Error({Reason::kDamagedInTransit},
+                   "a piece does not match its digest; was its tensor changed during the save?");
+    }
+    context_.store.metrics.received_bytes += form.length_bytes;
+    return absl::OkStatus();
+  }
+
+  // Both return whether the piece matches its digest.
+  absl::StatusOr<bool> AppendPlain(const PieceForm& form, SliceReader& payload) {
     absl::Status appended;
-    payload.Consume(piece.length_bytes(), [&](Bytes part) {
+    payload.Consume(form.length_bytes, [&](Bytes part) {
       hasher_.Add(part);
       if (appended.ok()) appended = pack_->Append(part);
     });
     RETURN_IF_ERROR(appended);
-    if (hasher_.Finish() != digest) {
-      return Error({Reason::kDamagedInTransit},
-                   "a piece does not match its digest; was its tensor changed during the save?");
-    }
-    context_.store.metrics.received_bytes += piece.length_bytes();
-    return absl::OkStatus();
+    return hasher_.Finish() == form.digest;
+  }
+
+  absl::StatusOr<bool> AppendEncoded(const PieceForm& form, SliceReader& payload) {
+    const std::array buffers = {TakeFrameBuffer(), TakeFrameBuffer()};
+    const MutableBytes stored(buffers[0].get(), form.length_bytes);
+    payload.CopyTo(stored);
+    RETURN_IF_ERROR(pack_->Append(stored));
+    return DecodePiece(form, stored, {buffers[1].get(), form.decoded_bytes}).ok();
   }
 
   absl::Status Seal() {
@@ -73,6 +112,7 @@ class WriteHandler final : public Handler {
   const CallContext context_;
   std::string project_;
   std::optional<PackWriter> pack_;
+  std::optional<Window> window_;
   Hasher hasher_;
   std::optional<v1::WriteResponse> response_;
   bool sealed_ = false;

@@ -36,8 +36,4 @@ absl::StatusOr<Descriptor> Descriptor::Lock(const std::string& path) {
   return Error(absl::StatusCode::kFailedPrecondition, "{} is locked", Printable(path));
 }
 
-Descriptor::~Descriptor() {
-  if (fd_ >= 0) close(fd_);
-}
-
 }  // namespace shardkeep

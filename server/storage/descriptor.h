@@ -6,6 +6,7 @@
 #include <string_view>
 #include <utility>
 
+#include "common/owned_fd.h"
 #include "absl/status/statusor.h"
 
 namespace shardkeep {
@@ -27,17 +28,13 @@ class Descriptor {
   // FAILED_PRECONDITION if another process has any lock on it.
   static absl::StatusOr<Descriptor> Lock(const std::string& path);
 
-  Descriptor(Descriptor&& other) noexcept
-      : fd_(std::exchange(other.fd_, -1)), path_(std::move(other.path_)) {}
-  ~Descriptor();
-
-  int get() const { return fd_; }
+  int get() const { return fd_.number(); }
   const std::string& path() const { return path_; }
 
  private:
   Descriptor(int fd, std::string path) : fd_(fd), path_(std::move(path)) {}
 
-  int fd_;
+  OwnedFd fd_;
   std::string path_;
 };
 

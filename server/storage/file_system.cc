@@ -16,15 +16,13 @@
 namespace shardkeep {
 namespace {
 
-constexpr size_t kPage = 4096;
-
 class PosixWritableFile final : public WritableFile {
  public:
   explicit PosixWritableFile(Descriptor file) : file_(std::move(file)) { SetDirect(true); }
 
   absl::Status Append(Bytes bytes) override {
     while (!bytes.empty()) {
-      const size_t pages_bytes = bytes.size() / kPage * kPage;
+      const size_t pages_bytes = bytes.size() / kPageAlignment * kPageAlignment;
       if (direct_ && pages_bytes == 0) SetDirect(false);
       const ssize_t written =
           write(file_.get(), bytes.data(), direct_ ? pages_bytes : bytes.size());
@@ -71,6 +69,7 @@ class PosixReadableFile final : public ReadableFile {
   }
 
   void DropCache() const override { posix_fadvise(file_.get(), 0, 0, POSIX_FADV_DONTNEED); }
+  int descriptor() const override { return file_.get(); }
 
  private:
   Descriptor file_;

@@ -13,6 +13,8 @@
 
 namespace shardkeep {
 
+inline constexpr size_t kPageAlignment = 4096;
+
 class WritableFile {
  public:
   virtual ~WritableFile() = default;
@@ -32,6 +34,8 @@ class ReadableFile {
   virtual absl::Status ReadAt(int64_t offset_bytes, MutableBytes out) const = 0;
   // Drops any cached copy, so that the next read shows what is really stored.
   virtual void DropCache() const {}
+  // A read-only descriptor of the file that may be lent to a client, or -1.
+  virtual int descriptor() const { return -1; }
 };
 
 struct FileInfo {

@@ -24,6 +24,12 @@ namespace {
 constexpr std::string_view kTemporaryFolder = "tmp";
 constexpr int64_t kBallastBytes = 8 * kMiB;
 
+// Whole pages can go to the disk from where they are.
+bool IsWorthNoCopy(Bytes bytes) {
+  return bytes.size() >= kMiB &&
+         (reinterpret_cast<uintptr_t>(bytes.data()) | bytes.size()) % kPageAlignment == 0;
+}
+
 int64_t ReserveBytes(const Space& space) { return std::min(512 * kMiB, space.capacity_bytes / 16); }
 
 class LocalBlobStore final : public BlobStore {
@@ -89,6 +95,11 @@ class LocalBlobStore final : public BlobStore {
     ~Writer() override { store_.files_.Remove(temporary_).IgnoreError(); }
 
     absl::Status Append(Bytes bytes) override {
+      if (IsWorthNoCopy(bytes) && buffered_bytes_ % kPageAlignment == 0) {
+        RETURN_IF_ERROR(Flush());
+        RETURN_IF_ERROR(store_.MakeRoom(need_, std::ssize(bytes)));
+        return file_->Append(bytes);
+      }
       while (!bytes.empty()) {
         const size_t taken = std::min<size_t>(bytes.size(), kMaxFrameBytes - buffered_bytes_);
         std::ranges::copy(bytes.first(taken), buffer_.get() + buffered_bytes_);
@@ -112,6 +123,7 @@ class LocalBlobStore final : public BlobStore {
 
    private:
     absl::Status Flush() {
+      if (buffered_bytes_ == 0) return absl::OkStatus();
       RETURN_IF_ERROR(store_.MakeRoom(need_, buffered_bytes_));
       return file_->Append({buffer_.get(), static_cast<size_t>(std::exchange(buffered_bytes_, 0))});
     }

@@ -4,7 +4,7 @@
 
 #include "common/limits.h"
 #include "common/status.h"
-#include "proto/convert.h"
+#include "proto/piece_read.h"
 #include "server/storage/blob_names.h"
 #include "server/storage/record.h"
 #include "shardkeep/v1/storage.pb.h"
@@ -31,15 +31,14 @@ absl::StatusOr<PackIndex> PackIndex::FromProto(const v1::PackIndex& record, int6
   index.size_bytes_ = size_bytes;
   index.pieces_.reserve(record.pieces_size());
   for (const v1::PackedPiece& piece : record.pieces()) {
-    RETURN_IF_ERROR(ValidateCodec(piece.codec()));
     const bool moved = !piece.origin_pack_id().empty();
     const absl::StatusOr<PackId> origin = moved ? PackId::Decode(piece.origin_pack_id()) : id;
-    const absl::StatusOr<Digest> digest = Digest::Decode(piece.digest());
-    if (!origin.ok() || !digest.ok() || piece.length_bytes() > kPieceBytes) {
-      return Damaged("{}: its index is malformed", index.name());
-    }
+    const absl::StatusOr<PieceForm> form =
+        MakeForm(piece.length_bytes(), piece.digest(), piece.codec(), piece.decoded_bytes());
+    if (absl::IsUnimplemented(form.status())) return form.status();
+    if (!origin.ok() || !form.ok()) return Damaged("{}: its index is malformed", index.name());
     const uint32_t slot = moved ? piece.origin_slot() : index.pieces_.size();
-    index.Add({*origin, slot}, piece.length_bytes(), *digest);
+    index.Add({*origin, slot}, *form);
   }
   return index;
 }
@@ -50,8 +49,10 @@ v1::PackIndex PackIndex::ToProto() const {
   record.set_project(project_);
   for (const PackedPiece& piece : pieces_) {
     v1::PackedPiece& out = *record.add_pieces();
-    out.set_length_bytes(piece.length_bytes);
-    out.mutable_digest()->assign(piece.digest.encoded());
+    out.set_length_bytes(piece.form.length_bytes);
+    out.mutable_digest()->assign(piece.form.digest.encoded());
+    out.set_codec(static_cast<v1::Codec>(piece.form.codec));
+    if (piece.form.codec != Codec::kNone) out.set_decoded_bytes(piece.form.decoded_bytes);
     if (piece.id.origin == id_) continue;
     out.set_origin_pack_id(piece.id.origin.Encode());
     out.set_origin_slot(piece.id.slot);
@@ -79,13 +80,13 @@ const PackedPiece* PackIndex::Find(PieceId id) const {
   return found == moved_.end() ? nullptr : &pieces_[found->second];
 }
 
-void PackIndex::Add(PieceId id, uint32_t length_bytes, const Digest& digest) {
+void PackIndex::Add(PieceId id, const PieceForm& form) {
   if (id.origin != id_) moved_[id] = pieces_.size();
-  pieces_.push_back({id, PiecesBytes(), length_bytes, digest});
+  pieces_.push_back({id, PiecesBytes(), form});
 }
 
 int64_t PackIndex::PiecesBytes() const {
-  return pieces_.empty() ? 0 : pieces_.back().offset_bytes + pieces_.back().length_bytes;
+  return pieces_.empty() ? 0 : pieces_.back().offset_bytes + pieces_.back().form.length_bytes;
 }
 
 absl::StatusOr<PackWriter> PackWriter::Create(BlobStore& blobs, std::string_view project, PackId id,
@@ -95,13 +96,11 @@ absl::StatusOr<PackWriter> PackWriter::Create(BlobStore& blobs, std::string_view
   return PackWriter(std::move(blob), std::move(index));
 }
 
-absl::Status PackWriter::StartPiece(PieceId id, uint32_t length_bytes, const Digest& digest) {
+absl::Status PackWriter::StartPiece(PieceId id, const PieceForm& form) {
   CHECK(appended_bytes_ == index_.PiecesBytes());
-  if (length_bytes == 0) return InvalidArgument("a piece has no bytes");
-  RETURN_IF_ERROR(CheckLimit("bytes in a piece", length_bytes, kPieceBytes));
-  RETURN_IF_ERROR(CheckLimit("bytes in a pack", appended_bytes_ + length_bytes, kMaxPackBytes));
+  RETURN_IF_ERROR(CheckLimit("bytes in a pack", appended_bytes_ + form.length_bytes, kMaxPackBytes));
   RETURN_IF_ERROR(CheckLimit("pieces in a pack", index_.pieces().size() + 1, kMaxPackPieces));
-  index_.Add(id, length_bytes, digest);
+  index_.Add(id, form);
   return absl::OkStatus();
 }
 
@@ -119,13 +118,17 @@ absl::StatusOr<PackIndex> PackWriter::Seal() && {
   return std::move(index_);
 }
 
-absl::Status ReadPiece(const ReadableFile& pack, int64_t offset_bytes, const Digest& digest,
-                       MutableBytes out) {
+absl::Status ReadPackBytes(const ReadableFile& pack, int64_t offset_bytes, MutableBytes out) {
   const absl::Status read = pack.ReadAt(offset_bytes, out);
-  if (absl::IsUnavailable(read)) return read;
-  if (!read.ok()) return Damaged("{}", Message(read));
-  if (Digest::Of(out) != digest) return Damaged("a piece fails its checksum");
-  return absl::OkStatus();
+  return read.ok() || absl::IsUnavailable(read) ? read : Damaged("{}", Message(read));
+}
+
+absl::Status ReadStoredPiece(const ReadableFile& pack, int64_t offset_bytes, const PieceForm& form,
+                             MutableBytes stored) {
+  RETURN_IF_ERROR(ReadPackBytes(pack, offset_bytes, stored));
+  if (form.codec == Codec::kNone) return DecodePiece(form, stored, stored);
+  const std::shared_ptr<std::byte[]> elements = TakeFrameBuffer();
+  return DecodePiece(form, stored, {elements.get(), form.decoded_bytes});
 }
 
 }  // namespace shardkeep

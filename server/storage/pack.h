@@ -9,7 +9,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
-#include "common/digest.h"
+#include "common/codec.h"
 #include "server/base/ids.h"
 #include "server/storage/blob_store.h"
 
@@ -23,8 +23,7 @@ class PackRecord;
 struct PackedPiece {
   PieceId id;
   int64_t offset_bytes = 0;
-  uint32_t length_bytes = 0;
-  Digest digest;
+  PieceForm form;
 };
 
 // What one pack holds.
@@ -51,7 +50,7 @@ class PackIndex {
 
  private:
   friend class PackWriter;
-  void Add(PieceId id, uint32_t length_bytes, const Digest& digest);
+  void Add(PieceId id, const PieceForm& form);
   int64_t PiecesBytes() const;
 
   std::string project_;
@@ -72,7 +71,7 @@ class PackWriter {
   PieceId NextId() const { return {index_.id(), static_cast<uint32_t>(index_.pieces().size())}; }
 
   // Adds a piece, whose bytes the caller then passes to Append.
-  absl::Status StartPiece(PieceId id, uint32_t length_bytes, const Digest& digest);
+  absl::Status StartPiece(PieceId id, const PieceForm& form);
   absl::Status Append(Bytes bytes);
 
   // OK survives power loss.
@@ -87,9 +86,11 @@ class PackWriter {
   int64_t appended_bytes_ = 0;
 };
 
-// Reads a piece into `out`, which has its length. DATA_LOSS if it is cut short, unreadable or fails
-// its digest; UNAVAILABLE says nothing about the piece.
-absl::Status ReadPiece(const ReadableFile& pack, int64_t offset_bytes, const Digest& digest,
-                       MutableBytes out);
+// DATA_LOSS if the bytes are cut short or unreadable. UNAVAILABLE says nothing about them.
+absl::Status ReadPackBytes(const ReadableFile& pack, int64_t offset_bytes, MutableBytes out);
+
+// Reads a piece as it is stored, and checks it. `stored` has its length. Errors are as above.
+absl::Status ReadStoredPiece(const ReadableFile& pack, int64_t offset_bytes, const PieceForm& form,
+                             MutableBytes stored);
 
 }  // namespace shardkeep

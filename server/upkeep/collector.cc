@@ -164,10 +164,10 @@ absl::Status Collector::NoteIfSparse(v1::PackRecord pack, PieceSets live, Pass& 
   int64_t all_bytes = 0;
   int64_t found = 0;
   for (const PackedPiece& piece : sparse.index->pieces()) {
-    all_bytes += piece.length_bytes;
+    all_bytes += piece.form.length_bytes;
     const auto slots = sparse.live.find(piece.id.origin);
     if (slots == sparse.live.end() || !slots->second.Has(piece.id.slot)) continue;
-    sparse.live_bytes += piece.length_bytes;
+    sparse.live_bytes += piece.form.length_bytes;
     ++found;
   }
   if (found == sparse.live_pieces &&

@@ -14,11 +14,11 @@ absl::Status CopyLive(const SparsePack& pack, BlobStore& blobs, PackWriter& writ
   for (const PackedPiece& piece : pack.index->pieces()) {
     const auto live = pack.live.find(piece.id.origin);
     if (live == pack.live.end() || !live->second.Has(piece.id.slot)) continue;
-    const MutableBytes bytes(scratch.get(), piece.length_bytes);
-    RETURN_IF_ERROR(ReadPiece(**file, piece.offset_bytes, piece.digest, bytes));
-    RETURN_IF_ERROR(writer.StartPiece(piece.id, piece.length_bytes, piece.digest));
+    const MutableBytes bytes(scratch.get(), piece.form.length_bytes);
+    RETURN_IF_ERROR(ReadStoredPiece(**file, piece.offset_bytes, piece.form, bytes));
+    RETURN_IF_ERROR(writer.StartPiece(piece.id, piece.form));
     RETURN_IF_ERROR(writer.Append(bytes));
-    RETURN_IF_ERROR(pace(piece.length_bytes));
+    RETURN_IF_ERROR(pace(piece.form.length_bytes));
   }
   return absl::OkStatus();
 }

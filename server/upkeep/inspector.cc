@@ -27,12 +27,12 @@ absl::StatusOr<Inspection> Inspector::Read(const v1::PackRecord& pack, const Pie
     const auto wanted = pieces.find(piece.id.origin);
     if (wanted == pieces.end() || !wanted->second.Has(piece.id.slot)) continue;
     const absl::Status read =
-        ReadPiece(**file, piece.offset_bytes, piece.digest, {scratch.get(), piece.length_bytes});
+        ReadStoredPiece(**file, piece.offset_bytes, piece.form, {scratch.get(), piece.form.length_bytes});
     if (read.ok()) sound[piece.id.origin].Add(piece.id.slot);
     if (!absl::IsDataLoss(read)) RETURN_IF_ERROR(read);
-    found.read_bytes += piece.length_bytes;
-    metrics_.verified_bytes += piece.length_bytes;
-    RETURN_IF_ERROR(pace(piece.length_bytes));
+    found.read_bytes += piece.form.length_bytes;
+    metrics_.verified_bytes += piece.form.length_bytes;
+    RETURN_IF_ERROR(pace(piece.form.length_bytes));
   }
   (*file)->DropCache();  // Leave the cache to what trainers read.
   for (auto [origin, slots] : pieces) {

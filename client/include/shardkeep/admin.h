@@ -110,7 +110,7 @@ struct ServerStatus {
   int64_t free_bytes = 0;
   int64_t checkpoints = 0;
   int64_t logical_bytes = 0;
-  // The part of `logical_bytes` that did not have to be stored, because it was there already.
+  // The part of `logical_bytes` that did not have to be stored, through reuse or compression.
   int64_t reused_bytes = 0;
   // With what has not been collected yet.
   int64_t pack_bytes = 0;

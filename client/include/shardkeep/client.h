@@ -58,7 +58,7 @@ struct CheckpointInfo {
   int64_t entries = 0;
   // The size of the state, with replicas and tied tensors counted once.
   int64_t logical_bytes = 0;
-  // What this checkpoint added to the store: the pieces that it did not reuse.
+  // What this checkpoint added to the store: the pieces that it did not reuse, as stored.
   int64_t stored_bytes = 0;
   bool pinned = false;
 };
@@ -80,11 +80,13 @@ struct SaveOptions {
   std::string base = {};
   // Merged over the ranks; the lowest rank wins a conflict.
   std::map<std::string, std::string> labels = {};
+  // Lossless, and worth it on a slow link or a small disk. Loads need not be told.
+  bool compress = false;
 };
 
 struct SaveResult {
   CheckpointInfo checkpoint;
-  // This rank's tensor bytes that crossed the network, and those that the server had already.
+  // What this rank sent of its pieces, after any compression, and what the server had already.
   int64_t sent_bytes = 0;
   int64_t reused_bytes = 0;
   // Whether the server knew this rank's plan by its fingerprint.
@@ -123,7 +125,7 @@ struct StoredEntry {
 };
 
 struct LoadResult {
-  // The tensor bytes that crossed the network.
+  // The bytes of pieces that came, as they were sent.
   int64_t received_bytes = 0;
 };
 

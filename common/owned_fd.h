@@ -7,13 +7,13 @@
 
 namespace shardkeep {
 
-class Descriptor {
+class OwnedFd {
  public:
   // Takes what open() returned, even -1.
-  explicit Descriptor(int number) : number_(number) {}
-  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
-  Descriptor& operator=(Descriptor&&) = delete;
-  ~Descriptor() { Close(); }
+  explicit OwnedFd(int number) : number_(number) {}
+  OwnedFd(OwnedFd&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  OwnedFd& operator=(OwnedFd&&) = delete;
+  ~OwnedFd() { Close(); }
 
   bool is_open() const { return number_ >= 0; }
   int number() const { return number_; }

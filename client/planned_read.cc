@@ -1,0 +1,21 @@
+#include "client/planned_read.h"
+
+#include "common/status.h"
+#include "common/strided.h"
+
+namespace shardkeep {
+
+absl::Status PlannedRead::Fill(Watch& watch,
+                               absl::FunctionRef<absl::Status(MutableBytes)> produce) const {
+  const Strides strides(target->box.sizes, ElementBytes(target->dtype), target->strides_bytes);
+  auto* const tensor = static_cast<std::byte*>(target->data);
+  const std::optional<int64_t> dense = target->deliver ? std::nullopt : strides.DenseOffset(region);
+  const std::shared_ptr<std::byte[]> scratch = dense ? nullptr : TakeFrameBuffer();
+  const MutableBytes bytes(dense ? tensor + *dense : scratch.get(), LengthBytes());
+  RETURN_IF_ERROR(produce(bytes));
+  if (target->deliver) return watch.Fatal(target->deliver(region, bytes));
+  if (!dense) strides.Scatter(bytes.data(), region, tensor);
+  return absl::OkStatus();
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,23 @@
+// One read of a load, and how its bytes reach their target.
+#pragma once
+
+#include "absl/functional/function_ref.h"
+#include "client/watch.h"
+#include "common/codec.h"
+#include "shardkeep/v1/data.pb.h"
+
+namespace shardkeep {
+
+struct PlannedRead {
+  int64_t LengthBytes() const { return region.elements() * ElementBytes(target->dtype); }
+
+  // Has `produce` fill and check the elements: in the target itself, if they lie densely there.
+  absl::Status Fill(Watch& watch, absl::FunctionRef<absl::Status(MutableBytes)> produce) const;
+
+  const LoadTarget* target = nullptr;
+  // The elements that it fills, counted from the target's first.
+  Box region;
+  v1::PieceRead* read = nullptr;
+};
+
+}  // namespace shardkeep

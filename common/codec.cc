@@ -1,0 +1,128 @@
+#include "common/codec.h"
+
+#include <zstd.h>
+
+#include <bit>
+#include <cstring>
+
+#include "common/limits.h"
+#include "common/status.h"
+
+namespace shardkeep {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+constexpr size_t kSmallestWorthwhile = 256;
+
+// Rotating a float left by one bit brings its exponent to the top, and its sign to the bottom.
+template <typename Word>
+void Split(const std::byte* __restrict words, size_t count, std::byte* __restrict planes,
+           std::byte* __restrict tops) {
+  for (size_t i = 0; i < count; ++i) {
+    Word word;
+    std::memcpy(&word, words + i * sizeof word, sizeof word);
+    word = word << 1 | word >> (8 * sizeof word - 1);
+    for (size_t plane = 0; plane + 1 < sizeof word; ++plane) {
+      planes[plane * count + i] = static_cast<std::byte>(word >> 8 * plane);
+    }
+    tops[i] = static_cast<std::byte>(word >> 8 * (sizeof word - 1));
+  }
+}
+
+template <typename Word>
+void Join(const std::byte* __restrict planes, const std::byte* __restrict tops, size_t count,
+          std::byte* __restrict words) {
+  for (size_t i = 0; i < count; ++i) {
+    Word word = static_cast<Word>(tops[i]) << 8 * (sizeof word - 1);
+    for (size_t plane = 0; plane + 1 < sizeof word; ++plane) {
+      word |= static_cast<Word>(planes[plane * count + i]) << 8 * plane;
+    }
+    word = word >> 1 | word << (8 * sizeof word - 1);
+    std::memcpy(words + i * sizeof word, &word, sizeof word);
+  }
+}
+
+ZSTD_CCtx* Compressor(bool exponents) {
+  thread_local const std::unique_ptr<ZSTD_CCtx, decltype(&ZSTD_freeCCtx)> context(ZSTD_createCCtx(),
+                                                                                  ZSTD_freeCCtx);
+  ZSTD_CCtx_reset(context.get(), ZSTD_reset_session_and_parameters);
+  ZSTD_CCtx_setParameter(context.get(), ZSTD_c_compressionLevel, 1);
+  if (exponents) {
+    // Short repeats among exponents are chance. They cost time, and more bits than Huffman codes.
+    ZSTD_CCtx_setParameter(context.get(), ZSTD_c_hashLog, 6);
+    ZSTD_CCtx_setParameter(context.get(), ZSTD_c_minMatch, 7);
+  }
+  return context.get();
+}
+
+bool Inflate(Bytes frame, MutableBytes out) {
+  thread_local const std::unique_ptr<ZSTD_DCtx, decltype(&ZSTD_freeDCtx)> context(ZSTD_createDCtx(),
+                                                                                  ZSTD_freeDCtx);
+  return ZSTD_decompressDCtx(context.get(), out.data(), out.size(), frame.data(), frame.size()) ==
+         out.size();
+}
+
+bool Expand(Bytes encoded, MutableBytes elements) {
+  const size_t word_bytes = WordBytes(encoded);
+  if (!std::has_single_bit(word_bytes) || word_bytes > 8 || elements.size() % word_bytes != 0) {
+    return false;
+  }
+  const size_t count = elements.size() / word_bytes;
+  const size_t frame_at = 1 + elements.size() - count;
+  if (encoded.size() < frame_at) return false;
+  if (word_bytes == 1) return Inflate(encoded.subspan(frame_at), elements);
+
+  const std::shared_ptr<std::byte[]> tops = TakeFrameBuffer();
+  if (!Inflate(encoded.subspan(frame_at), {tops.get(), count})) return false;
+  const auto join = word_bytes == 2   ? Join<uint16_t>
+                    : word_bytes == 4 ? Join<uint32_t>
+                                      : Join<uint64_t>;
+  join(&encoded[1], tops.get(), count, elements.data());
+  return true;
+}
+
+}  // namespace
+
+int WordBytes(DType dtype) {
+  if (dtype < DType::kFloat16 || dtype > DType::kComplex128) return 1;
+  return static_cast<int>(ElementBytes(dtype)) / (dtype >= DType::kComplex32 ? 2 : 1);
+}
+
+int WordBytes(Bytes encoded) { return encoded.empty() ? 0 : std::to_integer<int>(encoded[0]); }
+
+Bytes Compress(int word_bytes, Bytes elements, MutableBytes room) {
+  CHECK(elements.size() <= kPieceBytes && room.size() >= elements.size());
+  if (elements.size() < kSmallestWorthwhile || elements.size() % word_bytes != 0) return {};
+  const size_t count = elements.size() / word_bytes;
+  room[0] = static_cast<std::byte>(word_bytes);
+  std::shared_ptr<std::byte[]> scratch;
+  Bytes tops = elements;
+  if (word_bytes > 1) {
+    scratch = TakeFrameBuffer();
+    const auto split = word_bytes == 2   ? Split<uint16_t>
+                       : word_bytes == 4 ? Split<uint32_t>
+                                         : Split<uint64_t>;
+    split(elements.data(), count, &room[1], scratch.get());
+    tops = {scratch.get(), count};
+  }
+  const size_t frame_at = 1 + elements.size() - count;
+  const size_t most_bytes = elements.size() - elements.size() / 32;
+  const size_t frame_bytes = ZSTD_compress2(Compressor(word_bytes > 1), &room[frame_at],
+                                            most_bytes - frame_at, tops.data(), tops.size());
+  return ZSTD_isError(frame_bytes) != 0 ? Bytes() : room.first(frame_at + frame_bytes);
+}
+
+absl::Status DecodePiece(const PieceForm& form, Bytes stored, MutableBytes elements) {
+  CHECK(stored.size() == form.length_bytes && elements.size() == form.decoded_bytes &&
+        elements.size() <= kPieceBytes);
+  if (form.codec == Codec::kSplitZstd) {
+    if (!Expand(stored, elements)) return Damaged("a piece cannot be decompressed");
+  } else if (stored.data() != elements.data()) {
+    std::ranges::copy(stored, elements.data());
+  }
+  if (Digest::Of(elements) != form.digest) return Damaged("a piece fails its checksum");
+  return absl::OkStatus();
+}
+
+}  // namespace shardkeep
