@@ -17,3 +17,5 @@ check_include_file(xxh_x86dispatch.h SHARDKEEP_XXH_DISPATCH)
 if(SHARDKEEP_XXH_DISPATCH)
   set_source_files_properties(digest.cc PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_XXH_DISPATCH)
 endif()
+
+shardkeep_test(common_test SOURCES geometry_test.cc values_test.cc LIBRARIES shardkeep_common)

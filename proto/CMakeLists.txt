@@ -18,3 +18,5 @@ target_include_directories(shardkeep_proto SYSTEM PUBLIC
 target_link_libraries(shardkeep_proto
   PUBLIC shardkeep_common protobuf::libprotobuf gRPC::grpc++
   PRIVATE $<BUILD_INTERFACE:shardkeep_warnings>)
+
+shardkeep_test(proto_test SOURCES transport_test.cc LIBRARIES shardkeep_proto)

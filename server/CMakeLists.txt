@@ -36,3 +36,6 @@ if(NOT SHARDKEEP_SANITIZE)
   target_link_libraries(shardkeep-server PRIVATE PkgConfig::jemalloc)
 endif()
 install(TARGETS shardkeep-server)
+
+shardkeep_test(server_test
+  SOURCES catalog/ledger_test.cc planner/reconcile_test.cc LIBRARIES shardkeep_testing)

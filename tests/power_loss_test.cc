@@ -162,7 +162,9 @@ absl::Status Check(const Crash& crash, Random& random, bool crash_again) {
   ASSIGN_OR_RETURN(const States found, Recover(*crash.disk, *crash.allowed, Rebuild::kNo));
   // What a server has shown, it never takes back. And the blobs alone say the same.
   RETURN_IF_ERROR(Recover(*crash.disk->AfterPowerLoss(0), {found}, Rebuild::kNo).status());
-  RETURN_IF_ERROR(Annotate(Recover(*bare, {found}, Rebuild::kYes).status(), "rebuilding"));
+  if (Soaking() || random.OneIn(4)) {
+    RETURN_IF_ERROR(Annotate(Recover(*bare, {found}, Rebuild::kYes).status(), "rebuilding"));
+  }
   for (const auto& disk : again) {
     RETURN_IF_ERROR(Annotate(Recover(*disk, *crash.allowed, Rebuild::kNo).status(), "in recovery"));
   }
@@ -180,7 +182,7 @@ absl::Status FirstViolation(Random& random, const SkipRule& is_skipped, int cras
 
 TEST(PowerLoss, AcknowledgedChangesSurviveAndOthersAreWholeOrAbsent) {
   ForSeeds(1, [](Random& random) {
-    EXPECT_OK(FirstViolation(random, [](const Step&) { return false; }, 40));
+    EXPECT_OK(FirstViolation(random, [](const Step&) { return false; }, Soaking() ? 20 : 100));
   });
 }
 

@@ -1,5 +1,6 @@
 // What is loaded equals what was saved, however either side is sharded.
 #include <deque>
+#include <fstream>
 
 #include "server/store.h"
 #include "tests/support/boxes.h"
@@ -13,16 +14,22 @@ using testing::Each;
 using testing::ElementsAre;
 using testing::IsEmpty;
 
+// Random bytes, except that the top of each element varies little.
+Tensor Weights(Random& random, DType dtype, const Dims& shape) {
+  const size_t element_bytes = ElementBytes(dtype);
+  std::string bytes = RandomBytes(random, Box::Whole(shape).elements() * element_bytes);
+  for (size_t top = element_bytes - 1; top < bytes.size(); top += element_bytes) bytes[top] &= '\x81';
+  return {dtype, shape, std::move(bytes)};
+}
+
 State RandomState(Random& random) {
   State state;
   for (int i = random.Between(1, 8); i > 0; --i) {
-    Tensor tensor{*DTypeFromNumber(random.Between(1, static_cast<int>(DType::kQuint2x4))),
-                  RandomShape(random)};
+    const DType dtype = *DTypeFromNumber(random.Between(1, static_cast<int>(DType::kQuint2x4)));
     // Now and then, one of several pieces.
-    if (random.OneIn(60)) tensor = {DType::kComplex128, {random.Between(1, 3), 700, 400}};
-    tensor.bytes =
-        RandomBytes(random, Box::Whole(tensor.shape).elements() * ElementBytes(tensor.dtype));
-    state[fmt::format("key {}", i)] = std::move(tensor);
+    state[fmt::format("key {}", i)] = random.OneIn(60)
+                                          ? Weights(random, DType::kComplex128, {2, 400, 400})
+                                          : Weights(random, dtype, RandomShape(random));
   }
   return state;
 }
@@ -62,7 +69,7 @@ absl::Status LoadRandomBoxes(Checkpoint& checkpoint, const State& state, Random 
     }
   }
   ASSIGN_OR_RETURN(const LoadResult loaded, checkpoint.Load(targets));
-  EXPECT_EQ(loaded.received_bytes, wanted_bytes);
+  EXPECT_LE(loaded.received_bytes, wanted_bytes);
   for (size_t i = 0; i < targets.size(); ++i) {
     if (memory[i] == SliceOf(state.at(targets[i].key), targets[i].box)) continue;
     return absl::InternalError(targets[i].key + targets[i].box.ToString() + " is wrong");
@@ -72,14 +79,16 @@ absl::Status LoadRandomBoxes(Checkpoint& checkpoint, const State& state, Random 
 
 class RoundTrip : public testing::Test {
  protected:
+  explicit RoundTrip(bool same_host = true) : server_({.listen = {.same_host = same_host}}) {}
+
   // Each rank's state comes from `held`.
   std::vector<SaveResult> SaveOnRanks(const std::string& name, int world_size,
                                       const std::function<std::vector<SaveEntry>(int)>& held) {
     std::vector<SaveResult> results(world_size);
     EXPECT_THAT(OnRanks(world_size,
                         [&](int rank) {
-                          const Member member{job_, "", rank, world_size};
-                          ASSIGN_OR_RETURN(results[rank], client_.Save(name, held(rank), {member}));
+                          const SaveOptions options{.member = {job_, "", rank, world_size}, .compress = compress_};
+                          ASSIGN_OR_RETURN(results[rank], client_.Save(name, held(rank), options));
                           return absl::OkStatus();
                         }),
                 Each(absl::OkStatus()));
@@ -89,10 +98,19 @@ class RoundTrip : public testing::Test {
   TestServer server_;
   const Client& client_ = server_.client();
   std::string job_ = "job";
+  bool compress_ = false;
 };
 
-TEST_F(RoundTrip, AnyShardingLoadsAsAnyOther) {
-  ForSeeds(100, [&](Random& random) {
+// The parameters say whether to use the same-host path, and whether to compress.
+class AnyPath : public RoundTrip, public testing::WithParamInterface<std::tuple<bool, bool>> {
+ protected:
+  AnyPath() : RoundTrip(std::get<0>(GetParam())) { compress_ = std::get<1>(GetParam()); }
+};
+
+INSTANTIATE_TEST_SUITE_P(Each, AnyPath, testing::Combine(testing::Bool(), testing::Bool()));
+
+TEST_P(AnyPath, AnyShardingLoadsAsAnyOther) {
+  ForSeeds(40, [&](Random& random) {
     const State state = RandomState(random);
     const int savers = random.Between(1, 6);
     const int loaders = random.Between(1, 4);
@@ -111,6 +129,45 @@ TEST_F(RoundTrip, AnyShardingLoadsAsAnyOther) {
   });
 }
 
+TEST_P(AnyPath, IsTheOneAskedFor) {
+  const bool same_host = std::get<0>(GetParam());
+  Random random(1);
+  const State state = {{"w", Weights(random, DType::kBfloat16, {5000, 4001})},
+                       {"noise", Noise(1, kMiB)}};
+  const int64_t bytes = std::ssize(state.at("w").bytes) + kMiB;
+  const SaveResult saved = Must(server_.Save("run/1", state, {.compress = compress_}));
+  EXPECT_EQ(saved.sent_bytes, saved.checkpoint.stored_bytes);
+  EXPECT_EQ(saved.sent_bytes < bytes * 3 / 4, compress_);
+  EXPECT_EQ(Must(server_.Save("run/2", state, {.compress = !compress_})).sent_bytes, 0);
+  EXPECT_EQ(Must(server_.Read("run/2")), state);
+  const Metrics& metrics = server_.store().metrics;
+  EXPECT_EQ(metrics.window_bytes, same_host ? saved.sent_bytes : 0);
+  EXPECT_EQ(metrics.sent_bytes, same_host ? 0 : saved.sent_bytes);
+  EXPECT_THAT(Must(server_.admin().Verify("")).damage, IsEmpty());
+
+  // Compaction keeps each piece as it is.
+  State changed = state;
+  for (size_t at = 0; at < 20 * kMiB; at += kMiB) changed["w"].bytes[at] ^= 1;
+  Must(server_.Save("run/3", changed, {.compress = compress_}));
+  ASSERT_OK(client_.Delete("run/1"));
+  ASSERT_OK(client_.Delete("run/2"));
+  server_.CollectAll();
+  EXPECT_GT(metrics.compacted_bytes, 0);
+  EXPECT_EQ(Must(server_.Read("run/3")), changed);
+}
+
+TEST_P(AnyPath, AFlippedBitInAPackIsAnErrorThatNamesTheKey) {
+  Random random(1);
+  const State state = {{"w", Weights(random, DType::kFloat32, {100, 100})}};
+  Must(server_.Save("run/a", state, {.compress = compress_}));
+  const std::string pack = Must(server_.store().blobs->List("packs"))[0].name;
+  std::fstream file(server_.directory() + "/" + pack);
+  const int byte = file.seekg(20'000).get();
+  file.seekp(20'000).put(static_cast<char>(byte ^ 1)).flush();
+  EXPECT_THAT(server_.Read("run/a"), Fails(Reason::kDamaged, "'w' fails its checksum"));
+  EXPECT_EQ(Must(server_.admin().Status()).damaged_pieces, 1);
+}
+
 // The server has 16 threads for these calls, so a waiting rank cannot be holding one.
 TEST_F(RoundTrip, AThousandAndTwentyFourRanksSaveTogether) {
   const State state = NoisyState({1, 2, 3}, 1024 * 100);
@@ -121,7 +178,7 @@ TEST_F(RoundTrip, AThousandAndTwentyFourRanksSaveTogether) {
 
 TEST_F(RoundTrip, LongPlansAndListingsTravelInPages) {
   State state;
-  for (int i = 0; i < 40'000; ++i) state[fmt::format("{:0>80}", i)] = {DType::kUint8, {1}, {char(i)}};
+  for (int i = 0; i < 40'000; ++i) state[fmt::format("{:0>80}", i)] = {DType::kUint8, {1}, {static_cast<char>(i)}};
   Must(server_.Save("run/1", state));
   EXPECT_EQ(Must(server_.Save("run/2", state)).sent_bytes, 0);
   server_.Restart();

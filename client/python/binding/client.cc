@@ -99,6 +99,7 @@ void BindOptions(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("member", &SaveOptions::member)
       .def_rw("overwrite", &SaveOptions::overwrite)
+      .def_rw("compress", &SaveOptions::compress)
       .def_rw("step", &SaveOptions::step, nb::arg("step").none())
       .def_rw("base", &SaveOptions::base)
       .def_rw("labels", &SaveOptions::labels);

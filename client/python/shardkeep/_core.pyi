@@ -33,6 +33,7 @@ class Member:
 class SaveOptions:
     member: Member
     overwrite: bool
+    compress: bool
     step: int | None
     base: str
     labels: dict[str, str]

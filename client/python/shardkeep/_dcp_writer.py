@@ -55,7 +55,7 @@ class Writer(PlugIn, StorageWriter, AsyncStager):
             `checkpoint_id` instead.
         server: As for `connect`.
         overwrite: Replace a checkpoint of this name, atomically.
-        step, labels, base, timeout: As for `Store.save`.
+        step, labels, base, compress, timeout: As for `Store.save`.
         group: The ranks that save together, if they are not the ones that DCP was given.
     """
 
@@ -70,6 +70,7 @@ class Writer(PlugIn, StorageWriter, AsyncStager):
         step: int | None = None,
         labels: Labels | None = None,
         base: str | None = None,
+        compress: bool = False,
         timeout: float = DEFAULT_TIMEOUT,
         group: ProcessGroup | None = None,
     ) -> None:
@@ -79,6 +80,7 @@ class Writer(PlugIn, StorageWriter, AsyncStager):
             "step": step,
             "labels": labels,
             "base": base,
+            "compress": compress,
         }
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:

@@ -42,8 +42,15 @@ class Save:
             raise
 
     def set_options(
-        self, *, overwrite: bool, step: int | None, base: str | None, labels: Labels | None
+        self,
+        *,
+        overwrite: bool,
+        step: int | None,
+        base: str | None,
+        labels: Labels | None,
+        compress: bool,
     ) -> None:
+        self._options.compress = bool(compress)
         fill_options(self._options, overwrite=overwrite, step=step, base=base, labels=labels)
 
     def send(self, on_progress: Callable[[int], None] | None = None) -> SaveReport:

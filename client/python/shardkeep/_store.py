@@ -97,6 +97,7 @@ class Store(Operations):
         step: int | None = None,
         labels: Labels | None = None,
         base: str | None = None,
+        compress: bool = False,
         files: Mapping[str, bytes] | None = None,
         timeout: float | None = None,
         **caller: Unpack[CallerArguments],
@@ -112,12 +113,15 @@ class Store(Operations):
             step: By default, the digits that end the name.
             labels: Notes to show in listings.
             base: The checkpoint to reuse unchanged pieces from. By default, the run's latest.
+            compress: Compress losslessly, for a slow link or a small disk. Loads need not be told.
             files: Files to attach, by name. `read_files` gives them back.
             timeout: The seconds that the save may go without progress.
         """
         save = self._begin_save(name, Caller(**caller), timeout)
         with save.preparing():
-            save.set_options(overwrite=overwrite, step=step, base=base, labels=labels)
+            save.set_options(
+                overwrite=overwrite, step=step, base=base, labels=labels, compress=compress
+            )
             self.wait()
             _describe(save, state, files or {})
         return save.send()
@@ -131,6 +135,7 @@ class Store(Operations):
         step: int | None = None,
         labels: Labels | None = None,
         base: str | None = None,
+        compress: bool = False,
         files: Mapping[str, bytes] | None = None,
         timeout: float | None = None,
         **caller: Unpack[CallerArguments],
@@ -143,7 +148,9 @@ class Store(Operations):
         """
         save = self._begin_save(name, Caller(**caller), timeout)
         with save.preparing():
-            save.set_options(overwrite=overwrite, step=step, base=base, labels=labels)
+            save.set_options(
+                overwrite=overwrite, step=step, base=base, labels=labels, compress=compress
+            )
             self._queue.raise_unseen_failure()
             _describe(save, state, files or {})
             return self._queue.submit(name, save.outgoing, lambda: self._send_staged(save))
