@@ -2,6 +2,7 @@
 PYTHON ?= python3
 CLANG_FORMAT ?= clang-format-22
 CLANG_TIDY ?= clang-tidy-22
+FUZZ_SECONDS ?= 600
 JOBS ?= $(shell nproc)
 
 BUILD := build/release
@@ -10,7 +11,7 @@ export PATH := $(VENV)/bin:$(CURDIR)/.tools/bin:$(PATH)
 FILES = git ls-files --cached --others --exclude-standard
 
 .PHONY: build configure packages demo test soak bench lint lint-tools format asan tsan clean
-.PHONY: image-test
+.PHONY: fuzz image-test
 
 build: configure
 	cmake --build --preset release -j $(JOBS)
@@ -57,6 +58,13 @@ asan tsan: packages
 	cmake --preset $@
 	cmake --build --preset $@ -j $(JOBS)
 	ctest --preset $@
+
+fuzz: build
+	@scripts/install-packages fuzz
+	$(VENV)/bin/pip install -q atheris
+	cmake --preset fuzz
+	cmake --build build/fuzz --target fuzzer -j $(JOBS)
+	scripts/fuzz $(FUZZ_SECONDS) $(JOBS)
 
 lint-tools:
 	@scripts/install-packages lint

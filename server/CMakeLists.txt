@@ -1,6 +1,6 @@
 # The store: everything but the network and the background threads.
 add_library(shardkeep_store STATIC
-  base/logging.cc base/threads.cc
+  access/access.cc access/tokens.cc base/logging.cc base/threads.cc
   storage/blob_names.cc storage/descriptor.cc storage/file_system.cc storage/local_blob_store.cc
   storage/pack.cc storage/record.cc
   planner/layout.cc planner/manifest.cc planner/merge_entries.cc planner/plan_cache.cc
@@ -15,10 +15,9 @@ add_library(shardkeep_store STATIC
   store.cc)
 target_link_libraries(shardkeep_store
   PUBLIC shardkeep_proto
-  PRIVATE shardkeep_warnings RocksDB::rocksdb-shared nlohmann_json::nlohmann_json)
+  PRIVATE shardkeep_warnings RocksDB::rocksdb-shared nlohmann_json::nlohmann_json OpenSSL::Crypto)
 
 add_library(shardkeep_serving STATIC
-  access/access.cc access/tokens.cc
   rpc/call.cc rpc/catalog_calls.cc rpc/lane.cc rpc/listener.cc rpc/load_handler.cc rpc/methods.cc
   rpc/read_handler.cc rpc/save_handler.cc rpc/simple_calls.cc rpc/upkeep_calls.cc
   rpc/write_handler.cc
@@ -26,7 +25,7 @@ add_library(shardkeep_serving STATIC
 target_compile_definitions(shardkeep_serving PUBLIC SHARDKEEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(shardkeep_serving
   PUBLIC shardkeep_store
-  PRIVATE shardkeep_warnings gRPC::grpc++_reflection prometheus-cpp::pull OpenSSL::Crypto)
+  PRIVATE shardkeep_warnings gRPC::grpc++_reflection prometheus-cpp::pull)
 
 add_executable(shardkeep-server backup.cc command_line.cc main.cc)
 set_source_files_properties(command_line.cc PROPERTIES COMPILE_OPTIONS -O0)

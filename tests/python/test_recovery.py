@@ -67,11 +67,12 @@ def test_a_missing_catalog_is_made_again_and_never_taken_for_an_empty_store(serv
 
 
 @pytest.mark.parametrize("files", ["*.sst", "MANIFEST-*", "CURRENT"])
-def test_rebuild_restores_a_corrupt_catalog_with_deletes_pins_and_retention(server, refusal, files):
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_corrupt_catalog_is_made_again_with_deletes_pins_and_retention(server, files, by_hand):
     for path in server.data_dir.glob(f"catalog/{files}"):
         path.write_bytes(bytes(byte ^ 0x55 for byte in path.read_bytes()))
-    assert "run 'shardkeep-server rebuild'" in refusal()
-    assert rebuild(server).stdout == "Rebuilt the catalog. Checkpoints: 4.\n"
+    if by_hand:
+        assert rebuild(server).stdout == "Rebuilt the catalog. Checkpoints: 4.\n"
     assert_as_it_was(server)
 
 
