@@ -1,6 +1,7 @@
 // Boxes, tilings, cuts and strided copies, each against a model that visits every element.
 #include <numeric>
 
+#include "common/bytes.h"
 #include "common/piece_cut.h"
 #include "common/strided.h"
 #include "common/tiling.h"
