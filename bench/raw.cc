@@ -16,6 +16,7 @@
 #include "common/owned_fd.h"
 #include "common/status.h"
 #include "proto/byte_buffer.h"
+#include "proto/grpc_setup.h"
 
 namespace shardkeep {
 namespace {
@@ -155,6 +156,7 @@ double GrpcPull(const std::string& port) {
 int main(int argc, char** argv) {
   const std::string mode = argc > 1 ? argv[1] : "";
   const std::string argument = argc > 2 ? argv[2] : "";
+  shardkeep::SetUpGrpc();
   if (mode == "grpc-serve") shardkeep::GrpcServe();
   if (mode == "tcp") {
     std::cout << shardkeep::Tcp();

@@ -17,6 +17,7 @@
 #include "common/text.h"
 #include "proto/convert.h"
 #include "proto/credentials.h"
+#include "proto/grpc_setup.h"
 
 namespace shardkeep {
 namespace {
@@ -81,6 +82,7 @@ class ProcessIdentity {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Connection>> Connection::Create(const ClientOptions& options) {
+  SetUpGrpc();
   RETURN_IF_ERROR(ValidateAddress(options.address));
   if (options.streams < 1 || options.streams > kMaxStreams) {
     return InvalidArgument("streams must be from 1 to {}, not {}", kMaxStreams, options.streams);

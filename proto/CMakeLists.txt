@@ -16,7 +16,7 @@ set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -w)
 target_include_directories(shardkeep_proto SYSTEM PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)
 target_link_libraries(shardkeep_proto
-  PUBLIC shardkeep_common protobuf::libprotobuf gRPC::grpc++
+  PUBLIC shardkeep_common protobuf::libprotobuf gRPC::grpc++ absl::synchronization
   PRIVATE $<BUILD_INTERFACE:shardkeep_warnings>)
 
 shardkeep_test(proto_test SOURCES transport_test.cc LIBRARIES shardkeep_proto)

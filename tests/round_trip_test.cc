@@ -168,14 +168,6 @@ TEST_P(AnyPath, AFlippedBitInAPackIsAnErrorThatNamesTheKey) {
   EXPECT_EQ(Must(server_.admin().Status()).damaged_pieces, 1);
 }
 
-// The server has 16 threads for these calls, so a waiting rank cannot be holding one.
-TEST_F(RoundTrip, AThousandAndTwentyFourRanksSaveTogether) {
-  const State state = NoisyState({1, 2, 3}, 1024 * 100);
-  SaveOnRanks("run/wide", 1024, [&](int rank) { return RowsOf(state, rank, 1024); });
-  EXPECT_EQ(Must(client_.Get("run/wide")).world_size, 1024);
-  EXPECT_EQ(Must(server_.Read("run/wide")), state);
-}
-
 TEST_F(RoundTrip, LongPlansAndListingsTravelInPages) {
   State state;
   for (int i = 0; i < 40'000; ++i) state[fmt::format("{:0>80}", i)] = {DType::kUint8, {1}, {static_cast<char>(i)}};

@@ -16,6 +16,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "proto/credentials.h"
+#include "proto/grpc_setup.h"
 #include "server/rpc/call.h"
 #include "server/rpc/methods.h"
 
@@ -97,6 +98,7 @@ class GrpcListener final : public Listener {
   absl::Status Listen(const ListenOptions& options) {
     static std::once_flag once;
     std::call_once(once, [] {
+      SetUpGrpc();
       grpc::EnableDefaultHealthCheckService(true);
       grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     });
