@@ -10,7 +10,6 @@ import warnings
 from pathlib import Path
 
 import torch
-
 from bench.harness import Row
 
 SUITES = ["dense", "small", "reuse", "reshard", "planning", "scaling", "catalog", "links"]

@@ -4,9 +4,9 @@ import shutil
 from pathlib import Path
 
 import torch.distributed.checkpoint as dcp
+from bench.harness import Sample, Server, State, clear, drop_cache, refresh, timed
 
 import shardkeep
-from bench.harness import Sample, Server, State, clear, drop_cache, refresh, timed
 
 
 class Ours:

@@ -88,4 +88,6 @@ def run(rounds: int) -> Iterator[Row]:
         yield warm.speedup("TCP", "bare gRPC", 0.85)
         yield warm.speedup("same host", "DCP", 1.5)
         for name, server in ("TCP", tcp_server), ("same host", host_server):
-            yield Row("Save and load 1 GiB", f"{name}: the server's peak", "MiB", [server.peak_mib()])
+            yield Row(
+                "Save and load 1 GiB", f"{name}: the server's peak", "MiB", [server.peak_mib()]
+            )

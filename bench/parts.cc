@@ -28,7 +28,8 @@ std::vector<LocalPlan> Plans(int ranks) {
   }
   std::vector<LocalPlan> plans(ranks, {entries});
   for (int rank = 0; rank < ranks; ++rank) {
-    for (uint32_t i = 0; i < kTensors; ++i) plans[rank].shards.push_back({i, {{4 * rank, 0}, {4, 4096}}});
+    for (uint32_t i = 0; i < kTensors; ++i)
+      plans[rank].shards.push_back({i, {{4 * rank, 0}, {4, 4096}}});
   }
   return plans;
 }

@@ -8,8 +8,8 @@
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
-#include <thread>
 #include <iostream>
+#include <thread>
 
 #include "bench/stopwatch.h"
 #include "common/limits.h"
@@ -29,7 +29,8 @@ constexpr int64_t kBlocks = kShareBytes / kPieceBytes;
 // Incompressible, and already faulted in.
 std::byte* Memory() {
   auto* words = new (std::align_val_t{4096}) uint64_t[kGiB / 8];
-  for (int64_t i = 0, salt = RandomId(); i < kGiB / 8; ++i) words[i] = (i ^ salt) * 0x9e3779b97f4a7c15;
+  for (int64_t i = 0, salt = RandomId(); i < kGiB / 8; ++i)
+    words[i] = (i ^ salt) * 0x9e3779b97f4a7c15;
   return reinterpret_cast<std::byte*>(words);
 }
 
@@ -125,7 +126,8 @@ double GrpcPull(const std::string& port) {
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   std::array<std::shared_ptr<grpc::Channel>, kStreams> channels;
   for (auto& channel : channels) {
-    channel = CreateCustomChannel("127.0.0.1:" + port, grpc::InsecureChannelCredentials(), arguments);
+    channel =
+        CreateCustomChannel("127.0.0.1:" + port, grpc::InsecureChannelCredentials(), arguments);
   }
   const auto pull = [&](int stream) {
     grpc::CompletionQueue queue;
@@ -140,7 +142,8 @@ double GrpcPull(const std::string& port) {
       Await(queue);
       const Inbound frame = TakeInbound(buffer);
       if (i + 1 < kBlocks) call->Read(&buffer, &queue);
-      SliceReader(frame.slices).CopyTo({memory + stream * kShareBytes + i * kPieceBytes, kPieceBytes});
+      SliceReader(frame.slices)
+          .CopyTo({memory + stream * kShareBytes + i * kPieceBytes, kPieceBytes});
     }
     grpc::Status status;
     call->Finish(&status, &queue);

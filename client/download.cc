@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <deque>
 
+#include "client/lent_packs.h"
 #include "client/stream.h"
 #include "common/digest.h"
 #include "common/limits.h"
 #include "common/names.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "client/lent_packs.h"
 #include "proto/piece_read.h"
 
 namespace shardkeep {

@@ -1,8 +1,8 @@
 #include "client/pack_sender.h"
 
 #include "common/limits.h"
-#include "proto/piece_read.h"
 #include "common/status.h"
+#include "proto/piece_read.h"
 
 namespace shardkeep {
 namespace {
@@ -35,7 +35,8 @@ absl::Status PackSender::Send(PieceFrame frame) {
     placement->slot = unsealed_.size();
     unsealed_.push_back(placement);
   }
-  for (const v1::PieceHeader& piece : frame.request.pieces()) unsealed_bytes_ += piece.length_bytes();
+  for (const v1::PieceHeader& piece : frame.request.pieces())
+    unsealed_bytes_ += piece.length_bytes();
   const bool full =
       unsealed_bytes_ >= kPackBytes || std::ssize(unsealed_) > kMaxPackPieces - kMaxFramePieces;
   return full ? Seal() : absl::OkStatus();

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "client/stream.h"
-#include "proto/same_host.h"
 #include "common/codec.h"
+#include "proto/same_host.h"
 #include "shardkeep/v1/data.pb.h"
 
 namespace shardkeep {

@@ -54,7 +54,10 @@ class SaveCall {
  public:
   SaveCall(Connection& connection, const v1::SaveRequest& join, const HeldState& state,
            const SaveOptions& options)
-      : join_(join), state_(state), watch_(connection, options.call, kGrace), upload_(state, watch_, options.compress) {}
+      : join_(join),
+        state_(state),
+        watch_(connection, options.call, kGrace),
+        upload_(state, watch_, options.compress) {}
 
   absl::StatusOr<SaveResult> Run() {
     RETURN_IF_ERROR(watch_.Retry([&] {

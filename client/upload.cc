@@ -98,10 +98,11 @@ absl::Status Upload::SendFrame(std::span<Piece* const> pieces, PackSender& sende
 
     PieceForm form{length_bytes, piece->digest};
     const Bytes encoded = !compress_ ? Bytes()
-                                     : Compress(WordBytes(state_.EntryOf(piece->shard).dtype), bytes,
-                                                {scratch.get(), length_bytes});
+                                     : Compress(WordBytes(state_.EntryOf(piece->shard).dtype),
+                                                bytes, {scratch.get(), length_bytes});
     if (!encoded.empty()) {
-      form = {static_cast<uint32_t>(encoded.size()), piece->digest, Codec::kSplitZstd, length_bytes};
+      form = {static_cast<uint32_t>(encoded.size()), piece->digest, Codec::kSplitZstd,
+              length_bytes};
       std::ranges::copy(encoded, room(encoded.size()).data());
       bytes = room(encoded.size());
       buffered = true;
@@ -136,7 +137,8 @@ absl::Status Upload::Fulfil(const v1::AssignmentPage& assignment,
   std::atomic_flag replicas_taken;
   const auto work = [&](const Tick& tick) {
     if (!replicas_taken.test_and_set()) RETURN_IF_ERROR(DigestReplicas(assignment, tick));
-    PackSender sender(watch_.connection(), assignment.ticket(), tick, frames.size() >= kFramesForWindow);
+    PackSender sender(watch_.connection(), assignment.ticket(), tick,
+                      frames.size() >= kFramesForWindow);
     for (size_t i = next_frame++; i < frames.size(); i = next_frame++) {
       RETURN_IF_ERROR(tick());
       RETURN_IF_ERROR(SendFrame(frames[i], sender));

@@ -12,8 +12,8 @@ namespace shardkeep {
 // The numbers are those of the wire API and the stored format.
 enum class Codec : uint8_t {
   kNone = 0,
-  // The exponents of weights are alike, and their other bits are noise. So the exponents are gathered
-  // and compressed, and the rest is left alone. docs/format.md has the bytes.
+  // The exponents of weights are alike, and their other bits are noise. So the exponents are
+  // gathered and compressed, and the rest is left alone. docs/format.md has the bytes.
   kSplitZstd,
 };
 
@@ -34,8 +34,8 @@ int WordBytes(DType dtype);
 // The size that an encoded piece was compressed with.
 int WordBytes(Bytes encoded);
 
-// Encodes with kSplitZstd into `room`, which is no smaller than `elements`. Gives the part of `room`
-// that it used, or nothing if that would save too little to be worth decoding.
+// Encodes with kSplitZstd into `room`, which is no smaller than `elements`. Gives the part of
+// `room` that it used, or nothing if that would save too little to be worth decoding.
 Bytes Compress(int word_bytes, Bytes elements, MutableBytes room);
 
 // Fills `elements`, which has form.decoded_bytes, and checks the digest. Otherwise DATA_LOSS. With

@@ -51,7 +51,8 @@ TEST(Codec, RestoresEveryBitOrReportsDamage) {
   ForSeeds(100, [](Random& random) {
     const int word_bytes = 1 << random.Between(0, 3);
     std::string elements = RandomBytes(random, word_bytes * random.Between(1000, 5000));
-    for (size_t top = word_bytes - 1; top < elements.size(); top += word_bytes) elements[top] &= '\x81';
+    for (size_t top = word_bytes - 1; top < elements.size(); top += word_bytes)
+      elements[top] &= '\x81';
     std::string stored(elements.size(), '\0');
     stored.resize(Compress(word_bytes, AsBytes(elements), AsMutableBytes(stored)).size());
     ASSERT_FALSE(stored.empty());
@@ -60,7 +61,8 @@ TEST(Codec, RestoresEveryBitOrReportsDamage) {
     std::string decoded(elements.size(), '\0');
     ASSERT_OK(DecodePiece(form, AsBytes(stored), AsMutableBytes(decoded)));
     EXPECT_EQ(decoded, elements);
-    stored[random.OneIn(5) ? 0 : random.Next() % stored.size()] ^= static_cast<char>(1 << random.Between(0, 7));
+    stored[random.OneIn(5) ? 0 : random.Next() % stored.size()] ^=
+        static_cast<char>(1 << random.Between(0, 7));
     const absl::Status status = DecodePiece(form, AsBytes(stored), AsMutableBytes(decoded));
     EXPECT_TRUE(status.ok() ? decoded == elements : absl::IsDataLoss(status));
   });
@@ -70,7 +72,9 @@ TEST(Codec, LeavesNoiseAlone) {
   Random random(1);
   std::string room(1 << 16, '\0');
   for (const int word_bytes : {1, 2, 4, 8}) {
-    EXPECT_TRUE(Compress(word_bytes, AsBytes(RandomBytes(random, room.size())), AsMutableBytes(room)).empty());
+    EXPECT_TRUE(
+        Compress(word_bytes, AsBytes(RandomBytes(random, room.size())), AsMutableBytes(room))
+            .empty());
   }
 }
 

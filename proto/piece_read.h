@@ -39,8 +39,8 @@ absl::StatusOr<PieceRead> FromProto(const v1::PieceRead& read);
 // Fills its second argument from an offset in a pack.
 using ReadStored = absl::FunctionRef<absl::Status(int64_t, MutableBytes)>;
 
-// Checks each piece whole. It keeps the last that it took a part of, since the next read often wants
-// another part of it.
+// Checks each piece whole. It keeps the last that it took a part of, since the next read often
+// wants another part of it.
 class ElementReader {
  public:
   // `out` has read.wanted_bytes. Damage is DATA_LOSS.

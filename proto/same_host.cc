@@ -74,7 +74,8 @@ OwnedFd Mailbox::Collect() const {
 }
 
 bool Post(const v1::Mailbox& mailbox, int descriptor) {
-  if (mailbox.name().size() != kRandomBytes || mailbox.secret().size() != kRandomBytes) return false;
+  if (mailbox.name().size() != kRandomBytes || mailbox.secret().size() != kRandomBytes)
+    return false;
   const OwnedFd socket = NewSocket();
   ucred listener{};
   socklen_t size = sizeof listener;
@@ -113,8 +114,8 @@ std::optional<Window> Window::Accept(const Mailbox& mailbox, size_t size_bytes) 
 }
 
 std::optional<Window> Window::Map(const OwnedFd& file, size_t size_bytes) {
-  void* memory =
-      mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, file.number(), 0);
+  void* memory = mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE,
+                      file.number(), 0);
   if (memory == MAP_FAILED) return std::nullopt;
   Window window;
   window.memory_ = {static_cast<std::byte*>(memory),

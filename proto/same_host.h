@@ -2,8 +2,9 @@
 //
 // The client listens on an abstract socket with a random name, which only its own host and network
 // namespace can reach, and names it in an authorised call. The server connects, checks that the
-// listener is the user that the call says, and sends a descriptor with the call's secret. Other users
-// of the host can see the name, but can neither receive the descriptor nor pass off one of theirs.
+// listener is the user that the call says, and sends a descriptor with the call's secret. Other
+// users of the host can see the name, but can neither receive the descriptor nor pass off one of
+// theirs.
 #pragma once
 
 #include <optional>

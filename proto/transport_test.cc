@@ -21,7 +21,8 @@ TEST(Frame, IsOrdinaryProtobufHoweverItIsSliced) {
     EXPECT_EQ(plain.payload(), payload);
 
     Inbound frame;
-    for (Bytes left = AsBytes(wire); !left.empty(); left = left.subspan(frame.slices.back().size())) {
+    for (Bytes left = AsBytes(wire); !left.empty();
+         left = left.subspan(frame.slices.back().size())) {
       frame.slices.push_back(left.first(random.Between(0, std::ssize(left))));
     }
     v1::WriteRequest received;

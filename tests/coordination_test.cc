@@ -170,8 +170,9 @@ TEST_F(Coordination, RanksThatDisagreeAllHearWhy) {
 
 TEST_F(Coordination, LargeReplicasThatDifferAreRefused) {
   const std::vector<State> held = {NoisyState({1}, kMiB), NoisyState({2}, kMiB)};
-  EXPECT_THAT(OnRanks(2, [&](int rank) { return server_.Save("run/a", held[rank], As(rank, 2)).status(); }),
-              Each(Fails(Reason::kReplicasDiffer, "'t0'")));
+  EXPECT_THAT(
+      OnRanks(2, [&](int rank) { return server_.Save("run/a", held[rank], As(rank, 2)).status(); }),
+      Each(Fails(Reason::kReplicasDiffer, "'t0'")));
   ExpectNothingPublished();
 }
 

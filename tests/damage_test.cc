@@ -43,7 +43,8 @@ void ExpectRightOrRefused(SimulatedDisk& disk, const std::string& path, const St
   const bool in_catalog = path.find("/catalog/") != std::string::npos;
   const std::unique_ptr<SimulatedDisk> spare = disk.AfterKill();
   if (in_catalog) {
-    EXPECT_EQ(Must(ReadAll(*Must(OpenedDisk::Open(*spare, {.rebuild = Rebuild::kYes})).store)), states);
+    EXPECT_EQ(Must(ReadAll(*Must(OpenedDisk::Open(*spare, {.rebuild = Rebuild::kYes})).store)),
+              states);
   }
   const absl::StatusOr<OpenedDisk> opened = OpenedDisk::Open(disk, {.lease = absl::ZeroDuration()});
   const absl::StatusOr<std::vector<std::string>> names =

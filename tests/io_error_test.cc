@@ -41,7 +41,8 @@ TEST_P(FailingStep, IsNeverAcknowledged) {
       if (!failed) failed = step.kind;
       return fault.error;
     });
-    const absl::Status saved = server.Save("run/a", after.at("run/a"), {.overwrite = true}).status();
+    const absl::Status saved =
+        server.Save("run/a", after.at("run/a"), {.overwrite = true}).status();
     disk.SetHook(nullptr);
     if (!failed) break;
 

@@ -1,8 +1,8 @@
 // Cuts the power before every single change that the server makes to its disk.
 //
 // A workload runs once, through the real client and server. Before each change, the disk is copied
-// as a power loss could leave it, along with what clients had been told by then. Each copy must then
-// open and hold exactly one of the allowed states.
+// as a power loss could leave it, along with what clients had been told by then. Each copy must
+// then open and hold exactly one of the allowed states.
 
 #include "server/store.h"
 #include "tests/support/checks.h"
@@ -140,7 +140,8 @@ absl::StatusOr<States> Recover(SimulatedDisk& disk, const std::vector<States>& a
   if (std::ranges::find(allowed, found) == allowed.end()) {
     return absl::InternalError("found " + testing::PrintToString(found));
   }
-  RETURN_IF_ERROR(store.collector->Collect(Collector::Reach::kEverything, false, FullSpeed).status());
+  RETURN_IF_ERROR(
+      store.collector->Collect(Collector::Reach::kEverything, false, FullSpeed).status());
   ASSIGN_OR_RETURN(const States collected, ReadAll(store));
   if (collected != found) return absl::InternalError("collection changed a checkpoint");
   ASSIGN_OR_RETURN(const std::vector<FileInfo> packs, store.blobs->List("packs"));

@@ -18,7 +18,8 @@ using testing::IsEmpty;
 Tensor Weights(Random& random, DType dtype, const Dims& shape) {
   const size_t element_bytes = ElementBytes(dtype);
   std::string bytes = RandomBytes(random, Box::Whole(shape).elements() * element_bytes);
-  for (size_t top = element_bytes - 1; top < bytes.size(); top += element_bytes) bytes[top] &= '\x81';
+  for (size_t top = element_bytes - 1; top < bytes.size(); top += element_bytes)
+    bytes[top] &= '\x81';
   return {dtype, shape, std::move(bytes)};
 }
 
@@ -87,7 +88,8 @@ class RoundTrip : public testing::Test {
     std::vector<SaveResult> results(world_size);
     EXPECT_THAT(OnRanks(world_size,
                         [&](int rank) {
-                          const SaveOptions options{.member = {job_, "", rank, world_size}, .compress = compress_};
+                          const SaveOptions options{.member = {job_, "", rank, world_size},
+                                                    .compress = compress_};
                           ASSIGN_OR_RETURN(results[rank], client_.Save(name, held(rank), options));
                           return absl::OkStatus();
                         }),
@@ -170,7 +172,8 @@ TEST_P(AnyPath, AFlippedBitInAPackIsAnErrorThatNamesTheKey) {
 
 TEST_F(RoundTrip, LongPlansAndListingsTravelInPages) {
   State state;
-  for (int i = 0; i < 40'000; ++i) state[fmt::format("{:0>80}", i)] = {DType::kUint8, {1}, {static_cast<char>(i)}};
+  for (int i = 0; i < 40'000; ++i)
+    state[fmt::format("{:0>80}", i)] = {DType::kUint8, {1}, {static_cast<char>(i)}};
   Must(server_.Save("run/1", state));
   EXPECT_EQ(Must(server_.Save("run/2", state)).sent_bytes, 0);
   server_.Restart();
@@ -184,7 +187,8 @@ TEST_F(RoundTrip, StridedMemoryIsSavedAndFilled) {
       {{.key = "w", .dtype = DType::kInt16, .shape = {2, 3}}, {{box, transposed.data(), {2, 4}}}}};
   Must(client_.Save("run/a", entries));
   std::vector<int16_t> reversed(6);
-  const std::vector<LoadTarget> targets = {{"w", DType::kInt16, {2, 3}, box, &reversed[5], {-6, -2}}};
+  const std::vector<LoadTarget> targets = {
+      {"w", DType::kInt16, {2, 3}, box, &reversed[5], {-6, -2}}};
   Must(Must(client_.Open("run/a"))->Load(targets));
   EXPECT_THAT(reversed, ElementsAre(6, 5, 4, 3, 2, 1));
 }
@@ -278,7 +282,8 @@ TEST_F(RoundTrip, TiedTensorsAreStoredOnce) {
 
 TEST_F(RoundTrip, LatestFollowsCommitOrderAndListsComeInPages) {
   Must(server_.Save("run/step-900", NoisyState({1})));
-  for (int i = 0; i < 1010; ++i) Must(server_.admin().Copy("run/step-900", fmt::format("run/c{}", i)));
+  for (int i = 0; i < 1010; ++i)
+    Must(server_.admin().Copy("run/step-900", fmt::format("run/c{}", i)));
   Must(server_.Save("run/step-800", NoisyState({2})));
   EXPECT_EQ(Must(client_.Get("run/latest")).step, 800);
   const std::vector<CheckpointInfo> listed = Must(client_.List("run"));

@@ -10,8 +10,8 @@
 #include <csignal>
 #include <cstdlib>
 
-#include "common/owned_fd.h"
 #include "client/formats/paths.h"
+#include "common/owned_fd.h"
 #include "common/status.h"
 #include "common/text.h"
 

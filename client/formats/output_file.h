@@ -4,9 +4,9 @@
 #include <cstdint>
 
 #include "absl/status/statusor.h"
-#include "common/owned_fd.h"
 #include "client/formats/paths.h"
 #include "common/bytes.h"
+#include "common/owned_fd.h"
 
 namespace shardkeep {
 

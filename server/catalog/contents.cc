@@ -1,8 +1,8 @@
 #include "server/catalog/contents.h"
 
 #include "common/status.h"
-#include "server/storage/blob_names.h"
 #include "proto/piece_read.h"
+#include "server/storage/blob_names.h"
 #include "server/storage/record.h"
 
 namespace shardkeep {

@@ -66,7 +66,10 @@ TEST_F(Logged, ARetriedDeletionDoesNotDeleteTheNextCheckpointOfThatName) {
 }
 
 TEST_F(Logged, RetentionKeepsWhatAnyRuleKeeps) {
-  Retain({.keep_every_steps = 100, .keep_best = 1, .best_label = "loss", .keep_within = absl::Hours(1)});
+  Retain({.keep_every_steps = 100,
+          .keep_best = 1,
+          .best_label = "loss",
+          .keep_within = absl::Hours(1)});
   Save("r/100", "3");
   Save("r/110", "1.5e0");
   Save("r/120", "nan");

@@ -22,15 +22,16 @@ absl::StatusOr<GlobalPlan> Of(const std::vector<LocalPlan>& plans) {
 }
 
 TEST(Reconcile, AGapNamesTheKeyTheRanksAndTheRegion) {
-  EXPECT_THAT(Of({Holding(kMatrix, {{{0, 0}, {1, 6}}}), Holding(kMatrix, {{{3, 0}, {1, 6}}})}),
-              Fails(Reason::kBadTiling,
-                    "'w': no rank holds [1:3, 0:6] of shape [4, 6]; the key comes from ranks 0, 1"));
+  EXPECT_THAT(
+      Of({Holding(kMatrix, {{{0, 0}, {1, 6}}}), Holding(kMatrix, {{{3, 0}, {1, 6}}})}),
+      Fails(Reason::kBadTiling,
+            "'w': no rank holds [1:3, 0:6] of shape [4, 6]; the key comes from ranks 0, 1"));
 }
 
 TEST(Reconcile, AnOverlapNamesTheKeyTheRanksAndTheRegion) {
-  const absl::Status status =
-      Of({Holding(kMatrix, {{{0, 0}, {4, 4}}}), Holding(kMatrix, {}), Holding(kMatrix, {{{0, 3}, {4, 3}}})})
-          .status();
+  const absl::Status status = Of({Holding(kMatrix, {{{0, 0}, {4, 4}}}), Holding(kMatrix, {}),
+                                  Holding(kMatrix, {{{0, 3}, {4, 3}}})})
+                                  .status();
   EXPECT_THAT(status, Fails(Reason::kBadTiling, "overlap in [0:4, 3:4]"));
   EXPECT_THAT(GetErrorInfo(status).keys, ElementsAre("w"));
   EXPECT_THAT(GetErrorInfo(status).ranks, ElementsAre(0, 2));
@@ -44,7 +45,8 @@ TEST(Reconcile, RanksMustAgreeOnDtypeAndShape) {
                     "'w': rank 0 has float32 [4, 6], but rank 1 has bfloat16 [4, 6]"));
   Entry turned = kMatrix;
   turned.shape = {6, 4};
-  EXPECT_THAT(Of({Holding(kMatrix, {}), Holding(turned, {})}), Fails(Reason::kRanksDisagree, "[6, 4]"));
+  EXPECT_THAT(Of({Holding(kMatrix, {}), Holding(turned, {})}),
+              Fails(Reason::kRanksDisagree, "[6, 4]"));
 }
 
 TEST(Reconcile, ReplicasAreWrittenOnceAndSharedOutByBytes) {
@@ -65,7 +67,8 @@ TEST(Reconcile, ReplicasAreWrittenOnceAndSharedOutByBytes) {
 
 TEST(Reconcile, ATensorOfTooManyPiecesIsRefused) {
   const Entry vast{.key = "w", .shape = {int64_t{1} << 60}};
-  EXPECT_THAT(Of({Holding(vast, {Box::Whole(vast.shape)})}), Fails(Reason::kLimitExceeded, "pieces"));
+  EXPECT_THAT(Of({Holding(vast, {Box::Whole(vast.shape)})}),
+              Fails(Reason::kLimitExceeded, "pieces"));
 }
 
 }  // namespace

@@ -36,9 +36,10 @@ void Call::Await(const std::function<void(grpc::ServerContext*, Stream*, void*)>
 
 void Call::Begin() {
   const auto header = context_.client_metadata().find("authorization");
-  caller_.emplace(serving_.access, header == context_.client_metadata().end()
-                               ? std::string_view()
-                               : std::string_view(header->second.data(), header->second.size()));
+  caller_.emplace(serving_.access,
+                  header == context_.client_metadata().end()
+                      ? std::string_view()
+                      : std::string_view(header->second.data(), header->second.size()));
   if (const absl::Status known = caller_->Authenticate(); known.ok()) {
     lane_.Enter(*this);
   } else {

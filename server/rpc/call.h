@@ -33,8 +33,7 @@ class Call final : public Lane::Occupant, public std::enable_shared_from_this<Ca
   using Stream = grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>;
 
   // `keep` is held until the call is destroyed.
-  Call(const Method& method, Lane& lane, const Serving& serving,
-       std::shared_ptr<const void> keep);
+  Call(const Method& method, Lane& lane, const Serving& serving, std::shared_ptr<const void> keep);
 
   // Passes `request` what gRPC needs to offer a call. Runs `accepted` if a client arrives.
   void Await(const std::function<void(grpc::ServerContext*, Stream*, void* tag)>& request,

@@ -17,7 +17,8 @@ constexpr size_t kMaxOpenPacks = 16;
 
 class ReadHandler final : public Handler {
  public:
-  explicit ReadHandler(CallContext context) : context_(std::move(context)), store_(context_.store) {}
+  explicit ReadHandler(CallContext context)
+      : context_(std::move(context)), store_(context_.store) {}
 
   Step Poll() override {
     if (response_) return *std::exchange(response_, std::nullopt);
@@ -43,7 +44,8 @@ class ReadHandler final : public Handler {
       wanted_bytes += read.wanted_bytes;
       RETURN_IF_ERROR(CheckLimit("bytes in a request", wanted_bytes, kMaxFrameBytes));
       v1::ReadResult& result = *response.add_results();
-      RETURN_IF_ERROR(Answer(read, MutableBytes(payload.get() + filled_bytes, read.wanted_bytes), result));
+      RETURN_IF_ERROR(
+          Answer(read, MutableBytes(payload.get() + filled_bytes, read.wanted_bytes), result));
       filled_bytes += result.sent().length_bytes();
     }
     store_.metrics.sent_bytes += filled_bytes;
@@ -83,7 +85,8 @@ class ReadHandler final : public Handler {
     RETURN_IF_ERROR(reader_.Read(read, out, [&](int64_t offset_bytes, MutableBytes stored) {
       return ReadPackBytes(*pack, offset_bytes, stored);
     }));
-    PieceForm form{static_cast<uint32_t>(out.size()), read.region ? Digest::Of(out) : read.form.digest};
+    PieceForm form{static_cast<uint32_t>(out.size()),
+                   read.region ? Digest::Of(out) : read.form.digest};
     if (!compress) return form;
     const std::shared_ptr<std::byte[]> room = TakeFrameBuffer();
     const Bytes encoded = Compress(reader_.word_bytes(), out, {room.get(), kPieceBytes});

@@ -32,7 +32,8 @@ class WriteHandler final : public Handler {
     if (request.has_start()) RETURN_IF_ERROR(Start(request));
     RETURN_IF_ERROR(CheckLimit("pieces in a frame", request.pieces_size(), kMaxFramePieces));
     if (request.has_window_offset_bytes()) {
-      if (payload.remaining() > 0) return InvalidArgument("a frame has both a payload and a window");
+      if (payload.remaining() > 0)
+        return InvalidArgument("a frame has both a payload and a window");
       ASSIGN_OR_RETURN(payload, InWindow(request));
       response_.emplace().set_taken(true);
     }
@@ -47,7 +48,8 @@ class WriteHandler final : public Handler {
   absl::Status Start(const v1::WriteRequest& request) {
     RETURN_IF_ERROR(ValidateProject(project_));
     const PackId id = PackId::New(SaveId{request.start().save_id()});
-    ASSIGN_OR_RETURN(pack_, PackWriter::Create(*context_.store.blobs, project_, id, Need::kOrdinary));
+    ASSIGN_OR_RETURN(pack_,
+                     PackWriter::Create(*context_.store.blobs, project_, id, Need::kOrdinary));
     if (request.has_mailbox() && context_.same_host) {
       window_ = Window::Offer(request.mailbox(), kWindowBytes);
     }

@@ -177,7 +177,8 @@ absl::StatusOr<RankReport> Assignment::Assemble(const Packs& packs) const {
       bool fits = false;
       if (reported->id) {
         const PackedPiece* packed = packs.at(reported->id->origin)->Find(*reported->id);
-        fits = packed != nullptr && is_this(packed->id, packed->form.decoded_bytes, packed->form.digest);
+        fits = packed != nullptr &&
+               is_this(packed->id, packed->form.decoded_bytes, packed->form.digest);
         if (fits) report.stored_bytes += packed->form.length_bytes;
       } else {
         const auto place = [](const Known& it) { return std::pair(it.local_shard, it.index); };

@@ -6,8 +6,8 @@
 #include <string_view>
 #include <utility>
 
-#include "common/owned_fd.h"
 #include "absl/status/statusor.h"
+#include "common/owned_fd.h"
 
 namespace shardkeep {
 

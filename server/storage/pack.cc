@@ -98,7 +98,8 @@ absl::StatusOr<PackWriter> PackWriter::Create(BlobStore& blobs, std::string_view
 
 absl::Status PackWriter::StartPiece(PieceId id, const PieceForm& form) {
   CHECK(appended_bytes_ == index_.PiecesBytes());
-  RETURN_IF_ERROR(CheckLimit("bytes in a pack", appended_bytes_ + form.length_bytes, kMaxPackBytes));
+  RETURN_IF_ERROR(
+      CheckLimit("bytes in a pack", appended_bytes_ + form.length_bytes, kMaxPackBytes));
   RETURN_IF_ERROR(CheckLimit("pieces in a pack", index_.pieces().size() + 1, kMaxPackPieces));
   index_.Add(id, form);
   return absl::OkStatus();

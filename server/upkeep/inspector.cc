@@ -26,8 +26,8 @@ absl::StatusOr<Inspection> Inspector::Read(const v1::PackRecord& pack, const Pie
   for (const PackedPiece& piece : index->pieces()) {
     const auto wanted = pieces.find(piece.id.origin);
     if (wanted == pieces.end() || !wanted->second.Has(piece.id.slot)) continue;
-    const absl::Status read =
-        ReadStoredPiece(**file, piece.offset_bytes, piece.form, {scratch.get(), piece.form.length_bytes});
+    const absl::Status read = ReadStoredPiece(**file, piece.offset_bytes, piece.form,
+                                              {scratch.get(), piece.form.length_bytes});
     if (read.ok()) sound[piece.id.origin].Add(piece.id.slot);
     if (!absl::IsDataLoss(read)) RETURN_IF_ERROR(read);
     found.read_bytes += piece.form.length_bytes;

@@ -82,7 +82,8 @@ bool StoredPiece(std::string_view input) {
   const auto read_stored = [&](int64_t at, MutableBytes out) { return pack.ReadAt(at, out); };
   std::string whole(read->form.decoded_bytes, '\0');
   ElementReader reader;
-  reader.Read({"", read->offset_bytes, read->form}, AsMutableBytes(whole), read_stored).IgnoreError();
+  reader.Read({"", read->offset_bytes, read->form}, AsMutableBytes(whole), read_stored)
+      .IgnoreError();
   read->form.digest = Digest::Of(AsBytes(whole));
   std::string wanted(read->wanted_bytes, '\0');
   return reader.Read(*read, AsMutableBytes(wanted), read_stored).ok();
@@ -115,9 +116,9 @@ bool ManifestRecord(std::string_view input) {
   for (uint32_t entry = 0; entry < (*layout)->entries().size(); ++entry) {
     const Box whole = Box::Whole(manifest->ShapeOf(entry, view.rank));
     int64_t elements = 0;
-    manifest->ForEachPiece(entry, whole, view.rank, [&](const auto&, const Box&, const Box& overlap) {
-      elements += overlap.elements();
-    });
+    manifest->ForEachPiece(
+        entry, whole, view.rank,
+        [&](const auto&, const Box&, const Box& overlap) { elements += overlap.elements(); });
     CHECK(elements == whole.elements());
   }
   return true;
@@ -150,7 +151,8 @@ std::optional<LocalPlan> ValidPlan(std::string_view encoded) {
     entries->push_back(*entry);
   }
   LocalPlan plan{entries};
-  for (const auto& shard : page.shards()) plan.shards.push_back({shard.entry(), FromProto(shard.box())});
+  for (const auto& shard : page.shards())
+    plan.shards.push_back({shard.entry(), FromProto(shard.box())});
   return ValidatePlan(plan).ok() ? std::optional(plan) : std::nullopt;
 }
 
@@ -199,7 +201,8 @@ std::string CompressedSeed() {
 }
 
 std::string PlanSeed(int row) {
-  return FromText<v1::PlanPage>(R"(entries { key: "w" kind: 1 dtype: 12 shape: [2, 3] }
+  return FromText<v1::PlanPage>(
+      R"(entries { key: "w" kind: 1 dtype: 12 shape: [2, 3] }
       entries { key: "t" kind: 1 dtype: 12 shape: [2, 3] tied_to: "w" }
       entries { key: "v" kind: 2 per_rank: true } shards { entry: 2 })" +
       fmt::format("shards {{ box {0} }} shards {{ entry: 1 box {0} }}",
@@ -233,17 +236,21 @@ const std::map<std::string, FuzzTarget>& FuzzTargets() {
       {"pack",
        {Pack,
         {FromText<v1::PackIndex>(R"(pack_id: "0123456789abcdef" project: "p" )" + piece + "}" +
-                                 piece + R"(origin_pack_id: "fedcba9876543210" origin_slot: 4 })")}}},
+                                 piece +
+                                 R"(origin_pack_id: "fedcba9876543210" origin_slot: 4 })")}}},
       {"manifest", {ManifestRecord, {ManifestSeed()}}},
       {"log",
        {LogRecord,
-        {FromText<v1::LogRecord>(kCommit), FromText<v1::LogRecord>(R"(deletion { names: "run/a" })"),
+        {FromText<v1::LogRecord>(kCommit),
+         FromText<v1::LogRecord>(R"(deletion { names: "run/a" })"),
          FromText<v1::LogRecord>(R"(condemn { manifest_ids: 9 pack_ids: "0123456789abcdef" })")}}},
       {"plan", {Plans, {Pair(PlanSeed(0), PlanSeed(1))}}},
-      {"names", {Names, {"team/run/step-900", "ci sha256:" + std::string(64, 'a') + " read a,b\n"}}},
+      {"names",
+       {Names, {"team/run/step-900", "ci sha256:" + std::string(64, 'a') + " read a,b\n"}}},
       {"safetensors",
        {Safetensors,
-        {*EncodeSafetensorsHeader({{{"w", DType::kBfloat16, {2, 1}}}, {{"format", "pt"}}}) + "abcd"}}},
+        {*EncodeSafetensorsHeader({{{"w", DType::kBfloat16, {2, 1}}}, {{"format", "pt"}}}) +
+         "abcd"}}},
   };
   return targets;
 }

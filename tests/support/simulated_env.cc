@@ -25,7 +25,8 @@ class Input final : public rocksdb::SequentialFile, public rocksdb::RandomAccess
   Status Read(uint64_t offset, size_t count, Slice* result, char* scratch) const override {
     offset = std::min<uint64_t>(offset, file_->size_bytes());
     *result = {scratch, std::min<size_t>(count, file_->size_bytes() - offset)};
-    return Translate(file_->ReadAt(offset, std::as_writable_bytes(std::span(scratch, result->size()))));
+    return Translate(
+        file_->ReadAt(offset, std::as_writable_bytes(std::span(scratch, result->size()))));
   }
   Status Read(size_t count, Slice* result, char* scratch) override {
     Status status = Read(position_, count, result, scratch);

@@ -20,7 +20,8 @@ Tensor Noise(uint64_t seed, int64_t bytes) {
 
 State NoisyState(const std::vector<uint64_t>& seeds, int64_t bytes) {
   State state;
-  for (const uint64_t seed : seeds) state.emplace(fmt::format("t{}", state.size()), Noise(seed, bytes));
+  for (const uint64_t seed : seeds)
+    state.emplace(fmt::format("t{}", state.size()), Noise(seed, bytes));
   return state;
 }
 
@@ -67,7 +68,8 @@ absl::StatusOr<State> ReadState(const Client& client, const std::string& name,
 }
 
 absl::StatusOr<State> ReadState(Store& store, const std::string& name) {
-  ASSIGN_OR_RETURN(const OpenedCheckpoint opened, store.contents.Open(*CheckpointName::Parse(name)));
+  ASSIGN_OR_RETURN(const OpenedCheckpoint opened,
+                   store.contents.Open(*CheckpointName::Parse(name)));
   const Manifest& manifest = *opened.manifest;
   PieceFinder finder(store.contents, ProjectOf(name));
   const std::shared_ptr<std::byte[]> scratch = TakeFrameBuffer();
