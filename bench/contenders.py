@@ -40,12 +40,13 @@ class Ours:
 class Dcp:
     """DCP on the local disk. It syncs its files by default."""
 
-    def __init__(self, folder: Path, state: State, threads: int = 1) -> None:
+    def __init__(self, folder: Path, state: State, threads: int = 1, changing: State | None = None) -> None:
+        self.changing = changing or state
         self.folder, self.state, self.threads = folder, state, threads
 
     def save(self) -> Sample:
         shutil.rmtree(self.folder, ignore_errors=True)
-        refresh(self.state)
+        refresh(self.changing)
         writer = dcp.FileSystemWriter(self.folder, thread_count=self.threads)
         return timed(lambda: dcp.save(self.state, storage_writer=writer))
 

@@ -1,0 +1,47 @@
+"""A catalog of 10,000 checkpoints beside one of 100."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+
+import shardkeep
+from bench.harness import Row, Sample, Server, interleave, scratch, timed
+
+PAGE, CALLS = 100, 200
+
+
+def fill(folder: Path, checkpoints: int) -> None:
+    """Real saves: one page of them in one run, and the rest in another."""
+    with Server(folder) as server, shardkeep.connect(server.address) as store:
+        for step in range(checkpoints):
+            store.save(f"{'page' if step < PAGE else 'run'}/{step}", {"w": torch.tensor([step])})
+
+
+def run(rounds: int) -> Iterator[Row]:
+    with scratch() as folder, contextlib.ExitStack() as servers:
+        fill(folder / "few", PAGE)
+        fill(folder / "many", 10_000)
+        starts = []
+        for _ in range(rounds):
+            began = time.perf_counter()
+            with Server(folder / "many"):
+                starts.append(time.perf_counter() - began)
+        yield Row("10,000 checkpoints", "start-up", "s", starts, at_most=2)
+
+        few, many = (
+            shardkeep.connect(servers.enter_context(Server(folder / name)).address)
+            for name in ("few", "many")
+        )
+
+        def repeated(call: Callable[[str], object], run: str) -> Callable[[], Sample]:
+            return lambda: timed(lambda: [call(run) for _ in range(CALLS)])
+
+        for what, small, large in (
+            ("latest", repeated(few.latest, "page"), repeated(many.latest, "run")),
+            ("a page of ls", repeated(few.list, "page"), repeated(many.list, "page")),
+        ):
+            ratios = interleave("", rounds, {"few": small, "many": large}).speedup("few", "many")
+            yield Row("10,000 checkpoints", f"{what}: time to that with 100", "x", ratios.values)

@@ -1,0 +1,106 @@
+"""TLS, a link with delay, and compression on slow links. The links need root, for namespaces."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+
+import shardkeep
+from bench.contenders import Ours
+from bench.harness import MIB, TCP_ONLY, Row, Server, State, interleave, run_program, scratch, weights
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NEAR, FAR = "198.18.77.1", "198.18.77.2"  # Set aside for benchmarks by RFC 2544.
+
+
+def shell(command: str) -> None:
+    subprocess.run(command.split(), check=True, capture_output=True)
+
+
+def size_of(state: State) -> int:
+    return sum(tensor.nbytes for tensor in state.values())
+
+
+@contextlib.contextmanager
+def far_server(folder: Path, shaping: str | None) -> Iterator[Server]:
+    """A server in a namespace of its own, with a queueing discipline on both ends of its link."""
+    name = f"sk{os.getpid()}{folder.name}"
+    shell(f"ip netns add {name}")
+    try:
+        shell(f"ip link add {name} mtu 9000 type veth peer name far mtu 9000 netns {name}")
+        for where, device, address in ("", name, NEAR), (f"-n {name}", "far", FAR):
+            shell(f"ip {where} address add {address}/30 dev {device}")
+            shell(f"ip {where} link set {device} up")
+            if shaping:
+                shell(f"tc {where} qdisc add dev {device} root {shaping}")
+        with Server(folder, "--insecure", host=FAR, under=["ip", "netns", "exec", name]) as server:
+            yield server
+    finally:
+        subprocess.run(["ip", "link", "delete", name], check=False)
+        shell(f"ip netns delete {name}")
+
+
+def tls(folder: Path, rounds: int) -> Iterator[Row]:
+    state, key, cert = weights(64, (2048, 4096)), folder / "key.pem", folder / "cert.pem"
+    shell(
+        f"openssl req -x509 -newkey rsa:2048 -nodes -keyout {key} -out {cert} -subj /CN=bench "
+        "-addext subjectAltName=IP:127.0.0.1"
+    )
+    with (
+        Server(folder / "plain", TCP_ONLY) as plain_server,
+        Server(folder / "tls", TCP_ONLY, "--tls-cert", cert, "--tls-key", key) as server,
+    ):
+        plain = Ours(plain_server, state)
+        secure = Ours(server, state, shardkeep.connect(server.address, tls_ca_file=cert))
+        for work, a, b in ("Save", secure.save, plain.save), ("Load", secure.load, plain.load):
+            yield interleave(f"{work} 1 GiB", rounds, {"TLS": a, "plain": b}).speedup("TLS", "plain")
+
+
+def delay(folder: Path, rounds: int) -> Iterator[Row]:
+    state = weights(64, (2048, 4096))
+    for link, shaping in ("no delay", None), ("10 ms", "netem delay 5ms limit 100000"):
+        with far_server(folder / "d", shaping) as server:
+            ours = Ours(server, state)
+            for work, call in ("save", ours.save), ("load", ours.load):
+                rates = interleave(f"1 GiB over a link, {link}", rounds, {work: call}).rates(size_of(state))
+                yield next(rates)
+
+
+def codec(folder: Path, state: State, rounds: int) -> Iterator[Row]:
+    flat = torch.cat([tensor.flatten() for tensor in state.values()]).view(torch.uint8)
+    size = len(flat) // (2 * MIB) * 2 * MIB
+    flat[:size].numpy().tofile(folder / "weights")
+    runs = [run_program("bench-parts", "codec", folder / "weights") for _ in range(rounds)]
+    work = "Compress real bf16 weights"
+    yield Row(work, "size left", "%", [100 * runs[0][2] / size], at_most=68)
+    yield Row(work, "compress, one core", "GB/s", [size / 1e9 / it[0] for it in runs], at_least=1)
+    yield Row(work, "decode and check, one core", "GB/s", [size / 1e9 / it[1] for it in runs], 1)
+
+
+def slow_links(folder: Path, state: State, rounds: int) -> Iterator[Row]:
+    for gigabits in 1, 4, 16:
+        with far_server(folder / "s", f"tbf rate {gigabits}gbit burst 2mb latency 20ms") as server:
+            ours = Ours(server, state)
+            contenders = {"compressed": partial(ours.save, compress=True), "plain": ours.save}
+            results = interleave(f"Save over {gigabits} Gbit/s", min(rounds, 3), contenders)
+            yield results.speedup("compressed", "plain")
+
+
+def run(rounds: int) -> Iterator[Row]:
+    model = load_file(hf_hub_download(MODEL, "model.safetensors"))
+    model = {key: tensor.bfloat16().clone() for key, tensor in model.items()}
+    with scratch() as folder:
+        yield from codec(folder, model, rounds)
+        yield from tls(folder, rounds)
+        for suite in slow_links(folder, model, rounds), delay(folder, rounds):
+            try:
+                yield from suite
+            except subprocess.CalledProcessError as error:
+                print(f"Skipped a link: {' '.join(error.cmd)}: {error.stderr!r}", file=sys.stderr)
