@@ -58,7 +58,7 @@ def tls(folder: Path, rounds: int) -> Iterator[Row]:
         Server(folder / "tls", TCP_ONLY, "--tls-cert", cert, "--tls-key", key) as server,
     ):
         plain = Ours(plain_server, state)
-        secure = Ours(server, state, shardkeep.connect(server.address, tls_ca_file=cert))
+        secure = Ours(server, state, shardkeep.connect(server.address, ca_cert=cert))
         for work, a, b in ("Save", secure.save, plain.save), ("Load", secure.load, plain.load):
             yield interleave(f"{work} 1 GiB", rounds, {"TLS": a, "plain": b}).speedup("TLS", "plain")
 

@@ -24,15 +24,16 @@ def wait_until(condition, what, seconds=60):
 class Server:
     """A server process on loopback. It keeps its directory and address across restarts.
 
-    `under` is a command that ends by executing its arguments, such as prlimit.
+    `under` is a command that ends by executing its arguments, such as prlimit. Bytes go over TCP, as
+    they do between hosts, unless `same_host` is set.
     """
 
-    def __init__(self, root: Path, *flags, under=()):
+    def __init__(self, root: Path, *flags, under=(), same_host=False):
         self.data_dir = root / "data"
         self.log = root / "server.log"
         self.address = "127.0.0.1:0"
         self._address_file = root / "address"
-        self._flags = flags
+        self._flags = flags if same_host else (*flags, "--no-same-host")
         self._under = under
         root.mkdir(parents=True, exist_ok=True)
         self.start()

@@ -1,8 +1,10 @@
 """Tokens: who may make which call, in which project."""
 
+import fcntl
 import hashlib
 import os
 import re
+import socket
 import subprocess
 
 import grpc
@@ -55,6 +57,21 @@ def read(wire, root, run):
     assert wire.ask("Read", project="ours", reads=[root.first_read(f"{run}/a")]).payload
 
 
+def lend(wire, root, run):
+    name, secret = os.urandom(16), os.urandom(16)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as mailbox:
+        mailbox.bind(f"\0shardkeep-{name.hex()}")
+        mailbox.listen()
+        address = {"name": name, "secret": secret, "user_id": os.geteuid()}
+        pack_id = root.first_read(f"{run}/a").pack_id
+        assert wire.ask("LendPack", project="ours", pack_id=pack_id, mailbox=address).posted
+        with mailbox.accept()[0] as sender:
+            letter, (descriptor,), _, _ = socket.recv_fds(sender, 16, 1)
+    with open(descriptor, "rb") as pack:
+        assert (letter, pack.read(W.nbytes)) == (secret, W.tobytes())
+        assert fcntl.fcntl(pack, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+
+
 def abort(wire, root, run):
     stream, task = root.assigned(f"{run}/new", W)
     try:
@@ -69,6 +86,7 @@ TABLE = [
     ("Load", READ, load),
     ("Write", WRITE, write),
     ("Read", READ, read),
+    ("LendPack", READ, lend),
     ("Ping", ANY, asks("Ping")),
     ("GetStatus", ANY, asks("GetStatus")),
     ("ListRuns", ANY, asks("ListRuns")),
@@ -91,7 +109,7 @@ TABLE = [
 def guarded(tmp_path_factory):
     root = tmp_path_factory.mktemp("guarded")
     (root / "tokens").write_text("".join(line(*grant) for grant in GRANTS.items()))
-    server = Server(root, "--token-file", root / "tokens")
+    server = Server(root, "--token-file", root / "tokens", same_host=True)
     yield server
     server.stop()
 
