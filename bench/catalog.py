@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
+from bench.harness import Row, Sample, Server, interleave, scratch, timed
 
 import shardkeep
-from bench.harness import Row, Sample, Server, interleave, scratch, timed
 
 PAGE, CALLS = 100, 200
 

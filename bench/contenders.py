@@ -40,7 +40,9 @@ class Ours:
 class Dcp:
     """DCP on the local disk. It syncs its files by default."""
 
-    def __init__(self, folder: Path, state: State, threads: int = 1, changing: State | None = None) -> None:
+    def __init__(
+        self, folder: Path, state: State, threads: int = 1, changing: State | None = None
+    ) -> None:
         self.changing = changing or state
         self.folder, self.state, self.threads = folder, state, threads
 

@@ -9,12 +9,22 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from bench.contenders import Ours
+from bench.harness import (
+    MIB,
+    TCP_ONLY,
+    Row,
+    Server,
+    State,
+    interleave,
+    run_program,
+    scratch,
+    weights,
+)
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
 import shardkeep
-from bench.contenders import Ours
-from bench.harness import MIB, TCP_ONLY, Row, Server, State, interleave, run_program, scratch, weights
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEAR, FAR = "198.18.77.1", "198.18.77.2"  # Set aside for benchmarks by RFC 2544.
@@ -60,7 +70,9 @@ def tls(folder: Path, rounds: int) -> Iterator[Row]:
         plain = Ours(plain_server, state)
         secure = Ours(server, state, shardkeep.connect(server.address, ca_cert=cert))
         for work, a, b in ("Save", secure.save, plain.save), ("Load", secure.load, plain.load):
-            yield interleave(f"{work} 1 GiB", rounds, {"TLS": a, "plain": b}).speedup("TLS", "plain")
+            yield interleave(f"{work} 1 GiB", rounds, {"TLS": a, "plain": b}).speedup(
+                "TLS", "plain"
+            )
 
 
 def delay(folder: Path, rounds: int) -> Iterator[Row]:
@@ -69,7 +81,9 @@ def delay(folder: Path, rounds: int) -> Iterator[Row]:
         with far_server(folder / "d", shaping) as server:
             ours = Ours(server, state)
             for work, call in ("save", ours.save), ("load", ours.load):
-                rates = interleave(f"1 GiB over a link, {link}", rounds, {work: call}).rates(size_of(state))
+                rates = interleave(f"1 GiB over a link, {link}", rounds, {work: call}).rates(
+                    size_of(state)
+                )
                 yield next(rates)
 
 

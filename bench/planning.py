@@ -4,11 +4,14 @@ import gc
 from collections.abc import Iterator
 
 import torch
-from torch.distributed.checkpoint import DefaultSavePlanner, SavePlan
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
-
 from bench.harness import Row, Sample, Server, interleave, run_program, scratch, timed
+from torch.distributed.checkpoint import DefaultSavePlanner, SavePlan
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorProperties,
+)
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 RANKS, TENSORS = 1024, 1000
 
@@ -21,7 +24,9 @@ def dcp_plan(rank: int) -> SavePlan:
         size=whole,
     )
     indexes = (MetadataIndex(f"model.layers.{i}.weight", offsets) for i in range(TENSORS))
-    items = [WriteItem(index=index, type=WriteItemType.SHARD, tensor_data=data) for index in indexes]
+    items = [
+        WriteItem(index=index, type=WriteItemType.SHARD, tensor_data=data) for index in indexes
+    ]
     return SavePlan(items=items, planner_data={})
 
 

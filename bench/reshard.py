@@ -8,10 +8,6 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.multiprocessing
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, ones
-
-import shardkeep
 from bench.harness import (
     GIB,
     TCP_ONLY,
@@ -24,6 +20,10 @@ from bench.harness import (
     scratch,
     timed,
 )
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, ones
+
+import shardkeep
 
 WORK = "4 ranks of rows to 3 of columns"
 
@@ -69,8 +69,14 @@ def load(folder: Path, addresses: dict[str, str], server_pid: int, rounds: int) 
     received = torch.tensor(stores["TCP"].load("run/1", state).received_bytes)
     dist.all_reduce(received)
     read = process_figure(server_pid, "io", "read_bytes") - before
-    rows = [*results.times(), results.speedup("TCP", "DCP", 2), results.speedup("same host", "DCP", 2)]
-    rows.append(Row(WORK, "bytes on the wire to those wanted", "x", [int(received) / GIB], None, 1.05))
+    rows = [
+        *results.times(),
+        results.speedup("TCP", "DCP", 2),
+        results.speedup("same host", "DCP", 2),
+    ]
+    rows.append(
+        Row(WORK, "bytes on the wire to those wanted", "x", [int(received) / GIB], None, 1.05)
+    )
     rows.append(Row(WORK, "cold: bytes from disk to those wanted", "x", [read / GIB]))
     if dist.get_rank() == 0:
         torch.save(rows, folder / "rows")
@@ -85,9 +91,15 @@ def as_rank(rank: int, size: int, work: Callable[..., None], folder: Path, *rest
 
 
 def run(rounds: int) -> Iterator[Row]:
-    with scratch() as folder, Server(folder / "tcp", TCP_ONLY) as tcp, Server(folder / "host") as host:
+    with (
+        scratch() as folder,
+        Server(folder / "tcp", TCP_ONLY) as tcp,
+        Server(folder / "host") as host,
+    ):
         addresses = {"TCP": tcp.address, "same host": host.address}
         for size, work in (4, save), (3, load):
-            torch.multiprocessing.spawn(as_rank, (size, work, folder, addresses, tcp.pid, rounds), size)
+            torch.multiprocessing.spawn(
+                as_rank, (size, work, folder, addresses, tcp.pid, rounds), size
+            )
         with torch.serialization.safe_globals([Row]):
             yield from torch.load(folder / "rows")

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-
-import shardkeep
 from bench.contenders import Dcp
 from bench.harness import (
     GIB,
@@ -22,6 +20,8 @@ from bench.harness import (
     timed,
     weights,
 )
+
+import shardkeep
 
 READERS = 8
 

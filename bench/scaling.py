@@ -5,10 +5,22 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from bench.contenders import Ours
-from bench.harness import TCP_ONLY, Row, Sample, Server, interleave, process_figure, run_program, scratch, weights
+from bench.harness import (
+    TCP_ONLY,
+    Row,
+    Sample,
+    Server,
+    interleave,
+    process_figure,
+    run_program,
+    scratch,
+    weights,
+)
 
 
-def tenfold(what: str, rounds: int, small: Callable[[], Sample], large: Callable[[], Sample]) -> Row:
+def tenfold(
+    what: str, rounds: int, small: Callable[[], Sample], large: Callable[[], Sample]
+) -> Row:
     results = interleave("", rounds, {"small": small, "large": large})
     return Row("Ten times as much", what, "x", results.speedup("small", "large").values, at_most=12)
 
@@ -36,7 +48,9 @@ def run(rounds: int) -> Iterator[Row]:
             for size, ours in ("256 MiB", small), ("2.5 GiB", large):
                 added = [max(added_mib(ours.save), added_mib(ours.load))]
                 yield Row(f"Save and load {size}", "the client adds", "MiB", added)
-                yield Row(f"Save and load {size}", "the server's peak", "MiB", [ours.server.peak_mib()])
+                yield Row(
+                    f"Save and load {size}", "the server's peak", "MiB", [ours.server.peak_mib()]
+                )
 
     def planner(ranks: int) -> Callable[[], Sample]:
         return lambda: Sample(*run_program("bench-parts", "planner", ranks))

@@ -6,9 +6,19 @@ from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
-
 from bench.contenders import Dcp, Ours
-from bench.harness import TCP_ONLY, Row, Sample, Server, State, clear, interleave, scratch, timed, weights
+from bench.harness import (
+    TCP_ONLY,
+    Row,
+    Sample,
+    Server,
+    State,
+    clear,
+    interleave,
+    scratch,
+    timed,
+    weights,
+)
 
 
 def our_stall(ours: Ours) -> Sample:
