@@ -24,8 +24,8 @@ def wait_until(condition, what, seconds=60):
 class Server:
     """A server process on loopback. It keeps its directory and address across restarts.
 
-    `under` is a command that ends by executing its arguments, such as prlimit. Bytes go over TCP, as
-    they do between hosts, unless `same_host` is set.
+    `under` is a command that ends by executing its arguments, such as prlimit. Bytes go over TCP,
+    as they do between hosts, unless `same_host` is set.
     """
 
     def __init__(self, root: Path, *flags, under=(), same_host=False):
