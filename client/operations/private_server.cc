@@ -26,14 +26,14 @@ namespace {
 constexpr int64_t kLogTailBytes = 2000;
 
 // A socket's path is limited to about 100 bytes. This one is short for any directory.
-std::string SocketIn(const Descriptor& folder) {
+std::string SocketIn(const OwnedFd& folder) {
   return fmt::format("/proc/{}/fd/{}/socket", getpid(), folder.number());
 }
 
-bool IsListening(const Descriptor& folder) {
+bool IsListening(const OwnedFd& folder) {
   sockaddr_un address{.sun_family = AF_UNIX};
   SocketIn(folder).copy(address.sun_path, sizeof address.sun_path - 1);
-  const Descriptor probe(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  const OwnedFd probe(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
   return connect(probe.number(), reinterpret_cast<sockaddr*>(&address), sizeof address) == 0;
 }
 
@@ -52,8 +52,8 @@ class Waiter {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<Descriptor> Lock(const Path& path, int mode) const {
-    Descriptor file(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
+  absl::StatusOr<OwnedFd> Lock(const Path& path, int mode) const {
+    OwnedFd file(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
     if (!file.is_open()) return FileError(path, "open", errno);
     while (flock(file.number(), mode | LOCK_NB) != 0) {
       if (errno != EWOULDBLOCK) return FileError(path, "lock", errno);
@@ -129,13 +129,13 @@ absl::StatusOr<PrivateServer> PrivateServer::Join(const Path& directory, const P
     if (!error) std::filesystem::create_directories(directory, error);
     if (error) return FileError(directory, "create", error.value());
     if (mkdir(path.c_str(), 0700) != 0 && errno != EEXIST) return FileError(path, "create", errno);
-    Descriptor folder(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+    OwnedFd folder(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
     if (!folder.is_open()) return FileError(path, "open", errno);
 
     const Waiter waiter(call);
     // A server on its way out holds the exclusive lock until it is gone.
-    ASSIGN_OR_RETURN(Descriptor users, waiter.Lock(path / "users.lock", LOCK_SH));
-    ASSIGN_OR_RETURN(const Descriptor starting, waiter.Lock(path / "start.lock", LOCK_EX));
+    ASSIGN_OR_RETURN(OwnedFd users, waiter.Lock(path / "users.lock", LOCK_SH));
+    ASSIGN_OR_RETURN(const OwnedFd starting, waiter.Lock(path / "start.lock", LOCK_EX));
     if (!IsListening(folder)) RETURN_IF_ERROR(Start(program, path, waiter));
     return PrivateServer(std::move(folder), std::move(users));
   };

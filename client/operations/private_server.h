@@ -9,8 +9,8 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
-#include "client/formats/descriptor.h"
 #include "client/formats/paths.h"
+#include "common/owned_fd.h"
 #include "shardkeep/client.h"
 
 namespace shardkeep {
@@ -27,11 +27,11 @@ class PrivateServer {
   std::string address() const;
 
  private:
-  PrivateServer(Descriptor folder, Descriptor users)
+  PrivateServer(OwnedFd folder, OwnedFd users)
       : folder_(std::move(folder)), users_(std::move(users)) {}
 
-  Descriptor folder_;
-  Descriptor users_;
+  OwnedFd folder_;
+  OwnedFd users_;
 };
 
 }  // namespace shardkeep
