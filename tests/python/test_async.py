@@ -34,7 +34,7 @@ def test_later_changes_never_reach_the_checkpoint(server, store, name, who):
     def make_state():
         whole = torch.arange(12.0).view(3, 4)
         return {
-            "large": torch.ones(10_000_000),
+            "large": torch.arange(10_000_000),  # Copied in parts, by several threads.
             "strided": whole.t()[1:],
             "tied": [whole, whole],
             "conjugate": interruptible(1j),

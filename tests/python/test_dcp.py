@@ -220,6 +220,8 @@ def test_ranks_get_back_their_own_values_or_all_those_of_the_lowest(ranks, serve
     with pytest.warns(shardkeep.CheckpointWarning, match="lowest rank"):
         dcp.load(state, storage_reader=Reader(server.url(name)))
     assert state == {"pos": 100, "epoch": 0}
+    error = failure_of(dcp.load, {"rng": PerRank()}, storage_reader=Reader(server.url(name)))
+    assert (type(error), error.keys) == (shardkeep.StateMismatchError, ["rng"])
 
 
 def save_what_ranks_disagree_on(url):

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 
 import shardkeep
 from compare import assert_same
@@ -162,3 +163,16 @@ def test_a_restarted_job_is_not_given_the_answers_of_its_last_attempt(ranks, sto
     store.save(f"{run}/first", {"step": 0})
     assert ranks.run(4, resume_and_save_in_two_attempts, store.address, run) == [0, 0, 1, 1]
     assert store.read(f"{run}/last") == {"step": 2}
+
+
+def overwrite_through_dcp_while_rank_1_dies(url):
+    rank = dist.get_rank()
+    dcp.save(share(rank, 1, 2), storage_writer=shardkeep.Writer(url))
+    # DCP's own collective then fails too, and that is the error which comes out.
+    with while_sending(die if rank == 1 else lambda: None), pytest.raises(RuntimeError):
+        dcp.save(share(rank, 2, 2), storage_writer=shardkeep.Writer(url, timeout=1))
+
+
+def test_a_rank_that_dies_in_the_writer_leaves_the_old_checkpoint(ranks, server, store, name):
+    ranks.run(2, overwrite_through_dcp_while_rank_1_dies, server.url(name), dying=[1])
+    assert_same(store.read(name), whole(1, 2))

@@ -58,7 +58,7 @@ def test_reserved_keys_are_avoided():
 @pytest.mark.parametrize("order", [1, -1])
 def test_ranks_that_disagree_on_structure_lose_nothing(order):
     ranks = [{"empty": {}, "leaf": 5}, {"empty": {"x": 1}, "leaf": {"y": 2}}][::order]
-    merged = unflatten(flatten(ranks[0]) + flatten(ranks[1]))
+    merged = unflatten([*flatten(ranks[0]), *flatten(ranks[1])])
     assert merged == {"empty": {"x": 1}, "leaf": {"y": 2}, "leaf#2": 5}
 
 

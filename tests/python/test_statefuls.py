@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn, optim
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 
 import shardkeep
 from compare import assert_same
@@ -216,3 +217,12 @@ def test_a_cast_model_takes_its_optimizer_along(store, name):
     resumed["model"].double()
     store.load(name, resumed, cast=True)
     assert resumed["optimizer"].state[resumed["model"][0].weight]["exp_avg"].dtype == torch.double
+
+
+def test_a_fresh_optimizer_is_not_left_empty_by_a_flat_checkpoint(store, name):
+    original = train(make_job(0))
+    store.save(name, original)
+    store.save(name, flatten_state_dict(store.read(name))[0], overwrite=True)
+    resumed = make_job(1)
+    with pytest.raises(shardkeep.StateMismatchError, match=r"'optimizer\.state\.0\.weight'"):
+        store.load(name, resumed)

@@ -76,6 +76,16 @@ def test_tied_tensors_are_stored_once_and_come_back_tied(store, name):
     assert_same(store.read(name, keys="head"), {"head": weight})
 
 
+def test_views_of_one_buffer_are_tied_only_if_they_are_the_same_tensor(store, name):
+    flat = torch.randn(12)
+    state = {"flat": flat, "bits": flat.view(torch.int32), "grid": flat.view(3, 4)}
+    state |= {"embed": flat[:6], "head": flat[:6]}
+    store.async_save(name, state).result()
+    back = store.read(name)
+    assert_same(back, state)
+    assert back["embed"] is back["head"]
+
+
 def test_a_tie_does_not_hide_tensors_that_were_saved_different(store, name):
     store.save(name, {"a": torch.ones(3), "same": torch.ones(3), "other": torch.zeros(3)})
     tied = torch.zeros(3)
@@ -114,11 +124,12 @@ def test_a_subclass_that_wraps_tensors_is_read_and_filled_through_its_own_copy(s
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:torch")
-def test_sparse_tensors_round_trip_as_values(store, name):
-    store.save(name, {"t": torch.eye(3).to_sparse()})
-    state = {"t": torch.zeros(3, 3).to_sparse()}
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+def test_sparse_tensors_round_trip_as_values(store, name, layout):
+    store.save(name, {"t": torch.eye(3).to_sparse(layout=layout)})
+    state = {"t": torch.zeros(3, 3).to_sparse(layout=layout)}
     store.load(name, state)
-    assert state["t"].is_sparse
+    assert state["t"].layout == layout
     assert_same(state["t"].to_dense(), torch.eye(3))
 
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <future>
 #include <utility>
 
@@ -11,6 +12,7 @@ namespace {
 constexpr int64_t kCacheLineBytes = 64;
 // Copying less than this does not pay for starting a thread.
 constexpr int64_t kBytesPerCopyThread = int64_t{16} << 20;
+constexpr int64_t kBytesPerCopy = int64_t{64} << 20;
 
 std::string_view View(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
@@ -22,21 +24,37 @@ int64_t SlotBytes(const SaveShard& shard, DType dtype) {
   return (ShardBytes(shard, dtype) + kCacheLineBytes - 1) / kCacheLineBytes * kCacheLineBytes;
 }
 
+// A shard, or a part of a dense one, on its way to the staging buffer.
 struct Copy {
-  SaveShard from;
+  const SaveShard* from;
   DType dtype;
-  std::byte* to;
+  int64_t offset_bytes;
+  std::span<std::byte> to;
+
+  absl::Status Run() const {
+    if (!from->strides_bytes.empty()) {
+      return ReadShard(*from, dtype, Box::Whole(from->box.sizes), to);
+    }
+    std::memcpy(to.data(), static_cast<const std::byte*>(from->data) + offset_bytes, to.size());
+    return absl::OkStatus();
+  }
 };
+
+// Cuts a large dense shard into parts, so that the threads can share it.
+void PlanCopies(const SaveShard& shard, DType dtype, std::byte* slot, std::vector<Copy>& copies) {
+  const int64_t size_bytes = ShardBytes(shard, dtype);
+  const int64_t step = shard.strides_bytes.empty() ? kBytesPerCopy : size_bytes;
+  for (int64_t at = 0; at < size_bytes; at += step) {
+    const auto length = static_cast<size_t>(std::min(step, size_bytes - at));
+    copies.push_back({&shard, dtype, at, {slot + at, length}});
+  }
+}
 
 absl::Status RunCopies(std::span<const Copy> copies, int64_t threads) {
   std::atomic<size_t> next = 0;
   const auto work = [&] {
     absl::Status status;
-    for (size_t i = next++; i < copies.size(); i = next++) {
-      const auto& [from, dtype, to] = copies[i];
-      const std::span<std::byte> bytes(to, static_cast<size_t>(ShardBytes(from, dtype)));
-      status.Update(ReadShard(from, dtype, Box::Whole(from.box.sizes), bytes));
-    }
+    for (size_t i = next++; i < copies.size(); i = next++) status.Update(copies[i].Run());
     return status;
   };
   std::vector<std::future<absl::Status>> helpers;
@@ -47,6 +65,11 @@ absl::Status RunCopies(std::span<const Copy> copies, int64_t threads) {
 }
 
 }  // namespace
+
+void SaveState::Reserve(size_t more_entries) {
+  entries_.reserve(entries_.size() + more_entries);
+  wholes_.reserve(wholes_.size() + more_entries);
+}
 
 void SaveState::AddValue(std::string key, const nb::bytes& nesting, const nb::bytes& data,
                          bool per_rank) {
@@ -75,6 +98,15 @@ void SaveState::AddTensor(std::string key, const nb::bytes& nesting, int dtype, 
 void SaveState::AddWhole(std::string key, const nb::bytes& nesting, int dtype, const Dims& shape,
                          uintptr_t address) {
   const DType checked = Unwrap(DTypeFromNumber(dtype));
+  const auto [first, is_new] =
+      wholes_.try_emplace({address, Box::Whole(shape).elements()}, entries_.size());
+  if (!is_new) {
+    const Entry& origin = entries_[first->second].entry;
+    if (origin.dtype == checked && origin.shape == shape) {
+      AddTied(std::move(key), nesting, first->second);
+      return;
+    }
+  }
   entries_.push_back(SaveEntry::Tensor(std::move(key), checked, shape, ToPointer(address)));
   entries_.back().entry.nesting = View(nesting);
 }
@@ -121,12 +153,13 @@ std::vector<int64_t> SaveState::Stage(uintptr_t address, int threads) {
   int64_t used_bytes = 0;
   std::vector<Copy> copies;
   copies.reserve(entries_.size());
+  std::vector<std::pair<SaveShard*, std::byte*>> slots;
+  slots.reserve(entries_.size());
   for (auto& [entry, shards] : entries_) {
     if (entry.kind != EntryKind::kTensor) continue;  // Values are immutable already.
     for (SaveShard& shard : shards) {
-      if (shard.data != nullptr) copies.push_back({shard, entry.dtype, buffer + used_bytes});
-      shard.data = buffer + used_bytes;
-      shard.strides_bytes.clear();
+      if (shard.data != nullptr) PlanCopies(shard, entry.dtype, buffer + used_bytes, copies);
+      slots.emplace_back(&shard, buffer + used_bytes);
       used_bytes += SlotBytes(shard, entry.dtype);
     }
   }
@@ -134,6 +167,10 @@ std::vector<int64_t> SaveState::Stage(uintptr_t address, int threads) {
     const nb::gil_scoped_release release;
     return RunCopies(copies, std::min<int64_t>(threads, used_bytes / kBytesPerCopyThread));
   }());
+  for (const auto& [shard, slot] : slots) {
+    shard->data = slot;
+    shard->strides_bytes.clear();
+  }
 
   std::vector<int64_t> left;
   for (const auto& [entry, shard, fetch] : std::exchange(fetched_, {})) {
@@ -158,6 +195,7 @@ void BindSaveState(nb::module_& module) {
   nb::class_<SaveState>(module, "SaveState")
       .def(nb::init<>())
       .def("__len__", &SaveState::size)
+      .def("reserve", &SaveState::Reserve)
       .def("add_value", &SaveState::AddValue)
       .def("add_file", &SaveState::AddFile)
       .def("add_tensor", &SaveState::AddTensor)

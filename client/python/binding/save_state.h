@@ -5,8 +5,10 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "call.h"
 #include "module.h"
 
@@ -15,10 +17,11 @@ namespace shardkeep::python {
 // Borrows tensor memory, which Python keeps alive. Owns the bytes of values and the callbacks.
 class SaveState {
  public:
+  void Reserve(size_t more_entries);
   void AddValue(std::string key, const nb::bytes& nesting, const nb::bytes& data, bool per_rank);
   void AddFile(std::string name, const nb::bytes& data);
   void AddTensor(std::string key, const nb::bytes& nesting, int dtype, Dims shape, bool per_rank);
-  // A dense tensor with its one shard.
+  // A dense tensor with its one shard, or a second name for one that was added this way.
   void AddWhole(std::string key, const nb::bytes& nesting, int dtype, const Dims& shape,
                 uintptr_t address);
   // A second name for the tensor at index `origin`, which has all its shards.
@@ -57,6 +60,8 @@ class SaveState {
   std::vector<SaveEntry> entries_;  // A tied entry has no shards until Prepare.
   std::vector<Fetched> fetched_;
   std::vector<Tie> ties_;
+  // The indexes of whole tensors, by address and number of elements.
+  absl::flat_hash_map<std::pair<uintptr_t, int64_t>, size_t> wholes_;
   std::vector<nb::bytes> values_;
 };
 

@@ -42,6 +42,7 @@ class SaveState:
     """One rank's entries. Shards are added to the last tensor."""
 
     def __len__(self) -> int: ...
+    def reserve(self, more_entries: int, /) -> None: ...
     def add_value(self, key: str, nesting: bytes, data: bytes, per_rank: bool, /) -> None: ...
     def add_file(self, name: str, data: bytes, /) -> None: ...
     def add_tensor(
@@ -50,7 +51,7 @@ class SaveState:
     def add_whole(
         self, key: str, nesting: bytes, dtype: int, shape: _Dims, address: int, /
     ) -> None:
-        """Adds a dense tensor with its one shard."""
+        """Adds a dense tensor with its one shard, or a tie if it was added this way before."""
     def add_tied(self, key: str, nesting: bytes, origin: int, /) -> None:
         """Adds a second name for the tensor at index `origin`."""
     def add_shard(self, offsets: _Dims, sizes: _Dims, address: int, strides: _Dims, /) -> None: ...

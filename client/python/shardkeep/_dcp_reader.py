@@ -39,6 +39,7 @@ from shardkeep._incoming import Incoming
 from shardkeep._layouts import is_dense, layout_of
 from shardkeep._member import Caller
 from shardkeep._memory import torch_dtype
+from shardkeep._per_rank import needs_its_world
 
 # How much to hold at once for a planner that must be given its tensors one at a time.
 _BATCH_BYTES = 256 << 20
@@ -144,12 +145,21 @@ class _Load:
         self._in_place = not overrides(planner, DefaultLoadPlanner, *_TENSOR_STEPS)
         if overrides(planner, DefaultLoadPlanner, "create_local_plan"):
             return
+        if not self._same_world and not getattr(planner, "allow_partial_load", False):
+            self._refuse_per_rank(planner.state_dict)
         # The planner takes some keys that it has no place for, such as that of a ShardedTensor with
         # no chunk here, for a sign of PyTorch 2.3's format, and then looks for the wrong keys.
         stored = metadata.state_dict_metadata
         if planner.state_dict.keys() < stored.keys():
             metadata.state_dict_metadata = {key: stored[key] for key in planner.state_dict}
             self._show_all_keys.callback(setattr, metadata, "state_dict_metadata", stored)
+
+    def _refuse_per_rank(self, wanted: Container[str]) -> None:
+        """The planner would only say that their keys are missing."""
+        for entry in self._incoming.entries:
+            if entry.per_rank and entry.key in wanted:
+                self._incoming.mismatch(entry.key, needs_its_world(self._incoming.info.world_size))
+        self._incoming.raise_mismatches()
 
     def reduce(self, plan: LoadPlan) -> LoadPlan:
         """Leaves out the reads that `run` can do without, so that DCP need not exchange them."""

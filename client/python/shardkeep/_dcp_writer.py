@@ -34,7 +34,7 @@ from shardkeep._dcp_metadata import metadata_of
 from shardkeep._dcp_staging import snapshot
 from shardkeep._distributed import shaped_as
 from shardkeep._errors import Error, invalid
-from shardkeep._flatten import is_valid_key
+from shardkeep._flatten import Leaves, is_valid_key
 from shardkeep._layouts import is_dense
 from shardkeep._member import Caller
 from shardkeep._nesting import dotted, nesting_of
@@ -164,7 +164,8 @@ def _describe(outgoing: Outgoing, planner: Any, local_plan: SavePlan, final_plan
         cached = SavePlanner._cached_save_plan
         items = (local_plan if local_plan.usable else cached[planner._cached_plans_key]).items
     else:
-        outgoing.add_leaves((key, nesting(key), node) for key, node in planner.state_dict.items())
+        rows = ((key, nesting(key), node) for key, node in planner.state_dict.items())
+        outgoing.add_leaves(Leaves.of(rows))
         return
 
     by_key: defaultdict[str, list[WriteItem]] = defaultdict(list)
@@ -177,7 +178,7 @@ def _describe(outgoing: Outgoing, planner: Any, local_plan: SavePlan, final_plan
             encoded = _encode_resolved(key, planner.resolve_data(parts[0]))
             outgoing.state.add_value(key, nesting(key), encoded, False)
         else:
-            outgoing.add_leaves([(key, nesting(key), planner.lookup_object(parts[0].index))])
+            outgoing.add_leaf(key, nesting(key), planner.lookup_object(parts[0].index))
 
 
 def _resolve_layout(key: str, items: list[Any], planner: Any) -> Layout:

@@ -4,7 +4,7 @@ The keys are DCP's. So are the leaves, except that an empty dict is kept as one,
 with tensors in it is taken apart as a list would be.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +17,29 @@ Leaf = tuple[str, bytes, Any]
 
 SCALAR_TYPES = frozenset({type(None), bool, int, float, str, bytes})
 _LEAF_TYPES = SCALAR_TYPES | {torch.Tensor, torch.nn.Parameter}
+
+
+class Leaves:
+    """The leaves of a state, in order.
+
+    They are kept in columns: tens of thousands of tuples would set off the garbage collector, whose
+    pause can be longer than the rest of an async save's.
+    """
+
+    def __init__(self) -> None:
+        self.nestings: dict[str, bytes] = {}
+        self.nodes: list[Any] = []
+
+    @staticmethod
+    def of(rows: Iterable[Leaf]) -> "Leaves":
+        leaves = Leaves()
+        for key, nesting, node in rows:
+            leaves.nestings[key] = nesting
+            leaves.nodes.append(node)
+        return leaves
+
+    def __iter__(self) -> Iterator[Leaf]:
+        return zip(self.nestings, self.nestings.values(), self.nodes, strict=True)
 
 
 def is_stateful(node: object) -> bool:
@@ -68,26 +91,28 @@ def flatten(
     state: Mapping[Any, Any],
     *,
     expand: Callable[[Any], Any] = lambda node: node,
-    reserved: Iterable[str] = (),
-) -> list[Leaf]:
+    reserved: Collection[str] = (),
+) -> Leaves:
     """Lists the leaves of `state` in order, under unique keys.
 
     Args:
         expand: Gives what to store in place of an object, such as its `state_dict()`.
         reserved: Keys to stay clear of: the names of attached files.
     """
-    leaves: dict[str, Leaf | None] = dict.fromkeys(reserved)
+    leaves = Leaves()
+    leaves.nestings = dict.fromkeys(reserved, b"")
     try:
         _collect(state, Place(), expand, leaves)
     except RecursionError:
         raise InvalidArgumentError("the state contains itself, or is nested too deeply") from None
-    return [leaf for leaf in leaves.values() if leaf]
+    for key in reserved:
+        del leaves.nestings[key]
+    return leaves
 
 
-def _collect(
-    container: Any, place: Place, expand: Callable[[Any], Any], leaves: dict[str, Leaf | None]
-) -> None:
+def _collect(container: Any, place: Place, expand: Callable[[Any], Any], leaves: Leaves) -> None:
     prefix, shared_nesting = place
+    nestings, nodes = leaves.nestings, leaves.nodes
     for name, node in children(container):
         if type(node) not in _LEAF_TYPES:
             node = expand(node)
@@ -98,6 +123,7 @@ def _collect(
             key, nesting = prefix + name, shared_nesting
         else:
             key, nesting = prefix + str(name), place.spell_out(name)
-        if key in leaves or not is_valid_key(key):
-            key, nesting = unused_key(key, leaves), place.spell_out(name)
-        leaves[key] = (key, nesting, node)
+        if key in nestings or not is_valid_key(key):
+            key, nesting = unused_key(key, nestings), place.spell_out(name)
+        nestings[key] = nesting
+        nodes.append(node)

@@ -147,7 +147,7 @@ class Incoming:
 
     def transfer(self) -> None:
         """Fetches what was asked for since the last transfer."""
-        self._raise_mismatches()
+        self.raise_mismatches()
         # Values first, so that one that is refused leaves the tensors as they were.
         values = self.read_values([entry for entry, _ in self._wanted_values])
         for (_, slot), value in zip(self._wanted_values, values, strict=True):
@@ -159,7 +159,7 @@ class Incoming:
         with torch.no_grad():
             for step in self._afterwards:
                 step()
-        self._raise_mismatches()
+        self.raise_mismatches()
         self._targets = _core.LoadTargets()
         self._destinations, self._wanted_values, self._afterwards = [], [], []
         self._ties = Ties()
@@ -168,7 +168,7 @@ class Incoming:
         if len(targets):
             self.received_bytes += self._checkpoint.load(targets, self._timeout)
 
-    def _raise_mismatches(self) -> None:
+    def raise_mismatches(self) -> None:
         if self._mismatches:
             problems = [f"{key!r} {problem}" for key, problem in self._mismatches.items()]
             raise StateMismatchError(

@@ -1,5 +1,6 @@
 """Finds the stored entries that a path in the caller's state stands for."""
 
+import bisect
 import fnmatch
 import functools
 import re
@@ -71,8 +72,17 @@ class Listing:
             node = child(node, name)
         return node if isinstance(node, Branch) else None
 
+    def has_keys_below(self, key: str) -> bool:
+        keys, prefix = self._sorted_keys, f"{key}."
+        at = bisect.bisect(keys, prefix)
+        return at < len(keys) and keys[at].startswith(prefix)
+
     def top_names(self) -> list[Hashable]:
         return list(self._tree)
+
+    @functools.cached_property
+    def _sorted_keys(self) -> list[str]:
+        return sorted(self.entries)
 
     @functools.cached_property
     def _tree(self) -> Branch:

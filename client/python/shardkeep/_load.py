@@ -23,7 +23,7 @@ from shardkeep._listing import Listing, Selection, Stored, entries_in
 from shardkeep._memory import torch_dtype
 from shardkeep._nesting import SEQUENCE_KINDS, Branch, Path, path_of, unflatten
 from shardkeep._optimizers import OptimizerState, is_member_list
-from shardkeep._per_rank import PerRank, adopt
+from shardkeep._per_rank import PerRank, adopt, needs_its_world
 from shardkeep._results import LoadReport
 from shardkeep._statefuls import Statefuls
 
@@ -181,8 +181,11 @@ class Loader:
             return self._take(entry)
         if stored := self._listing.branch(path) or entry:
             return self._take(stored)
-        # DCP's planners drop an empty dict, so its absence says nothing.
-        if key in self._selection and not isinstance(node, Mapping):
+        if key not in self._selection:
+            return None
+        if self._listing.has_keys_below(key):
+            self._miss(key, "was saved with another nesting, so the state must name its keys")
+        elif not isinstance(node, Mapping):  # DCP's planners drop an empty dict.
             self._miss(key)
         return None
 
@@ -239,10 +242,7 @@ class Loader:
     def _claim(self, entry: StoredEntry) -> bool:
         key = entry.key
         if entry.per_rank and not self._same_world:
-            saved_by = self._incoming.info.world_size
-            self._miss(
-                key, f"is per-rank state, and needs the world size that saved it, {saved_by}"
-            )
+            self._miss(key, needs_its_world(self._incoming.info.world_size))
             return False
         if key in self._used:
             self._incoming.mismatch(key, "is one entry, but two paths in the state lead to it")

@@ -6,6 +6,7 @@ tensor goes through a `Window`, a few MiB at a time.
 
 import ctypes
 import functools
+import threading
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch
 from shardkeep import _core
 from shardkeep._casts import convert
 from shardkeep._errors import invalid
-from shardkeep._layouts import PLAIN_TENSORS, is_dense
+from shardkeep._layouts import PLAIN_TENSORS
 
 
 @functools.cache
@@ -41,17 +42,20 @@ def ordinary_address(node: Any) -> int:
 
     A state may have tens of thousands of these, so saves and loads take a short cut for them.
     """
-    is_ordinary = (
-        type(node) in PLAIN_TENSORS
-        and node.is_cpu
-        and is_dense(node)
-        and node.is_contiguous()
-        and not (node.is_conj() or node.is_neg())
-        and 0
-        < node.nbytes
-        <= node.untyped_storage().nbytes() - node.storage_offset() * node.itemsize
-    )
-    return node.data_ptr() if is_ordinary else 0
+    if type(node) not in PLAIN_TENSORS:
+        return 0
+    try:
+        if not node.is_cpu or node.is_quantized or node.is_nested or not node.is_contiguous():
+            return 0
+        room_bytes = node.untyped_storage().nbytes()
+        if offset := node.storage_offset():
+            room_bytes -= offset * node.itemsize
+        if not 0 < node.nbytes <= room_bytes or node.is_conj() or node.is_neg():
+            return 0
+        address: int = node.data_ptr()
+        return address
+    except RuntimeError:  # It is sparse. Asking for its layout first would slow all the others.
+        return 0
 
 
 def address_of(key: str, tensor: torch.Tensor) -> int | None:
@@ -113,6 +117,7 @@ class Window:
         self._tensor = tensor.detach()
         self._stored_dtype = stored_dtype
         self._stream = streams.stream_for(tensor)
+        self._caller = threading.get_ident()
 
     def fetch(self, offsets: list[int], sizes: list[int], address: int) -> None:
         buffer = self._buffer(sizes)
@@ -130,8 +135,10 @@ class Window:
         """Starts copying the whole tensor to the front of a byte buffer."""
         tensor = self._tensor
         slot = buffer[: tensor.numel() * tensor.itemsize].view(tensor.dtype).view(tensor.shape)
+        # PyTorch may resolve a lazy conjugate on the CPU, and would not wait for the bytes first.
+        non_blocking = self._stream is not None and not (tensor.is_conj() or tensor.is_neg())
         with self._on_stream():
-            slot.copy_(tensor, non_blocking=self._stream is not None)
+            slot.copy_(tensor, non_blocking=non_blocking)
 
     def _buffer(self, sizes: list[int]) -> torch.Tensor:
         pinned = self._stream is not None
@@ -141,4 +148,9 @@ class Window:
         return self._tensor[tuple(slice(o, o + s) for o, s in zip(offsets, sizes, strict=True))]
 
     def _on_stream(self) -> AbstractContextManager[object]:
-        return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+        if self._stream is None:
+            return nullcontext()
+        if threading.get_ident() != self._caller:
+            # A new thread starts on GPU 0, where returning to it would create a context.
+            torch.cuda.set_device(self._stream.device)
+        return torch.cuda.stream(self._stream)

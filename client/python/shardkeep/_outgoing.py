@@ -1,13 +1,13 @@
 """Describes one rank's leaves to the C++ client, for a save."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from shardkeep import _core, _values
 from shardkeep._errors import InvalidArgumentError, invalid
-from shardkeep._flatten import Leaf, is_stateful, is_valid_key
+from shardkeep._flatten import Leaves, is_stateful, is_valid_key
 from shardkeep._layouts import is_dense, layout_of
 from shardkeep._memory import (
     SideStreams,
@@ -28,23 +28,28 @@ class Outgoing:
     def __init__(self) -> None:
         self.state = _core.SaveState()
         self.streams = SideStreams()
-        self._tensors: list[torch.Tensor] = []
+        self._borrowed: list[object] = []
         self._windows: list[Window] = []
-        self._ties = Ties[int]()  # Tagged with their indexes in `state`.
+        self._ties = Ties[int]()  # Tagged with their indexes. `state` ties the ordinary ones.
 
-    def add_leaves(self, leaves: Iterable[Leaf]) -> None:
+    def add_leaves(self, leaves: Leaves) -> None:
+        self.state.reserve(len(leaves.nodes))
+        self._borrowed.append(leaves.nodes)
+        add_whole = self.state.add_whole
         for key, nesting, node in leaves:
-            address = ordinary_address(node)
-            if address and self._ties.add_if_first(address, node, len(self.state)):
-                self._tensors.append(node)
-                self.state.add_whole(key, nesting, dtype_number(node.dtype), node.shape, address)
-            elif is_dense(node):
-                if layout := layout_of(key, node):
-                    self.add_tensor(key, nesting, layout)
-            elif isinstance(node, PerRank):
-                self._add_per_rank(key, nesting, node.value)
+            if address := ordinary_address(node):
+                add_whole(key, nesting, dtype_number(node.dtype), node.shape, address)
             else:
-                self.state.add_value(key, nesting, _values.encode(key, node), False)
+                self.add_leaf(key, nesting, node)
+
+    def add_leaf(self, key: str, nesting: bytes, node: Any) -> None:
+        if is_dense(node):
+            if layout := layout_of(key, node):
+                self.add_tensor(key, nesting, layout)
+        elif isinstance(node, PerRank):
+            self._add_per_rank(key, nesting, node.value)
+        else:
+            self.state.add_value(key, nesting, _values.encode(key, node), False)
 
     def add_files(self, files: Mapping[str, bytes]) -> None:
         if not isinstance(files, Mapping):
@@ -67,8 +72,9 @@ class Outgoing:
                     local.detach()
                 )
             if address := address_of(key, local):
-                self._tensors.append(local)
-                self.state.add_shard(offsets, local.shape, address, local.stride())
+                self._borrowed.append(local)
+                strides = () if local.is_contiguous() else local.stride()
+                self.state.add_shard(offsets, local.shape, address, strides)
             else:
                 self._windows.append(Window(key, local, dtype, self.streams))
                 self.state.add_fetched_shard(offsets, local.shape, self._windows[-1].fetch)
@@ -90,4 +96,4 @@ class Outgoing:
         for window, offset in zip(self._windows, offsets, strict=True):
             window.stage(buffer[offset:])
         self.streams.synchronize()
-        self._tensors, self._windows, self._ties = [buffer], [], Ties()
+        self._borrowed, self._windows, self._ties = [buffer], [], Ties()

@@ -34,6 +34,10 @@ class PerRank:
             self.value = adopt(self.value, loaded.value if isinstance(loaded, PerRank) else loaded)
 
 
+def needs_its_world(world_size: int) -> str:
+    return f"is per-rank state, and needs the world size that saved it, {world_size}"
+
+
 def adopt(old: Any, new: Any) -> Any:
     """Returns `new`, but living in the tensors and Stateful objects of `old` wherever they fit."""
     if is_plain_data(old):

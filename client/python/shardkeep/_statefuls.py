@@ -7,7 +7,7 @@ from typing import Any
 from torch.nn import Module
 
 from shardkeep._errors import InvalidArgumentError
-from shardkeep._flatten import Leaf, flatten, is_stateful
+from shardkeep._flatten import Leaves, flatten, is_stateful
 from shardkeep._modules import ModuleState, modules_in
 from shardkeep._optimizers import Fsdp1OptimizerState, OptimizerState, is_stock_optimizer
 from shardkeep._per_rank import PerRank
@@ -37,7 +37,7 @@ class Statefuls:
         modules = [found for found in self._modules if not found[1].is_fsdp1]
         return OptimizerState(node, modules, self._cast)
 
-    def leaves(self, reserved: Mapping[str, object]) -> list[Leaf]:
+    def leaves(self, reserved: Mapping[str, object]) -> Leaves:
         top = self._expand(self._state)
         if not isinstance(top, Mapping):
             raise InvalidArgumentError(f"the state's state_dict() gave {type(top)}, not a dict")
