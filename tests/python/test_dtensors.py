@@ -69,9 +69,11 @@ def save_unusual_dtensors(address, name):
     }
     store.save(name, state)
 
-    meta = {"submesh": shardkeep.chunk_as_dtensor(whole, mesh).to("meta")}
-    store.load(name, meta)
-    assert_same(meta["submesh"].to_local(), whole.chunk(3)[rank])
+    reader = shardkeep.Reader(name, server=address)
+    for load in lambda meta: store.load(name, meta), lambda m: dcp.load(m, storage_reader=reader):
+        meta = {"submesh": shardkeep.chunk_as_dtensor(whole, mesh).to("meta")}
+        load(meta)
+        assert_same(meta["submesh"].to_local(), whole.chunk(3)[rank])
 
     partial = {"grad": DTensor.from_local(torch.ones(2), mesh, [Partial()])}
     with pytest.raises(shardkeep.InvalidArgumentError, match=r"'grad'.*Partial"):

@@ -1,5 +1,6 @@
 """Hand-made shardings against a plain in-memory model. The ranks are threads."""
 
+import copy
 import itertools
 import math
 import random
@@ -110,6 +111,12 @@ def test_shards_that_do_not_tile_are_refused(store, run, name, second_row, regio
         lambda: Shard(torch.ones(2), (3,), (2,)),
         lambda: Shard(torch.ones(2), (3,), (-1,)),
         lambda: Shard(torch.ones(2), (3, 1), (0, 0)),
+        lambda: Shard(torch.ones(2), (4,), (4 / 2,)),
+        lambda: Shard(torch.ones(2), 4, 0),
+        lambda: Shard(torch.ones(0), (-1,), (0,)),
+        lambda: Shard([1, 2], (4,), (0,)),
+        lambda: Shard(torch.ones(2).to_sparse(), (4,), (0,)),
+        lambda: FlatShard(torch.ones(2), (4,), 0.5),
         lambda: FlatShard(torch.ones(2, 2), (4,), 0),
         lambda: FlatShard(torch.ones(3), (2, 2), 2),
         lambda: LocalShardsContainer([]),
@@ -120,3 +127,11 @@ def test_shards_that_do_not_tile_are_refused(store, run, name, second_row, regio
 def test_impossible_shards_are_refused_when_made(describe):
     with pytest.raises(shardkeep.InvalidArgumentError):
         describe()
+
+
+def test_a_deep_copy_of_a_shard_loads_into_its_own_tensor(store, name):
+    store.save(name, {"w": torch.arange(6.0).view(2, 3)})
+    shard = FlatShard(torch.zeros(3), (2, 3), 2)
+    duplicate = copy.deepcopy(shard)
+    store.load(name, {"w": duplicate})
+    assert_same((duplicate.tensor, shard.tensor), (torch.arange(2.0, 5), torch.zeros(3)))

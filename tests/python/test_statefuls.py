@@ -226,3 +226,35 @@ def test_a_fresh_optimizer_is_not_left_empty_by_a_flat_checkpoint(store, name):
     resumed = make_job(1)
     with pytest.raises(shardkeep.StateMismatchError, match=r"'optimizer\.state\.0\.weight'"):
         store.load(name, resumed)
+
+
+class Counts:
+    def __init__(self, **counts):
+        self.counts = counts
+
+    def state_dict(self):
+        return {"counts": self.counts}
+
+    def load_state_dict(self, state):
+        self.counts.clear()
+        self.counts.update(state["counts"])
+
+
+def test_a_stateful_object_is_not_handed_its_own_containers(store, name):
+    store.save(name, Counts(a=5))
+    store.load(name, fresh := Counts(a=0))
+    assert fresh.counts == {"a": 5}
+
+
+def test_chained_schedulers_with_a_tensor_for_a_rate_carry_on(store, name):
+    def job(seed):
+        model, kinds = make_model(seed), optim.lr_scheduler
+        optimizer = optim.AdamW(model.parameters(), lr=torch.tensor(0.1), fused=True)
+        phases = [kinds.LinearLR(optimizer), kinds.CosineAnnealingLR(optimizer, 9)]
+        scheduler = kinds.SequentialLR(optimizer, phases, [1])
+        return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+
+    original, resumed = train(job(0), steps=3), job(1)
+    store.save(name, original)
+    store.load(name, resumed)
+    assert_same(contents(train(resumed)), contents(train(original)))

@@ -57,6 +57,17 @@ def test_latest_and_list_follow_commit_order(store, run):
     assert store.latest(run).step == 30
 
 
+def test_asking_for_the_latest_of_a_checkpoint_is_not_answered_with_none(store, run, name):
+    store.save(name, {})
+    with pytest.raises(shardkeep.InvalidArgumentError, match="give its run"):
+        store.latest(f"{run}/latest")
+
+
+def test_a_misspelt_option_is_named(store, name):
+    with pytest.raises(TypeError, match=r"^unexpected keyword argument 'overwite'"):
+        store.save(name, {}, overwite=True)
+
+
 def test_an_absent_checkpoint_is_not_found(store, name):
     for call in (store.read, store.info, store.delete, lambda name: store.load(name, {})):
         with pytest.raises(shardkeep.NotFoundError, match=name):

@@ -96,3 +96,22 @@ def test_pickled_objects_warn_at_save_and_need_permission_at_load(store, name):
     assert_same(store.read(name, keys="w"), {"w": torch.ones(1)})
     store.load(name, state, allow_pickle=True)
     assert_same(state, {"w": torch.ones(1), "args": args})
+
+
+def test_the_callers_own_containers_are_filled_and_keep_their_types(store, name):
+    def state(count):
+        files = collections.defaultdict(list, {f"f{i}": [i] for i in range(count)})
+        return {"losses": [0.5] * count, "seen": set(range(count)), "files": files}
+
+    for saved, held in (2, 0), (0, 2):
+        store.save(name, state(saved), overwrite=True)
+        own = state(held)
+        store.load(name, dict(own))
+        assert_same(own, state(saved))
+
+
+def test_one_list_under_two_keys_does_not_blend_them(store, name):
+    store.save(name, {"train": [1], "test": [2]})
+    state = dict.fromkeys(["train", "test"], [])  # noqa: RUF024
+    store.load(name, state)
+    assert state == {"train": [1], "test": [2]}

@@ -123,7 +123,7 @@ def test_a_subclass_that_wraps_tensors_is_read_and_filled_through_its_own_copy(s
     assert_same((state["t"].a, state["t"].b), (values, values))
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning:torch")
+@pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore:Sparse CSR")
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
 def test_sparse_tensors_round_trip_as_values(store, name, layout):
     store.save(name, {"t": torch.eye(3).to_sparse(layout=layout)})
@@ -187,3 +187,9 @@ def test_a_cast_that_would_change_a_value_is_refused(store, name, value, source,
     store.save(name, {"t": torch.tensor([1, value]).to(source)})
     with pytest.raises(shardkeep.StateMismatchError, match="'t'"):
         store.load(name, {"t": torch.empty(2, dtype=target)}, cast=True)
+
+
+def test_a_jagged_tensor_round_trips_as_a_value(store, name):
+    rows = [torch.ones(1), torch.zeros(2)]
+    store.save(name, {"t": torch.nested.nested_tensor(rows, layout=torch.jagged)})
+    assert_same(list(store.read(name)["t"].unbind()), rows)

@@ -38,7 +38,8 @@ def split_url(url: str | os.PathLike[str]) -> tuple[str | None, str]:
 def checked_name(name: object) -> str:
     """Makes sure that a name can be handed to the client, which checks the rest."""
     if not isinstance(name, str) or not is_valid_key(name):
-        raise InvalidArgumentError(f"{name!r} is not a name: give text, such as 'llama/step-900'")
+        given = repr(name) if isinstance(name, str) else f"a {type(name).__name__}"
+        raise InvalidArgumentError(f"{given} is not a name: give text, such as 'llama/step-900'")
     return name
 
 

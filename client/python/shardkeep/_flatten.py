@@ -4,6 +4,7 @@ The keys are DCP's. So are the leaves, except that an empty dict is kept as one,
 with tensors in it is taken apart as a list would be.
 """
 
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -119,6 +120,8 @@ def _collect(container: Any, place: Place, expand: Callable[[Any], Any], leaves:
             if is_container(node):
                 _collect(node, place.enter(name, kind_of(node)), expand, leaves)
                 continue
+            if isinstance(node, Mapping) and type(node) not in (OrderedDict, Counter):
+                node = {}  # An empty defaultdict must not need pickle when a full one does not.
         if type(name) is str:
             key, nesting = prefix + name, shared_nesting
         else:

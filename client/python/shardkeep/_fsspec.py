@@ -27,7 +27,7 @@ class ListingFileSystem(AbstractFileSystem):
 
     def info(self, path: str, **_: Any) -> dict[str, Any]:
         store, name = store_at(path)
-        if store.latest(name):
+        if not name.endswith("/latest") and store.latest(name):
             return {"name": path, "type": "directory", "size": 0}
         try:
             if "/" in name:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from shardkeep._errors import invalid
+from shardkeep._flatten import is_tensor_like
 from shardkeep._shards import Layout, LocalShardsContainer
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
@@ -13,7 +14,8 @@ PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 def is_dense(node: object) -> bool:
     """Whether `node` is stored as a tensor. Sparse, nested and quantized ones are values."""
     if type(node) not in PLAIN_TENSORS:
-        return isinstance(node, torch.Tensor) or hasattr(node, "__create_write_items__")
+        # A ShardedTensor refuses to say whether it is nested, but a jagged tensor has this.
+        return is_tensor_like(node) and not hasattr(node, "_ragged_idx")
     assert isinstance(node, torch.Tensor)
     return node.layout is torch.strided and not node.is_quantized and not node.is_nested
 

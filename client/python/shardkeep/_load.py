@@ -25,7 +25,7 @@ from shardkeep._nesting import SEQUENCE_KINDS, Branch, Path, path_of, unflatten
 from shardkeep._optimizers import OptimizerState, is_member_list
 from shardkeep._per_rank import PerRank, adopt, needs_its_world
 from shardkeep._results import LoadReport
-from shardkeep._statefuls import Statefuls
+from shardkeep._statefuls import Statefuls, template_of
 
 # Gives the object to put in a node's place. None if the node stays.
 Finish = Callable[[], Any] | None
@@ -72,6 +72,7 @@ class Loader:
         self._used: set[str] = set()
         self._missing: list[str] = []
         self._inside_stateful = False
+        self._refilled: set[int] = set()
         self._materialized: dict[int, tuple[object, torch.Tensor]] = {}
 
     def run(self, started: float) -> LoadReport:
@@ -161,7 +162,7 @@ class Loader:
             stored = self._listing.branch(path)
             state = view.template(_prefix(key, path), stored, self._incoming, self._selection)
         else:
-            state = view.state_dict()
+            state = template_of(view)
         used_before, outer = len(self._used), self._inside_stateful
         self._inside_stateful = view is node
         finish = self._visit(state, key, path)
@@ -177,10 +178,10 @@ class Loader:
 
     def _visit_value(self, node: Any, key: str, path: Path, entry: StoredEntry | None) -> Finish:
         """Plain data, which is replaced by whatever was saved in its place."""
-        if entry and path_of(entry.key, entry.nesting) == path:
-            return self._take(entry)
-        if stored := self._listing.branch(path) or entry:
-            return self._take(stored)
+        is_exact = entry and path_of(entry.key, entry.nesting) == path
+        if stored := entry if is_exact else self._listing.branch(path) or entry:
+            finish = self._take(stored)
+            return (lambda: self._refill(node, finish())) if finish else None
         if key not in self._selection:
             return None
         if self._listing.has_keys_below(key):
@@ -188,6 +189,16 @@ class Loader:
         elif not isinstance(node, Mapping):  # DCP's planners drop an empty dict.
             self._miss(key)
         return None
+
+    def _refill(self, old: Any, new: Any) -> Any:
+        """Keeps the caller's own list, set or dict: it may have other names, or be a subclass."""
+        alike = any(isinstance(old, kind) and isinstance(new, kind) for kind in (list, set, dict))
+        if not alike or new is old or id(old) in self._refilled:
+            return new
+        self._refilled.add(id(old))
+        old.clear()
+        (old.extend if isinstance(old, list) else old.update)(new)
+        return old
 
     def _visit_container(self, node: Any, key: str, path: Path) -> Finish:
         prefix = _prefix(key, path)
@@ -237,7 +248,7 @@ class Loader:
 
     def _take_into(self, node: Any, entry: StoredEntry) -> Finish:
         finish = self._take(entry)
-        return (lambda: adopt(node, finish())) if finish else None
+        return (lambda: self._refill(node, adopt(node, finish()))) if finish else None
 
     def _claim(self, entry: StoredEntry) -> bool:
         key = entry.key

@@ -1,6 +1,7 @@
 """One rank's part in one save, whichever interface asked for it."""
 
 import contextlib
+import numbers
 import operator
 from collections.abc import Callable, Iterator, Mapping
 
@@ -87,7 +88,7 @@ def _checked_labels(labels: Labels) -> dict[str, str]:
     if not isinstance(labels, Mapping):
         raise InvalidArgumentError("labels must map text to text or a number")
     for name, value in labels.items():
-        typed = isinstance(name, str) and isinstance(value, str | int | float)
+        typed = isinstance(name, str) and isinstance(value, str | numbers.Real)
         if not typed or not is_valid_key(f"{name}={value}"):
             raise InvalidArgumentError(f"label {name!r} must map text to text or a number")
     return {name: str(value) for name, value in labels.items()}

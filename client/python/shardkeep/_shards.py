@@ -1,6 +1,7 @@
 """Hand-made shardings, and the form to which every sharded tensor is reduced."""
 
 import math
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -78,6 +79,8 @@ class LocalShardsContainer(torch.Tensor):
             return _wrap(cls, args[0]._layout._replace(shards=[]))
         raise TypeError(f"{cls.__name__} only describes a sharding; use the tensor that it wraps")
 
+    __deepcopy__ = None  # type: ignore[assignment]  # So it goes through `__reduce_ex__`.
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _wrap, (type(self), self._layout), vars(self)
 
@@ -100,6 +103,7 @@ class Shard(LocalShardsContainer):
     def __new__(
         cls, tensor: torch.Tensor, global_shape: Sequence[int], offsets: Sequence[int]
     ) -> "Shard":
+        global_shape, offsets = _checked_parts(tensor, global_shape, offsets)
         fits = tensor.ndim == len(global_shape) == len(offsets) and all(
             0 <= offset <= whole - size or tensor.numel() == 0
             for offset, size, whole in zip(offsets, tensor.shape, global_shape, strict=True)
@@ -109,8 +113,8 @@ class Shard(LocalShardsContainer):
                 f"a shard of shape {list(tensor.shape)} at {list(offsets)} "
                 f"does not fit in shape {list(global_shape)}"
             )
-        shards = [(tuple(offsets), tensor.detach())] if tensor.numel() else []
-        shard = _wrap(cls, Layout(tensor.dtype, tuple(global_shape), shards))
+        shards = [(offsets, tensor.detach())] if tensor.numel() else []
+        shard = _wrap(cls, Layout(tensor.dtype, global_shape, shards))
         shard.tensor = tensor
         return shard
 
@@ -125,6 +129,7 @@ class FlatShard(LocalShardsContainer):
     tensor: torch.Tensor
 
     def __new__(cls, tensor: torch.Tensor, global_shape: Sequence[int], start: int) -> "FlatShard":
+        global_shape, (start,) = _checked_parts(tensor, global_shape, [start])
         if tensor.ndim != 1:
             raise InvalidArgumentError(f"a flat shard has one dimension, not {tensor.ndim}")
         if len(tensor) and not 0 <= start <= math.prod(global_shape) - len(tensor):
@@ -132,10 +137,24 @@ class FlatShard(LocalShardsContainer):
                 f"elements {start} to {start + len(tensor)} "
                 f"do not fit in shape {list(global_shape)}"
             )
-        shards = list(_cut_into_boxes(tensor.detach(), tuple(global_shape), start))
-        shard = _wrap(cls, Layout(tensor.dtype, tuple(global_shape), shards))
+        shards = list(_cut_into_boxes(tensor.detach(), global_shape, start))
+        shard = _wrap(cls, Layout(tensor.dtype, global_shape, shards))
         shard.tensor = tensor
         return shard
+
+
+def _checked_parts(
+    tensor: object, global_shape: Sequence[int], position: Sequence[int]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    if not isinstance(tensor, torch.Tensor) or hasattr(tensor, "__create_write_items__"):
+        raise InvalidArgumentError(f"a shard holds a local tensor, not a {type(tensor).__name__}")
+    try:
+        shape, at = (tuple(map(operator.index, numbers)) for numbers in (global_shape, position))
+    except TypeError as error:
+        raise InvalidArgumentError(f"a shard's shape and position are integers: {error}") from None
+    if tensor.layout is not torch.strided or min(shape, default=0) < 0:
+        raise InvalidArgumentError(f"a {tensor.layout} tensor is no shard of shape {list(shape)}")
+    return shape, at
 
 
 def container_of(layout: Layout) -> LocalShardsContainer:

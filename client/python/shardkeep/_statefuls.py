@@ -1,13 +1,16 @@
 """Chooses how each Stateful object of a state is saved and loaded."""
 
+import copy
 import functools
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch.nn import Module
+from torch.optim.lr_scheduler import LRScheduler
 
 from shardkeep._errors import InvalidArgumentError
-from shardkeep._flatten import Leaves, flatten, is_stateful
+from shardkeep._flatten import SCALAR_TYPES, Leaves, children, flatten, is_stateful
 from shardkeep._modules import ModuleState, modules_in
 from shardkeep._optimizers import Fsdp1OptimizerState, OptimizerState, is_stock_optimizer
 from shardkeep._per_rank import PerRank
@@ -53,3 +56,24 @@ class Statefuls:
     @functools.cached_property
     def _modules(self) -> list[tuple[str, ModuleState]]:
         return list(modules_in(self._state))
+
+
+def template_of(view: Any) -> Any:
+    """A state to load into. It has its own containers, since the object may clear its own."""
+    state = view.state_dict()
+    if isinstance(view, ModuleState):
+        return state
+    # Chained schedulers start out with one tensor for rates that later differ.
+    return _copy_containers(state, clone_tensors=isinstance(view, LRScheduler))
+
+
+def _copy_containers(node: Any, clone_tensors: bool) -> Any:
+    if isinstance(node, torch.Tensor):
+        return node.clone() if clone_tensors else node
+    if not isinstance(node, dict | list | set):
+        return node
+    result: Any = copy.copy(node)
+    for name, item in () if isinstance(node, set) else children(node):
+        if type(item) not in SCALAR_TYPES:
+            result[name] = _copy_containers(item, clone_tensors)
+    return result

@@ -22,7 +22,7 @@ from shardkeep._connection import (
     split_url,
 )
 from shardkeep._credentials import Credentials
-from shardkeep._errors import NotFoundError
+from shardkeep._errors import InvalidArgumentError, NotFoundError
 from shardkeep._incoming import Incoming
 from shardkeep._listing import Selection
 from shardkeep._member import Caller
@@ -117,7 +117,7 @@ class Store(Operations):
             files: Files to attach, by name. `read_files` gives them back.
             timeout: The seconds that the save may go without progress.
         """
-        save = self._begin_save(name, Caller(**caller), timeout)
+        save = self._begin_save(name, _caller(caller), timeout)
         with save.preparing():
             save.set_options(
                 overwrite=overwrite, step=step, base=base, labels=labels, compress=compress
@@ -146,7 +146,7 @@ class Store(Operations):
         waits for the older one. A failure that nobody has taken from its future is raised by the
         next `save`, `async_save`, `wait` or `close`, or else makes the process exit with status 1.
         """
-        save = self._begin_save(name, Caller(**caller), timeout)
+        save = self._begin_save(name, _caller(caller), timeout)
         with save.preparing():
             save.set_options(
                 overwrite=overwrite, step=step, base=base, labels=labels, compress=compress
@@ -185,7 +185,7 @@ class Store(Operations):
             allow_pickle: Load arbitrary pickled objects, which can run code.
         """
         started = time.monotonic()
-        member = Caller(**caller).begin("load", checked_name(name))
+        member = _caller(caller).begin("load", checked_name(name))
         selection = Selection(keys)
         with self._open(name, member, timeout, allow_pickle=allow_pickle) as incoming:
             return _load.Loader(
@@ -228,6 +228,8 @@ class Store(Operations):
         try:
             return self.info(f"{checked_name(run)}/latest")
         except NotFoundError:
+            if run.endswith("/latest"):  # None would make a job start again from nothing.
+                raise InvalidArgumentError(f"{run!r} names a checkpoint; give its run") from None
             return None
 
     def list(self, run: str) -> builtins.list[CheckpointInfo]:
@@ -285,6 +287,12 @@ class Store(Operations):
         )
         with contextlib.closing(checkpoint):
             yield Incoming(checkpoint, timeout, allow_pickle)
+
+
+def _caller(arguments: CallerArguments) -> Caller:
+    if unknown := sorted(arguments.keys() - CallerArguments.__annotations__.keys()):
+        raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
+    return Caller(**arguments)
 
 
 def _describe(save: Save, state: Any, files: Mapping[str, bytes]) -> None:
