@@ -77,6 +77,7 @@ lint: build lint-tools $(VENV)/frameworks
 	mypy
 	buf lint proto
 	buf format --diff --exit-code proto
+	buf breaking proto --against proto/released.binpb
 	scripts/tidy $(CLANG_TIDY) $(BUILD) $(JOBS)
 
 format: $(VENV)/installed lint-tools

@@ -14,10 +14,11 @@
 #include "server/store.h"
 
 // Read by jemalloc. It returns a buffer of 8 MiB or more to the kernel at once unless told not to,
-// and faulting such pages in again is as slow as the copy that fills them.
+// and faulting such pages in again is as slow as the copy that fills them. Each arena keeps its
+// own peak of gRPC's buffers, so four would take three times the memory.
 extern "C" {
 [[gnu::visibility("default")]] const char* malloc_conf =
-    "oversize_threshold:0,background_thread:true,narenas:4";
+    "oversize_threshold:0,background_thread:true,narenas:1";
 }
 
 namespace shardkeep {

@@ -45,7 +45,8 @@ def version_in(store, name):
 
 def _perform(store, member, verb, name, version, source):
     if verb == "save":
-        store.save(name, state_of(version), overwrite=True, step=version, **member)
+        state, compress = state_of(version), version % 3 == 0
+        store.save(name, state, overwrite=True, step=version, compress=compress, **member)
     elif verb == "load":
         assert version_in(store, name) == version, name
     elif member["rank"] > 0:

@@ -30,8 +30,8 @@ def start_server(tmp_path):
     """Starts a server with some flags. Calls with the same `name` share a data directory."""
     started = []
 
-    def start(*flags, name="server", under=()):
-        started.append(Server(tmp_path / name, *flags, under=under))
+    def start(*flags, name="server", **options):
+        started.append(Server(tmp_path / name, *flags, **options))
         return started[-1]
 
     yield start

@@ -38,10 +38,10 @@ class Server:
         root.mkdir(parents=True, exist_ok=True)
         self.start()
 
-    def start(self):
+    def start(self, *more_flags):
         self._address_file.unlink(missing_ok=True)
         command = [program("shardkeep-server"), "--data-dir", self.data_dir, *self._flags]
-        command += ["--listen", self.address, "--address-file", self._address_file]
+        command += ["--listen", self.address, "--address-file", self._address_file, *more_flags]
         with self.log.open("a") as log:
             self.process = subprocess.Popen([*self._under, *command], stdout=log, stderr=log)
         wait_until(

@@ -92,6 +92,10 @@ CASES = [
     ("Write", [START, {"pieces": [PIECE], "payload": b"12345"}], "longer than its pieces"),
     ("Write", [START, {"pieces": [{"length_bytes": 1}], "payload": b"1"}], "digest"),
     ("Write", [START, frame(b"")], "no bytes"),
+    ("Write", [START, {"pieces": [PIECE], "window_offset_bytes": 0}], "not inside a window"),
+    ("Write", [START, frame(b"1234", window_offset_bytes=0)], "both a payload and a window"),
+    ("Write", [START, {"pieces": [{**PIECE, "codec": 1}], "payload": b"1234"}], "piece"),
+    ("LendPack", [{"project": "bad", "pack_id": b"../../lock"}], "pack id"),
     ("Read", [{}], "empty"),
     ("Read", [{"project": "../bad"}], "not a project"),
     ("Read", [{"project": "bad"}, {"project": "other"}], "one project"),
@@ -134,8 +138,9 @@ def test_a_bad_request_is_an_invalid_argument(wire, method, requests, words):
     assert words in error.details()
 
 
-def test_a_piece_that_changed_on_its_way_is_to_be_retried(wire):
-    error = wire.refusal("Write", [START, {"pieces": [PIECE], "payload": b"1235", "seal": True}])
+@pytest.mark.parametrize("piece", [PIECE, {**PIECE, "codec": 1, "decoded_bytes": 2 << 20}])
+def test_a_piece_that_changed_on_its_way_is_to_be_retried(wire, piece):
+    error = wire.refusal("Write", [START, {"pieces": [piece], "payload": b"1235", "seal": True}])
     assert (error.code(), reason(error)) == (Code.UNAVAILABLE, "REASON_DAMAGED_IN_TRANSIT")
 
 

@@ -29,7 +29,7 @@ def kill_the_server(server, chance, tally):
         starting.kill()
         assert starting.wait() == -9
         tally["kills while starting"] += 1
-    server.start()
+    server.start(*chance.choice([[], ["--no-same-host"]]))
 
 
 def check_listing(store, job):
@@ -59,7 +59,7 @@ def test_kills_lose_nothing_and_leak_nothing(start_server, rounds):
     chance = random.Random(seed)
     tally = Counter()
     # A short lease lets collection run between the kills.
-    server = start_server("--lease-seconds", "0.05")
+    server = start_server("--lease-seconds", "0.05", same_host=True)
     store = shardkeep.connect(server.address, timeout=120)
     store.save("kills/first", churn.state_of(0))
 
