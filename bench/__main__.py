@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from bench.harness import Row
 
-SUITES = ["dense", "small", "reuse", "reshard", "planning", "scaling", "catalog", "links"]
+SUITES = ["dense", "small", "reuse", "reshard", "planning", "scaling", "catalog", "links", "memory"]
 
 
 def verdict(row: Row) -> str:

@@ -1,85 +1,62 @@
-"""What saves cost in memory, in the client and the server. `python -m bench.memory`
-
-Needs about 5 GiB of memory, and as much disk in $TMPDIR. Exits with status 1 if a bound is passed.
-"""
+"""What one huge tensor and many async saves cost in memory. Needs 5 GiB of it, and of disk."""
 
 import os
-import subprocess
-import sys
-import tempfile
-import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from bench.harness import MIB, TCP_ONLY, Row, Server, clear, process_figure, scratch
 
 import shardkeep
-from shardkeep._private_server import find_program
 
-MIB = 1 << 20
 HUGE_BYTES = 4352 * MIB
-CLIENT_BOUND_MIB, SERVER_BOUND_MIB = 256, 512
-ASYNC_SAVES, WARM_UP_SAVES, GROWTH_BOUND = 200, 50, 1.25
+WARM_UP_SAVES, ASYNC_SAVES = 50, 200
 
 
-def status(pid: int, field: str) -> int:
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
+def mib(pid: int, field: str) -> float:
+    return process_figure(pid, "status", field) / 1024
 
 
-def huge_tensor(store: shardkeep.Store, server: int) -> bool:
-    client, within = os.getpid(), True
-    state = {"t": torch.arange(HUGE_BYTES // 8)}
-    print(f"One tensor of {HUGE_BYTES // MIB} MiB")
+def huge_tensor(server: Server, path: str, state: dict[str, torch.Tensor]) -> Iterator[Row]:
+    client, store = os.getpid(), shardkeep.connect(server.address)
     for call in store.save, store.load:
-        for pid in client, server:
+        for pid in client, server.pid:
             Path(f"/proc/{pid}/clear_refs").write_text("5")  # Starts the peak afresh.
-        before = status(client, "VmRSS")
-        call("memory/huge", state)
-        added, peak = (status(client, "VmHWM") - before) / 1024, status(server, "VmHWM") / 1024
-        print(
-            f"  {call.__name__}: the client adds {added:.0f} MiB "
-            f"({added * MIB / HUGE_BYTES:.1%} of the tensor); the server peaks at {peak:.0f} MiB"
-        )
-        within &= added < CLIENT_BOUND_MIB and peak < SERVER_BOUND_MIB
-    return within
+        before = mib(client, "VmRSS")
+        call("run/huge", state)
+        work = f"{call.__name__.title()} 4.25 GiB, {path}"
+        yield Row(work, "the client adds", "MiB", [mib(client, "VmHWM") - before], at_most=256)
+        yield Row(work, "the server's peak", "MiB", [server.peak_mib()], at_most=512)
+    clear(store, "run")
 
 
-def many_async_saves(store: shardkeep.Store, server: int) -> bool:
+def many_async_saves(server: Server) -> Iterator[Row]:
+    store = shardkeep.connect(server.address)
     state = {f"w{i}": torch.rand(MIB // 4) for i in range(16)}
 
     def usage_after(saves: int) -> dict[str, float]:
         for step in range(saves):
             torch._foreach_add_(list(state.values()), 1)
-            store.async_save(f"memory/{step % 3}", state, overwrite=True)
+            store.async_save(f"run/{step % 3}", state, overwrite=True)
         store.wait()
         usage = {}
-        for side, pid in ("client", os.getpid()), ("server", server):
-            usage[f"{side} MiB"] = status(pid, "VmRSS") / 1024
-            usage[f"{side} threads"] = status(pid, "Threads")
+        for side, pid in ("client", os.getpid()), ("server", server.pid):
+            usage[f"{side} memory"] = mib(pid, "VmRSS")
+            usage[f"{side} threads"] = process_figure(pid, "status", "Threads")
             usage[f"{side} descriptors"] = len(os.listdir(f"/proc/{pid}/fd"))
         return usage
 
     before, after = usage_after(WARM_UP_SAVES), usage_after(ASYNC_SAVES)
-    print(f"{ASYNC_SAVES} async saves of 16 MiB, after {WARM_UP_SAVES} to warm up")
     for what, start in before.items():
-        print(f"  {what:20}{start:6.0f} ->{after[what]:6.0f}  {after[what] / start:.2f}x")
-    return all(after[what] < before[what] * GROWTH_BOUND for what in before if "MiB" in what)
+        work = f"{ASYNC_SAVES} async saves of 16 MiB"
+        yield Row(work, f"{what}, after against before", "x", [after[what] / start], at_most=1.25)
 
 
-def main(folder: Path) -> bool:
-    ready = folder / "address"
-    command = [find_program("shardkeep-server"), "--data-dir", folder / "data"]
-    command += ["--listen", "127.0.0.1:0", "--address-file", ready]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
-        try:
-            while not ready.exists() and server.poll() is None:
-                time.sleep(0.01)
-            with shardkeep.connect(ready.read_text().strip()) as store:
-                return huge_tensor(store, server.pid) & many_async_saves(store, server.pid)
-        finally:
-            server.kill()
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(prefix="shardkeep-bench-") as temporary:
-        sys.exit(0 if main(Path(temporary)) else "A bound was passed.")
+def run(_rounds: int) -> Iterator[Row]:
+    with scratch() as folder:
+        with Server(folder / "async", TCP_ONLY) as server:
+            yield from many_async_saves(server)
+        state = {"t": torch.arange(HUGE_BYTES // 8)}
+        for path, flags in ("TCP", [TCP_ONLY]), ("same host", []):
+            with Server(folder / "huge", *flags) as server:
+                yield from huge_tensor(server, path, state)

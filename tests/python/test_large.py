@@ -1,4 +1,4 @@
-"""Sizes past 32 bits. `python -m bench.memory` shows what they cost in memory."""
+"""Sizes past 32 bits. `python -m bench memory` shows what they cost in memory."""
 
 import pytest
 import torch
