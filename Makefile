@@ -11,7 +11,7 @@ export PATH := $(VENV)/bin:$(CURDIR)/.tools/bin:$(PATH)
 FILES = git ls-files --cached --others --exclude-standard
 
 .PHONY: build configure packages demo test soak bench lint lint-tools format asan tsan clean
-.PHONY: fuzz image-test
+.PHONY: fuzz image-test wheel wheel-test
 
 build: configure
 	cmake --build --preset release -j $(JOBS)
@@ -46,6 +46,15 @@ test: build $(VENV)/frameworks
 soak: build
 	SHARDKEEP_SOAK=1 ctest --preset release
 	$(VENV)/bin/python -m pytest -m slow -rP tests/python/test_kills.py tests/python/test_limits.py
+
+wheel: $(VENV)/installed
+	pip install -q --group wheel
+	rm -rf build/unrepaired dist
+	pip wheel -q --no-deps --no-build-isolation -C cmake.define.SHARDKEEP_WERROR=ON -w build/unrepaired .
+	auditwheel repair --strip -w dist build/unrepaired/*.whl
+
+wheel-test: build wheel
+	$(VENV)/bin/python -m pytest -m slow tests/python/test_wheel.py
 
 image-test: build
 	@scripts/install-packages image-test

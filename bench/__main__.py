@@ -13,6 +13,8 @@ import torch
 from bench.harness import Row
 
 SUITES = ["dense", "small", "reuse", "reshard", "planning", "scaling", "catalog", "links", "memory"]
+SUITES = ["dense", "small", "reuse", "reshard", "planning", "scaling", "catalog", "links"]
+SUITES += ["formats"]
 
 
 def verdict(row: Row) -> str:

@@ -1,11 +1,17 @@
 // A new file, written from start to end.
+//
+// It goes straight to the disk where the file system allows. The bytes must be synced anyway, and
+// passing them through the page cache is slower and evicts what others are using.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <memory>
 
 #include "absl/status/statusor.h"
 #include "client/formats/paths.h"
 #include "common/bytes.h"
+#include "common/limits.h"
 #include "common/owned_fd.h"
 
 namespace shardkeep {
@@ -14,7 +20,6 @@ class OutputFile {
  public:
   static absl::StatusOr<OutputFile> Create(const Path& path);
 
-  // Also starts the disk on these bytes, so that little is left for the final sync.
   absl::Status Append(Bytes bytes);
 
   // OK means that the contents are durable.
@@ -23,10 +28,19 @@ class OutputFile {
   int64_t size_bytes() const { return size_bytes_; }
 
  private:
+  struct alignas(4096) Buffer {
+    std::array<std::byte, 8 * kMiB> bytes;
+  };
+
   OutputFile(Path path, OwnedFd file) : path_(std::move(path)), file_(std::move(file)) {}
+  void SetDirect(bool direct);
+  absl::Status Flush();
 
   Path path_;
   OwnedFd file_;
+  bool direct_ = false;
+  std::unique_ptr<Buffer> buffer_ = std::make_unique_for_overwrite<Buffer>();
+  size_t buffered_bytes_ = 0;
   int64_t size_bytes_ = 0;
 };
 

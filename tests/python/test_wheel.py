@@ -1,0 +1,76 @@
+"""Installs the package as users do, away from the checkout: `make wheel-test`."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[2]
+
+# Three copies of gRPC and its libraries meet here: ours, grpcio's, and the protobuf in PyTorch.
+BESIDE_GRPCIO = """
+import sys, grpc, torch, shardkeep
+assert shardkeep.__file__.startswith(sys.prefix)
+with shardkeep.connect("./checkpoints") as store, grpc.insecure_channel(store.address) as channel:
+    assert channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=30) == b"\\x08\\x01"
+    model = store.read("quickstart/latest")["model"]
+assert torch.equal(model["bias"], torch.load("out.pt")["bias"])
+"""
+
+
+@pytest.fixture(scope="module")
+def venv(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("venv")
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    pip(folder, "install", f"torch=={torch.__version__.partition('+')[0]}", "grpcio")
+    return folder
+
+
+def pip(venv, *words):
+    subprocess.run([venv / "bin/pip", "--quiet", *words], check=True)
+
+
+def use(venv, folder):
+    def run(program, *words):
+        command = [venv / "bin" / program, *words]
+        return subprocess.check_output(command, cwd=folder, env={"PATH": os.defpath}, text=True)
+
+    assert "quickstart/step-20" in run("python", ROOT / "examples/quickstart.py")
+    options = "--server=./checkpoints", "--keys=model", "--strip-prefix=model."
+    run("shardkeep", "export", "quickstart/latest", "out.pt", *options)
+    run("python", "-c", BESIDE_GRPCIO)
+    (package,) = venv.glob("lib/*/site-packages/shardkeep")
+    assert (package / "py.typed").exists() and (package / "_core.pyi").exists()
+    return package
+
+
+def test_the_wheel_needs_nothing_but_the_c_and_cpp_runtimes(venv, tmp_path):
+    wheels = list(ROOT.glob("dist/*.whl"))
+    if not wheels:
+        pytest.skip("run `make wheel` first")
+    pip(venv, "install", "--force-reinstall", "--no-deps", *wheels)
+    package = use(venv, tmp_path)
+
+    binaries = [*package.glob("_core.*.so"), *package.with_suffix(".scripts").iterdir()]
+    assert len(binaries) == 3
+    linked = subprocess.check_output(["ldd", *binaries], text=True)
+    outside = {
+        name
+        for name, path in re.findall(r"(\S+)\.so\S* => (\S+)", linked)
+        if not path.startswith(str(venv))
+    }
+    assert "libc" in outside
+    assert outside <= {"libc", "libm", "libgcc_s", "libstdc++", "libz", "libatomic"}
+
+
+def test_pip_builds_it_from_git(venv, tmp_path):
+    pip(venv, "uninstall", "--yes", "shardkeep")
+    # With warnings as errors, the compiler's cache already has most of the objects.
+    pip(venv, "install", "-Ccmake.define.SHARDKEEP_WERROR=ON", f"git+{ROOT.as_uri()}")
+    use(venv, tmp_path)
