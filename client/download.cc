@@ -30,7 +30,7 @@ Digest CopyAndDigest(SliceReader& payload, MutableBytes out) {
     std::array<std::byte, kChunkBytes> chunk;
     const MutableBytes bytes = std::span(chunk).first(out.size());
     payload.CopyTo(bytes);
-    std::ranges::copy(bytes, out.data());
+    CopyBytes(bytes, out.data());
     return Digest::Of(bytes);
   }
   // Never from `out`: targets may share memory, and another thread may be filling it.
@@ -39,7 +39,7 @@ Digest CopyAndDigest(SliceReader& payload, MutableBytes out) {
     payload.Consume(std::min<size_t>(kChunkBytes, std::to_address(out.end()) - next),
                     [&](Bytes part) {
                       hasher.Add(part);
-                      next = std::ranges::copy(part, next).out;
+                      next = CopyBytes(part, next);
                     });
   }
   return hasher.Finish();
@@ -51,7 +51,7 @@ bool DecodeInto(const PieceForm& form, SliceReader& payload, MutableBytes out) {
   const MutableBytes elements(buffers[1].get(), out.size());
   payload.CopyTo(stored);
   if (!DecodePiece(form, stored, elements).ok()) return false;
-  std::ranges::copy(elements, out.data());
+  CopyBytes(elements, out.data());
   return true;
 }
 

@@ -9,6 +9,8 @@ namespace {
 
 // Bounds what a broken connection costs, and how long a stream keeps its turn at a busy server.
 constexpr int64_t kPackBytes = 128 * kMiB;
+// This, and not gRPC's window, which grows without bound, limits what the server buffers.
+constexpr size_t kFramesInFlight = 4;
 
 }  // namespace
 
@@ -24,6 +26,11 @@ void PieceFrame::Add(const PieceForm& form, Bytes bytes, Placement& placement) {
 
 absl::Status PackSender::Send(PieceFrame frame) {
   if (!stream_) RETURN_IF_ERROR(Open());
+  const size_t most_unanswered = window_ ? window_->bytes().size() / kPieceBytes : kFramesInFlight;
+  if (v1::WriteResponse taken; frames_ >= most_unanswered) {
+    RETURN_IF_ERROR(stream_->Receive(&taken, tick_));
+  }
+  frame.request.set_confirm(true);
   if (window_) {
     RETURN_IF_ERROR(SendThroughWindow(frame));
   } else {
@@ -43,11 +50,9 @@ absl::Status PackSender::Send(PieceFrame frame) {
 }
 
 absl::Status PackSender::SendThroughWindow(PieceFrame& frame) {
-  const size_t places = window_->bytes().size() / kPieceBytes;
-  if (v1::WriteResponse taken; frames_ >= places) RETURN_IF_ERROR(stream_->Receive(&taken, tick_));
-  const size_t offset_bytes = frames_ % places * kPieceBytes;
+  const size_t offset_bytes = frames_ * kPieceBytes % window_->bytes().size();
   std::byte* next = window_->bytes().data() + offset_bytes;
-  for (const Bytes part : frame.payload) next = std::ranges::copy(part, next).out;
+  for (const Bytes part : frame.payload) next = CopyBytes(part, next);
   frame.request.set_window_offset_bytes(offset_bytes);
   return stream_->Send(Encode(frame.request), tick_);
 }
@@ -80,7 +85,7 @@ absl::Status PackSender::Open() {
   RETURN_IF_ERROR(stream_->Send(Encode(request), tick_));
   RETURN_IF_ERROR(stream_->Receive(&ready, tick_));
   if (!mailbox) return absl::OkStatus();
-  if (ready.window_bytes() >= kPieceBytes) window_ = Window::Accept(*mailbox, ready.window_bytes());
+  if (ready.window_bytes() % kPieceBytes == 0) window_ = Window::Accept(*mailbox, ready.window_bytes());
   if (!window_) connection_.SetRemote();
   return absl::OkStatus();
 }

@@ -103,7 +103,7 @@ absl::Status Upload::SendFrame(std::span<Piece* const> pieces, PackSender& sende
     if (!encoded.empty()) {
       form = {static_cast<uint32_t>(encoded.size()), piece->digest, Codec::kSplitZstd,
               length_bytes};
-      std::ranges::copy(encoded, room(encoded.size()).data());
+      CopyBytes(encoded, room(encoded.size()).data());
       bytes = room(encoded.size());
       buffered = true;
     }

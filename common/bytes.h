@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <memory>
 #include <span>
 #include <string>
@@ -19,6 +20,12 @@ inline MutableBytes AsMutableBytes(std::string& text) {
 }
 inline std::string_view AsText(Bytes bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
+
+// Returns the end of the copy. Not std::ranges::copy, which GCC 12 makes a loop over single bytes.
+inline std::byte* CopyBytes(Bytes bytes, std::byte* to) {
+  if (!bytes.empty()) std::memcpy(to, bytes.data(), bytes.size());
+  return to + bytes.size();
 }
 
 // Eight bytes that sort as the numbers do.

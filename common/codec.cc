@@ -119,7 +119,7 @@ absl::Status DecodePiece(const PieceForm& form, Bytes stored, MutableBytes eleme
   if (form.codec == Codec::kSplitZstd) {
     if (!Expand(stored, elements)) return Damaged("a piece cannot be decompressed");
   } else if (stored.data() != elements.data()) {
-    std::ranges::copy(stored, elements.data());
+    CopyBytes(stored, elements.data());
   }
   if (Digest::Of(elements) != form.digest) return Damaged("a piece fails its checksum");
   return absl::OkStatus();

@@ -94,8 +94,8 @@ Bytes SliceReader::Next(size_t max_bytes) {
 }
 
 void SliceReader::CopyTo(MutableBytes out) {
-  auto to = out.begin();
-  Consume(out.size(), [&](Bytes part) { to = std::ranges::copy(part, to).out; });
+  std::byte* to = out.data();
+  Consume(out.size(), [&](Bytes part) { to = CopyBytes(part, to); });
 }
 
 absl::StatusOr<SliceReader> Decode(const Inbound& frame, google::protobuf::MessageLite* message) {

@@ -91,7 +91,7 @@ class ReadHandler final : public Handler {
     const std::shared_ptr<std::byte[]> room = TakeFrameBuffer();
     const Bytes encoded = Compress(reader_.word_bytes(), out, {room.get(), kPieceBytes});
     if (encoded.empty()) return form;
-    std::ranges::copy(encoded, out.data());
+    CopyBytes(encoded, out.data());
     return PieceForm{static_cast<uint32_t>(encoded.size()), form.digest, Codec::kSplitZstd,
                      form.decoded_bytes};
   }

@@ -35,10 +35,10 @@ class WriteHandler final : public Handler {
       if (payload.remaining() > 0)
         return InvalidArgument("a frame has both a payload and a window");
       ASSIGN_OR_RETURN(payload, InWindow(request));
-      response_.emplace().set_taken(true);
     }
     for (const v1::PieceHeader& piece : request.pieces()) RETURN_IF_ERROR(Add(piece, payload));
     if (payload.remaining() > 0) return InvalidArgument("the payload is longer than its pieces");
+    if (request.confirm() && !response_) response_.emplace().set_taken(true);
     return request.seal() ? Seal() : absl::OkStatus();
   }
 

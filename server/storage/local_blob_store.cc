@@ -102,7 +102,7 @@ class LocalBlobStore final : public BlobStore {
       }
       while (!bytes.empty()) {
         const size_t taken = std::min<size_t>(bytes.size(), kMaxFrameBytes - buffered_bytes_);
-        std::ranges::copy(bytes.first(taken), buffer_.get() + buffered_bytes_);
+        CopyBytes(bytes.first(taken), buffer_.get() + buffered_bytes_);
         buffered_bytes_ += taken;
         bytes = bytes.subspan(taken);
         if (buffered_bytes_ == kMaxFrameBytes) RETURN_IF_ERROR(Flush());
