@@ -12,9 +12,10 @@ from pathlib import Path
 import torch
 from bench.harness import Row
 
-SUITES = ["dense", "small", "reuse", "reshard", "planning", "scaling", "catalog", "links", "memory"]
-SUITES = ["dense", "small", "reuse", "reshard", "planning", "scaling", "catalog", "links"]
-SUITES += ["formats"]
+SUITES = [
+    "dense", "small", "reuse", "reshard", "planning", "scaling", "catalog", "links", "memory",
+    "formats",
+]  # fmt: skip
 
 
 def verdict(row: Row) -> str:

@@ -15,10 +15,11 @@
 
 // Read by jemalloc. It returns a buffer of 8 MiB or more to the kernel at once unless told not to,
 // and faulting such pages in again is as slow as the copy that fills them. Each arena keeps its
-// own peak of gRPC's buffers, so four would take three times the memory.
+// own peak of gRPC's buffers, so four would take three times the memory. By default it will not
+// cut a small buffer from a much larger free one, and takes fresh pages instead.
 extern "C" {
 [[gnu::visibility("default")]] const char* malloc_conf =
-    "oversize_threshold:0,background_thread:true,narenas:1";
+    "oversize_threshold:0,background_thread:true,narenas:1,lg_extent_max_active_fit:20";
 }
 
 namespace shardkeep {
