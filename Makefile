@@ -11,7 +11,7 @@ export PATH := $(VENV)/bin:$(CURDIR)/.tools/bin:$(PATH)
 FILES = git ls-files --cached --others --exclude-standard
 
 .PHONY: build configure packages demo test soak bench lint lint-tools format asan tsan clean
-.PHONY: fuzz image-test wheel wheel-test
+.PHONY: seaweedfs fuzz image-test wheel wheel-test
 
 build: configure
 	cmake --build --preset release -j $(JOBS)
@@ -39,11 +39,16 @@ $(VENV)/frameworks: $(VENV)/installed
 demo: build
 	$(VENV)/bin/python examples/demo.py
 
-test: build $(VENV)/frameworks
-	ctest --preset release -j $(JOBS)
-	$(VENV)/bin/python -m pytest
+# Without it, the tests of the object store skip and say why.
+seaweedfs:
+	@if command -v micromamba >/dev/null || command -v conda >/dev/null; then \
+	  scripts/install-tool weed seaweedfs; fi
 
-soak: build
+test: build $(VENV)/frameworks seaweedfs
+	ctest --preset release -j $(JOBS)
+	$(VENV)/bin/python -m pytest -rfEs
+
+soak: build seaweedfs
 	SHARDKEEP_SOAK=1 ctest --preset release
 	$(VENV)/bin/python -m pytest -m slow -rP tests/python/test_kills.py tests/python/test_limits.py
 

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import uuid
 
@@ -8,6 +9,7 @@ pytest.register_assert_rewrite("command_line", "compare")
 import shardkeep  # noqa: E402
 from command_line import CommandLine  # noqa: E402
 from ranks import Ranks  # noqa: E402
+from seaweed import MISSING, Seaweed, find_weed  # noqa: E402
 from servers import Server, program  # noqa: E402
 
 
@@ -49,10 +51,10 @@ def own_server(start_server):
 def refusal(tmp_path):
     """Gives what a server says as it declines to start, in `own_server`'s directory."""
 
-    def attempt(*flags, listen="127.0.0.1:0", code=1, under=()):
+    def attempt(*flags, listen="127.0.0.1:0", code=1, under=(), env=None):
         command = [*under, program("shardkeep-server"), "--data-dir", tmp_path / "server/data"]
         command += ["--listen", listen, *flags]
-        ended = subprocess.run(command, capture_output=True, text=True, timeout=30)
+        ended = subprocess.run(command, capture_output=True, text=True, timeout=30, env=env)
         assert ended.returncode == code, ended.stderr
         return ended.stderr
 
@@ -81,3 +83,19 @@ def ranks():
 def cli(server):
     """The `shardkeep` command, pointed at the shared server."""
     return CommandLine(server.address)
+
+
+@pytest.fixture(scope="session")
+def seaweed(tmp_path_factory):
+    if not find_weed():
+        pytest.skip(MISSING)
+    root = tmp_path_factory.mktemp("seaweed")
+    with Seaweed(root) as seaweed:
+        yield seaweed
+    shutil.rmtree(root / "data")
+
+
+@pytest.fixture
+def bucket(seaweed):
+    """An empty prefix of a real bucket."""
+    return seaweed.new_prefix()

@@ -28,13 +28,13 @@ class Server:
     as they do between hosts, unless `same_host` is set.
     """
 
-    def __init__(self, root: Path, *flags, under=(), same_host=False):
+    def __init__(self, root: Path, *flags, under=(), same_host=False, env=None):
         self.data_dir = root / "data"
         self.log = root / "server.log"
         self.address = "127.0.0.1:0"
         self._address_file = root / "address"
         self._flags = flags if same_host else (*flags, "--no-same-host")
-        self._under = under
+        self._under, self._env = under, env
         root.mkdir(parents=True, exist_ok=True)
         self.start()
 
@@ -43,7 +43,9 @@ class Server:
         command = [program("shardkeep-server"), "--data-dir", self.data_dir, *self._flags]
         command += ["--listen", self.address, "--address-file", self._address_file, *more_flags]
         with self.log.open("a") as log:
-            self.process = subprocess.Popen([*self._under, *command], stdout=log, stderr=log)
+            self.process = subprocess.Popen(
+                [*self._under, *command], stdout=log, stderr=log, env=self._env
+            )
         wait_until(
             lambda: self._address_file.exists() or self.process.poll() is not None, "it serves"
         )
