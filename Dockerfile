@@ -1,4 +1,4 @@
-# The server and the shardkeep command, with no Python. docs/container.md says how to run it.
+# The server and the shardkeep command, with no Python. docs/deploy.md says how to run it.
 # BASE is Debian 12 or later, or Ubuntu 24.04 or later.
 ARG BASE=docker.io/library/debian:12-slim
 
@@ -32,5 +32,7 @@ WORKDIR /data
 VOLUME /data
 EXPOSE 7070
 ENV SHARDKEEP_DATA_DIR=/data SHARDKEEP_LISTEN=0.0.0.0:7070 SHARDKEEP_SERVER=127.0.0.1:7070
-HEALTHCHECK --interval=15s --timeout=10s --start-period=60s CMD ["shardkeep", "ping", "--timeout=5s"]
+# The check has no token, and exit code 6 is the server's refusal.
+HEALTHCHECK --interval=15s --timeout=10s --start-period=60s \
+  CMD ["sh", "-c", "shardkeep ping --timeout=5s || [ $? = 6 ]"]
 ENTRYPOINT ["shardkeep-server"]

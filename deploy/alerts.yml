@@ -1,4 +1,4 @@
-# Prometheus rules for a scrape job named "shardkeep". docs/operations.md says what to do about each.
+# Prometheus rules for a scrape job named "shardkeep". docs/deploy.md lists them.
 groups:
   - name: shardkeep
     rules:
@@ -30,12 +30,34 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} has {{ $value | humanizePercentage }} of its disk free."
+      # A cache grows too, but only to its cap.
       - alert: ShardkeepDiskFillingUp
-        expr: predict_linear(shardkeep_free_bytes[6h], 24 * 3600) < 0
+        expr: >-
+          predict_linear(shardkeep_free_bytes[6h], 24 * 3600) < 0
+          unless shardkeep_object_store_requests_total > 0
         for: 1h
         labels: {severity: warning}
         annotations:
           summary: "At this rate the disk of {{ $labels.instance }} is full within a day."
+      - alert: ShardkeepObjectStoreFailing
+        expr: increase(shardkeep_object_store_failures_total[5m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} gave up on requests to the object store. Its log says why."
+      - alert: ShardkeepObjectStoreRetrying
+        expr: >-
+          rate(shardkeep_object_store_retries_total[15m])
+          / rate(shardkeep_object_store_requests_total[15m]) > 0.1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} retries many of its requests to the object store."
+      - alert: ShardkeepNoDataServers
+        expr: shardkeep_data_servers == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No data server is registered with {{ $labels.instance }}. Saves and loads wait."
       - alert: ShardkeepSavesFailing
         expr: increase(shardkeep_saves_total{outcome="failed"}[30m]) > 2
         labels: {severity: warning}

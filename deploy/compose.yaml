@@ -13,18 +13,24 @@ services:
       SHARDKEEP_TOKEN_FILE: /data/tokens
       SHARDKEEP_METRICS_LISTEN: 0.0.0.0:9070
       SHARDKEEP_LOG_JSON: "true"
+      # These come from your shell or from .env, if they are set there. With an object store, the
+      # volume holds only the tokens, the catalog and a cache.
+      SHARDKEEP_OBJECT_STORE:
+      SHARDKEEP_S3_ENDPOINT:
+      AWS_REGION:
+      AWS_ACCESS_KEY_ID:
+      AWS_SECRET_ACCESS_KEY:
+      AWS_SESSION_TOKEN:
     ports:
       - 127.0.0.1:7070:7070
       - 127.0.0.1:9070:9070
     volumes:
       - data:/data
-    healthcheck:
-      # The check has no token, and exit code 6 is the server's refusal.
-      test: ["CMD-SHELL", "shardkeep ping --timeout=5s || [ $$? = 6 ]"]
     # Longer than --shutdown-seconds.
     stop_grace_period: 40s
     read_only: true
     cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
 
 volumes:
   data:
