@@ -2,6 +2,7 @@
 rule_files: [../deploy/alerts.yml]
 tests:
   - name: an outage, throttling, and a sound server
+    interval: 1m
     input_series:
       - {series: 'shardkeep_object_store_failures_total{instance="outage"}', values: 0x37 1+6x3}
       - {series: 'shardkeep_object_store_failures_total{instance="sound"}', values: 4x40}
@@ -17,6 +18,7 @@ tests:
           - {labels: '{alertname="ShardkeepObjectStoreRetrying", instance="throttled"}', value: 1}
 
   - name: data servers that are gone, and ones that restart
+    interval: 1m
     input_series:
       - {series: 'shardkeep_data_servers{instance="gone"}', values: 3 3 0 0 0 0}
       - {series: 'shardkeep_data_servers{instance="restarting"}', values: 3 3 3 3 0 0}
@@ -27,6 +29,7 @@ tests:
           - {labels: '{alertname="ShardkeepNoDataServers", instance="gone"}', value: 1}
 
   - name: a disk that fills with checkpoints, and one that fills with a cache
+    interval: 1m
     input_series:
       - {series: 'shardkeep_free_bytes{instance="volume"}', values: 1000-1x90}
       - {series: 'shardkeep_object_store_requests_total{instance="volume"}', values: 0x90}
