@@ -8,8 +8,10 @@ pytest.register_assert_rewrite("command_line", "compare")
 
 import shardkeep  # noqa: E402
 from command_line import CommandLine  # noqa: E402
+from observations import WATCHED  # noqa: E402
 from ranks import Ranks  # noqa: E402
-from seaweed import MISSING, Seaweed, find_weed  # noqa: E402
+from s3_proxy import S3Proxy  # noqa: E402
+from seaweed import MISSING, Seaweed, environment, find_weed  # noqa: E402
 from servers import Server, program  # noqa: E402
 
 
@@ -99,3 +101,21 @@ def seaweed(tmp_path_factory):
 def bucket(seaweed):
     """An empty prefix of a real bucket."""
     return seaweed.new_prefix()
+
+
+@pytest.fixture
+def s3_proxy(seaweed):
+    with S3Proxy(seaweed) as proxy:
+        yield proxy
+    assert proxy.faults == [], "a fault never happened"
+
+
+@pytest.fixture
+def start_on_bucket(bucket, start_server):
+    """Starts a server on `bucket`, which it reaches directly or `via` a proxy."""
+
+    def start(*flags, via=None, env=None, **options):
+        flags = *bucket.flags(via and via.endpoint), *WATCHED, *flags
+        return start_server(*flags, env=env or environment(), **options)
+
+    return start

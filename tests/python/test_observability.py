@@ -1,7 +1,5 @@
 """Metrics, logs, and the files in deploy/ that depend on the server's names."""
 
-import contextlib
-import http.client
 import json
 import re
 import subprocess
@@ -10,9 +8,9 @@ from datetime import datetime
 import numpy as np
 import pytest
 import torch
-from prometheus_client.parser import text_string_to_metric_families
 
 import shardkeep
+from observations import WATCHED, events, scrape
 from servers import program, wait_until
 from wire import ROOT, Wire
 
@@ -21,28 +19,9 @@ STATE = {"w": torch.arange(1 << 20, dtype=torch.int32)}
 SIZE = 4 << 20
 
 
-def events(server, event=None):
-    lines = [json.loads(line) for line in server.log.read_text().splitlines()]
-    return [line for line in lines if event in (None, line["event"])]
-
-
-def scrape(server):
-    """Each sample by its name, without the prefix, and its labels' values."""
-    port = events(server, "serving metrics")[-1]["port"]
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-        connection.request("GET", "/metrics")
-        text = connection.getresponse().read().decode()
-    return {
-        " ".join([sample.name.removeprefix("shardkeep_"), *sample.labels.values()]): sample.value
-        for family in text_string_to_metric_families(text)
-        for sample in family.samples
-        if sample.name.startswith("shardkeep_")
-    }
-
-
 @pytest.fixture
 def watched(start_server):
-    return start_server("--metrics-listen", "127.0.0.1:0", "--log-json")
+    return start_server(*WATCHED)
 
 
 def test_metrics_count_what_happened(watched):
@@ -89,8 +68,7 @@ def test_metrics_count_what_happened(watched):
 
 
 def test_the_scrub_finds_rot_and_collection_is_counted(start_server):
-    flags = "--metrics-listen", "127.0.0.1:0", "--log-json", "--scrub-hours", "0.00005"
-    server = start_server(*flags)
+    server = start_server(*WATCHED, "--scrub-hours", "0.00005")
     store = shardkeep.connect(server.address)
     store.save("run/a", STATE)
     (pack,) = server.data_dir.glob("packs/*")
@@ -108,8 +86,7 @@ def test_the_scrub_finds_rot_and_collection_is_counted(start_server):
 
 def test_refused_calls_are_counted(start_server, tmp_path):
     (tmp_path / "tokens").touch()
-    flags = "--metrics-listen", "127.0.0.1:0", "--log-json", "--token-file", tmp_path / "tokens"
-    server = start_server(*flags)
+    server = start_server(*WATCHED, "--token-file", tmp_path / "tokens")
     Wire(server.address).refusal("Ping", [{}])
     assert scrape(server)["refused_calls_total"] == 1
 
