@@ -53,10 +53,11 @@ soak: build seaweedfs
 	$(VENV)/bin/python -m pytest -m slow -rP tests/python/test_kills.py tests/python/test_limits.py
 
 wheel: $(VENV)/installed
-	pip install -q --group wheel
+	$(VENV)/bin/pip install -q --group wheel
 	rm -rf build/unrepaired dist
-	pip wheel -q --no-deps --no-build-isolation -C cmake.define.SHARDKEEP_WERROR=ON -w build/unrepaired .
-	auditwheel repair --strip -w dist build/unrepaired/*.whl
+	$(VENV)/bin/pip wheel -q --no-deps --no-build-isolation -C cmake.define.SHARDKEEP_WERROR=ON \
+	  -w build/unrepaired .
+	$(VENV)/bin/auditwheel repair --strip -w dist build/unrepaired/*.whl
 
 wheel-test: build wheel
 	$(VENV)/bin/python -m pytest -m slow tests/python/test_wheel.py
@@ -64,6 +65,9 @@ wheel-test: build wheel
 image-test: build
 	@scripts/install-packages image-test
 	$(VENV)/bin/python -m pytest -m slow tests/python/test_image.py
+
+deploy-test: build
+	$(VENV)/bin/python -m pytest -m slow tests/python/test_api_server.py
 
 bench: build
 	$(VENV)/bin/python -m bench

@@ -1,5 +1,6 @@
-"""Builds the Dockerfile and uses its server: `make image-test`. Needs root, but no engine."""
+"""Builds the Dockerfile and uses its servers: `make image-test`. Needs root, but no engine."""
 
+import contextlib
 import json
 import os
 import platform
@@ -11,6 +12,7 @@ import pytest
 from safetensors.torch import load_file
 
 import shardkeep
+from seaweed import KEYS
 from servers import wait_until
 from weight_files import assert_same_tensors, weights
 
@@ -47,63 +49,105 @@ def make_base(buildah, root):
     return "localhost/base"
 
 
-@pytest.fixture
-def buildah(tmp_path):
-    """Has the image, as "shardkeep". The build shares this host's compiler cache."""
-    buildah = Buildah(tmp_path / "buildah")
+def build(buildah, base):
+    """Makes the image "shardkeep". The build shares this host's compiler cache."""
     cache = subprocess.check_output(["ccache", "--get-config", "cache_dir"], text=True).strip()
+    buildah(
+        *("build", "--isolation=chroot", "--format=docker", "--tag=shardkeep"),
+        f"--build-arg=BASE={base}",
+        "--build-arg=CMAKE_FLAGS=-DSHARDKEEP_WERROR=ON",
+        f"--volume={cache}:/root/.cache/ccache",
+        Path(__file__).parents[2],
+    )
+
+
+@pytest.fixture(scope="module")
+def buildah(tmp_path_factory):
+    root = tmp_path_factory.mktemp("buildah")
+    buildah = Buildah(root)
     try:
-        buildah(
-            *("build", "--isolation=chroot", "--format=docker", "--tag=shardkeep"),
-            f"--build-arg=BASE={make_base(buildah, tmp_path / 'buildah' / 'base')}",
-            "--build-arg=CMAKE_FLAGS=-DSHARDKEEP_WERROR=ON",
-            f"--volume={cache}:/root/.cache/ccache",
-            Path(__file__).parents[2],
-        )
+        build(buildah, make_base(buildah, root / "base"))
         yield buildah
     finally:
-        shutil.rmtree(tmp_path / "buildah", ignore_errors=True)
+        shutil.rmtree(root, ignore_errors=True)
 
 
-def test_image_serves_as_its_own_user_and_keeps_its_volume(buildah, tmp_path):
-    config = json.loads(buildah("inspect", "--type=image", "shardkeep"))["Docker"]["config"]
-    assert list(config["Volumes"]) == ["/data"]
-    shared = tmp_path / "shared"
-    shared.mkdir()
-    os.chown(shared, USER_ID, USER_ID)
-    container = buildah("from", "shardkeep")  # Its runs share one volume.
+class Container:
+    """Its runs share one volume, and see the folder `shared` as /shared."""
 
-    def inside(*words, **environment):
-        options = [f"--env={name}={value}" for name, value in environment.items()]
-        options += ["--isolation=chroot", f"--volume={shared}:/shared"]
-        return [*buildah.command, "run", *options, container, "--", *words]
+    def __init__(self, buildah, shared, **variables):
+        self.shared = shared
+        shared.mkdir()
+        os.chown(shared, USER_ID, USER_ID)
+        image = json.loads(buildah("inspect", "--type=image", "shardkeep"))
+        self.config = image["Docker"]["config"]
+        self._run = [*buildah.command, "run", "--isolation=chroot", f"--volume={shared}:/shared"]
+        self._name = buildah("from", "shardkeep")
+        self._variables = variables
 
-    def health(address):
-        return subprocess.call(inside(*config["Healthcheck"]["Test"][1:], SHARDKEEP_SERVER=address))
+    def command(self, *words, **variables):
+        options = [f"--env={name}={value}" for name, value in (self._variables | variables).items()]
+        return [*self._run, *options, self._name, "--", *words]
 
-    def serve(use):
-        ready = shared / "address"
+    def __call__(self, *words, **variables):
+        return subprocess.check_output(self.command(*words, **variables), text=True).strip()
+
+    def is_healthy(self, address):
+        check = self.config["Healthcheck"]["Test"][1:]
+        return subprocess.call(self.command(*check, SHARDKEEP_SERVER=address)) == 0
+
+    @contextlib.contextmanager
+    def serving(self, *flags):
+        ready = self.shared / "address"
         ready.unlink(missing_ok=True)
-        command = [*config["Entrypoint"], "--address-file=/shared/address"]
-        with subprocess.Popen(inside(*command, SHARDKEEP_LISTEN="127.0.0.1:0")) as process:
+        words = *self.config["Entrypoint"], "--address-file=/shared/address", "--no-same-host"
+        command = self.command(*words, *flags, SHARDKEEP_LISTEN="127.0.0.1:0")
+        with subprocess.Popen(command) as process:
             try:
                 wait_until(lambda: ready.exists() or process.poll() is not None, "it serves")
                 address = ready.read_text().strip()
-                assert health(address) == 0
-                use(address)
+                assert self.is_healthy(address)
+                yield address
             finally:
                 process.terminate()
-        assert health(address) != 0
+        assert not self.is_healthy(address)
 
-    def load_and_export(address):
+
+def test_it_serves_as_its_own_user_and_keeps_its_volume(buildah, tmp_path):
+    container = Container(buildah, tmp_path / "shared")
+    assert list(container.config["Volumes"]) == ["/data"]
+    with container.serving() as address:
+        shardkeep.connect(address).save("run/a", weights())
+    with container.serving() as address:
         assert_same_tensors(shardkeep.connect(address).read("run/a"), weights())
-        export = ["shardkeep", "export", "run/a", "/shared/a.safetensors"]
-        subprocess.run(inside(*export, SHARDKEEP_SERVER=address), check=True)
-        assert_same_tensors(load_file(shared / "a.safetensors"), weights())
-
-    serve(lambda address: shardkeep.connect(address).save("run/a", weights()))
-    serve(load_and_export)
-    owners = subprocess.check_output(inside("find", "/data/packs", "-printf", r"%U\n"))
+        container("shardkeep", "export", "run/a", "/shared/a.safetensors", SHARDKEEP_SERVER=address)
+    assert_same_tensors(load_file(container.shared / "a.safetensors"), weights())
+    owners = container("find", "/data/packs", "-printf", r"%U\n")
     assert set(map(int, owners.split())) == {USER_ID}
-    for absent in ("python3", "g++"):
-        assert subprocess.call(inside("sh", "-c", f"! command -v {absent}")) == 0
+
+
+def test_it_has_the_public_authorities_and_no_python_or_compiler(buildah, tmp_path):
+    container = Container(buildah, tmp_path / "shared")
+    assert "BEGIN CERTIFICATE" in container("head", "-1", "/etc/ssl/certs/ca-certificates.crt")
+    assert not container("sh", "-c", "command -v python3; command -v g++; true")
+
+
+def test_it_is_a_catalog_or_a_data_server_with_tokens_on_a_bucket(buildah, bucket, tmp_path):
+    variables = KEYS | {"SHARDKEEP_TOKEN_FILE": "/shared/tokens"}
+    catalog, data, fresh = (
+        Container(buildah, tmp_path / name, **variables) for name in ("catalog", "data", "fresh")
+    )
+    token = catalog("shardkeep-server", "token", "operator", "admin", "*")
+    (data.shared / "token").write_text(token)
+    for other in data, fresh:
+        shutil.copy(catalog.shared / "tokens", other.shared)
+
+    with catalog.serving("--role=catalog", *bucket.flags()) as address:
+        joining = f"--catalog={address}", "--catalog-token-file=/shared/token"
+        with data.serving("--role=data", *joining, *bucket.flags()) as data_address:
+            store = shardkeep.connect(address, token=token, timeout=60)
+            store.save("run/a", weights())
+            assert list(store.status().data_servers) == [data_address]
+            assert_same_tensors(store.read("run/a"), weights())
+    with fresh.serving(*bucket.flags()) as address:
+        assert_same_tensors(shardkeep.connect(address, token=token).read("run/a"), weights())

@@ -9,6 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
+import shardkeep
+from seaweed import KEYS
+from servers import wait_until
+
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
@@ -50,11 +54,16 @@ def use(venv, folder):
     return package
 
 
-def test_the_wheel_needs_nothing_but_the_c_and_cpp_runtimes(venv, tmp_path):
+@pytest.fixture
+def wheel(venv):
+    """Installs the wheel in `venv`."""
     wheels = list(ROOT.glob("dist/*.whl"))
     if not wheels:
         pytest.skip("run `make wheel` first")
     pip(venv, "install", "--force-reinstall", "--no-deps", *wheels)
+
+
+def test_the_wheel_needs_nothing_but_the_c_and_cpp_runtimes(venv, wheel, tmp_path):
     package = use(venv, tmp_path)
 
     binaries = [*package.glob("_core.*.so"), *package.with_suffix(".scripts").iterdir()]
@@ -67,6 +76,28 @@ def test_the_wheel_needs_nothing_but_the_c_and_cpp_runtimes(venv, tmp_path):
     }
     assert "libc" in outside
     assert outside <= {"libc", "libm", "libgcc_s", "libstdc++", "libz", "libatomic"}
+
+
+def test_the_wheels_server_reaches_a_bucket(venv, wheel, bucket, tmp_path):
+    ready, weight = tmp_path / "address", torch.randn(1 << 20)
+    command = [venv / "bin/shardkeep-server", f"--data-dir={tmp_path}", *bucket.flags()]
+    command += ["--listen=127.0.0.1:0", f"--address-file={ready}"]
+    with subprocess.Popen(command, env=KEYS) as process:
+        try:
+            wait_until(lambda: ready.exists() or process.poll() is not None, "it serves")
+            store = shardkeep.connect(ready.read_text().strip())
+            store.save("run/a", {"weight": weight})
+            assert torch.equal(store.read("run/a")["weight"], weight)
+        finally:
+            process.kill()
+    assert sum(bucket.sizes("packs/").values()) > weight.nbytes / 2
+
+
+def test_a_type_checker_sees_the_wheels_types(venv, wheel, tmp_path):
+    command = [sys.executable, "-m", "mypy", f"--python-executable={venv}/bin/python"]
+    command += ["-c", "import shardkeep; shardkeep.connect().latest(7)"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert 'to "latest" of "Store" has incompatible type "int"' in done.stdout, done
 
 
 def test_pip_builds_it_from_git(venv, tmp_path):

@@ -8,7 +8,13 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PACKAGES = {"helm": "kubernetes-helm", "docker-compose": "docker-compose"}
+PACKAGES = {
+    "docker-compose": "docker-compose",
+    "etcd": "etcd",
+    "helm": "kubernetes-helm",
+    "kube-apiserver": "kubernetes-server",
+    "kubectl": "kubernetes-client",
+}
 
 
 def tool(name):
