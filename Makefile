@@ -50,7 +50,9 @@ test: build $(VENV)/frameworks seaweedfs
 
 soak: build seaweedfs
 	SHARDKEEP_SOAK=1 ctest --preset release
-	$(VENV)/bin/python -m pytest -m slow -rP tests/python/test_kills.py tests/python/test_limits.py
+	$(VENV)/bin/python -m pytest -m slow -rP tests/python/test_kills.py tests/python/test_limits.py \
+	  tests/python/test_cluster_hosts.py tests/python/test_data_servers.py \
+	  tests/python/test_fencing.py tests/python/test_bucket_credentials.py
 
 wheel: $(VENV)/installed
 	$(VENV)/bin/pip install -q --group wheel
@@ -69,7 +71,8 @@ image-test: build
 deploy-test: build
 	$(VENV)/bin/python -m pytest -m slow tests/python/test_api_server.py
 
-bench: build
+bench: build seaweedfs
+	$(VENV)/bin/pip install -q --group bench
 	$(VENV)/bin/python -m bench
 
 asan tsan: packages

@@ -14,7 +14,7 @@ from bench.harness import Row
 
 SUITES = [
     "dense", "small", "reuse", "reshard", "planning", "scaling", "catalog", "links", "memory",
-    "formats",
+    "formats", "cluster", "bucket",
 ]  # fmt: skip
 
 

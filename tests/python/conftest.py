@@ -7,6 +7,7 @@ import pytest
 pytest.register_assert_rewrite("command_line", "compare")
 
 import shardkeep  # noqa: E402
+from certificates import issue_all  # noqa: E402
 from command_line import CommandLine  # noqa: E402
 from observations import WATCHED  # noqa: E402
 from ranks import Ranks  # noqa: E402
@@ -85,6 +86,11 @@ def ranks():
 def cli(server):
     """The `shardkeep` command, pointed at the shared server."""
     return CommandLine(server.address)
+
+
+@pytest.fixture(scope="session")
+def pki(tmp_path_factory):
+    return issue_all(tmp_path_factory.mktemp("pki"))
 
 
 @pytest.fixture(scope="session")

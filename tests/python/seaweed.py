@@ -112,19 +112,18 @@ class Seaweed(contextlib.AbstractContextManager):
                 assert alive, f"SeaweedFS did not start: {self.log.read_text()[-4000:]}"
                 time.sleep(0.05)
 
-    def request(self, method, target, body=b"", headers=()):
-        """The status and the body of the reply to a signed request."""
+    def request(self, method, target, body=b"", into=None):
+        """The status and the body of the reply to a signed request. `into` takes the body."""
         headers = {
             "host": self.address,
             "x-amz-date": time.strftime("%Y%m%dT%H%M%SZ", time.gmtime()),
             "x-amz-content-sha256": "UNSIGNED-PAYLOAD",
-            **dict(headers),
         }
         headers["authorization"] = authorization(method, target, headers)
         with contextlib.closing(http.client.HTTPConnection(self.address, timeout=60)) as connection:
             connection.request(method, target, body, headers)
             reply = connection.getresponse()
-            return reply.status, reply.read()
+            return reply.status, reply.read() if into is None else reply.readinto(into)
 
     def new_prefix(self):
         return Prefix(self, f"tests/{uuid.uuid4().hex[:12]}")
@@ -164,8 +163,8 @@ class Prefix:
                 return sizes
             query["continuation-token"] = page.findtext("{*}NextContinuationToken")
 
-    def get(self, name):
-        return self._ask("GET", f"/{BUCKET}/{self.prefix}/{name}")
+    def get(self, name, into=None):
+        return self._ask("GET", f"/{BUCKET}/{self.prefix}/{name}", into=into)
 
     def put(self, name, content):
         self._ask("PUT", f"/{BUCKET}/{self.prefix}/{name}", content)
@@ -173,7 +172,7 @@ class Prefix:
     def delete(self, name):
         self._ask("DELETE", f"/{BUCKET}/{self.prefix}/{name}")
 
-    def _ask(self, method, target, body=b""):
-        status, reply = self.seaweed.request(method, target, body)
+    def _ask(self, method, target, body=b"", into=None):
+        status, reply = self.seaweed.request(method, target, body, into)
         assert status in (200, 204), f"{method} {target}: {status} {reply}"
         return reply

@@ -28,10 +28,12 @@ class Server:
     as they do between hosts, unless `same_host` is set.
     """
 
-    def __init__(self, root: Path, *flags, under=(), same_host=False, env=None):
+    def __init__(
+        self, root: Path, *flags, under=(), same_host=False, env=None, listen="127.0.0.1:0"
+    ):
         self.data_dir = root / "data"
         self.log = root / "server.log"
-        self.address = "127.0.0.1:0"
+        self.address = listen
         self._address_file = root / "address"
         self._flags = flags if same_host else (*flags, "--no-same-host")
         self._under, self._env = under, env

@@ -80,6 +80,17 @@ def abort(wire, root, run):
         stream.close()
 
 
+def register(wire, root, run):
+    """A local store takes no data servers, and says so only to a token that may register one."""
+    refusal = wire.refusal("Register", [{"address": "127.0.0.1:1", "leaving": True}])
+    if "has no --object-store" not in refusal.details():
+        raise refusal
+
+
+def report_damage(wire, root, run):
+    wire.ask("ReportDamage", project="ours", pack_id=root.first_read(f"{run}/a").pack_id)
+
+
 # Each method, the tokens that may call it, and a call that succeeds for those.
 TABLE = [
     ("Save", WRITE, save),
@@ -102,6 +113,8 @@ TABLE = [
     ("SetRetention", ADMIN, asks("SetRetention", run="{run}", retention={"keep_last": 1})),
     ("Abort", ADMIN, abort),
     ("Collect", ROOT, asks("Collect")),
+    ("Register", ROOT, register),
+    ("ReportDamage", ROOT, report_damage),
 ]
 
 

@@ -1,0 +1,29 @@
+"""Authorities and certificates for tests, and the flags and arguments that name them."""
+
+import subprocess
+
+
+def issue_all(folder):
+    def issue(name, authority=None, host="127.0.0.1"):
+        command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
+        command += f" -subj /CN={name} -keyout {name}.key -out {name}.pem"
+        if authority:
+            command += f" -CA {authority}.pem -CAkey {authority}.key"
+            command += f" -addext subjectAltName=IP:{host} -addext basicConstraints=CA:FALSE"
+        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+
+    issue("ca")
+    issue("other-ca")
+    issue("server", "ca")
+    issue("misnamed", "ca", host="127.0.0.2")
+    issue("client", "ca")
+    issue("stranger", "other-ca")
+    return folder
+
+
+def serving(pki, name="server"):
+    return "--tls-cert", pki / f"{name}.pem", "--tls-key", pki / f"{name}.key"
+
+
+def identity(pki, name):
+    return {"client_cert": pki / f"{name}.pem", "client_key": pki / f"{name}.key"}
