@@ -87,7 +87,7 @@ class Seaweed(contextlib.AbstractContextManager):
         self.endpoint = f"http://{self.address}"
         command = [*under, find_weed(), "server", "-dir=data", f"-ip={host}", f"-ip.bind={host}"]
         command += [f"-{name}={port}" for name, port in self._ports.items()]
-        command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=4096"]
+        command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=30000"]
         command += ["-master.raftHashicorp", "-master.electionTimeout=500ms"]
         command += ["-volume.max=64", "-volume.minFreeSpace=100MiB"]
         command += ["-s3", "-s3.config=identities.json", "-s3.port.iceberg=0"]
@@ -103,7 +103,9 @@ class Seaweed(contextlib.AbstractContextManager):
 
     def _wait_until_writable(self):
         deadline = time.monotonic() + 120
-        for target, body in (f"/{BUCKET}", b""), (f"/{BUCKET}/ready", bytes(1 << 16)):
+        # It takes one object at once, and then none until it has "warmed up" for 15 seconds.
+        objects = [(f"/{BUCKET}/ready-{i}", bytes(1 << 16)) for i in range(3)]
+        for target, body in (f"/{BUCKET}", b""), *objects:
             while True:
                 with contextlib.suppress(OSError):
                     if self.request("PUT", target, body)[0] in (200, 409):
