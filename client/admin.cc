@@ -185,7 +185,8 @@ absl::StatusOr<ServerStatus> Admin::Status(const CallOptions& call) const {
                       .reused_bytes = Signed(server.reused_bytes()),
                       .pack_bytes = Signed(server.pack_bytes()),
                       .damaged_pieces = Signed(server.damaged_pieces()),
-                      .operations = std::move(operations)};
+                      .operations = std::move(operations),
+                      .data_servers = {server.data_servers().begin(), server.data_servers().end()}};
 }
 
 absl::Status Admin::Abort(uint64_t operation_id, const CallOptions& call) const {

@@ -90,7 +90,7 @@ class OpenCheckpoint final : public Checkpoint {
       }
       RETURN_IF_ERROR(CheckCoverage(targets, reads));
       ProgressReporter<v1::LoadRequest> reporter(*session_, watch);
-      return download.Fetch(reads, [&] { return reporter(); });
+      return download.Fetch(reads, data_servers_, [&] { return reporter(); });
     }));
     return LoadResult{download.received_bytes()};
   }
@@ -134,6 +134,7 @@ class OpenCheckpoint final : public Checkpoint {
         if (reads.back().LengthBytes() > kPieceBytes) return BadPlan(target);
       }
       last = reply.plan().last();
+      data_servers_.assign(reply.plan().data_servers().begin(), reply.plan().data_servers().end());
     }
     return absl::OkStatus();
   }
@@ -142,6 +143,7 @@ class OpenCheckpoint final : public Checkpoint {
   v1::LoadRequest open_;
   Listing listing_;
   std::optional<Stream> session_;
+  std::vector<std::string> data_servers_;  // From the latest plan.
 };
 
 }  // namespace

@@ -1,7 +1,5 @@
 #include "client/connection.h"
 
-#include <grpcpp/create_channel.h>
-#include <grpcpp/security/credentials.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,45 +7,27 @@
 #include <map>
 #include <tuple>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/numbers.h"
 #include "common/bytes.h"
-#include "common/limits.h"
 #include "common/status.h"
-#include "common/text.h"
+#include "proto/channel.h"
 #include "proto/convert.h"
 #include "proto/credentials.h"
-#include "proto/grpc_setup.h"
 
 namespace shardkeep {
 namespace {
 
 constexpr int kMaxStreams = 64;
+constexpr std::chrono::seconds kAvoidFor(30);
 const std::chrono::steady_clock::time_point kLoadedAt = std::chrono::steady_clock::now();
-
-absl::Status ValidateAddress(const std::string& address) {
-  if (address.starts_with("unix:") && address.size() > 5) return absl::OkStatus();
-  const size_t colon = address.rfind(':');
-  int port = 0;
-  if (colon != std::string::npos && colon > 0 && address.find_first_of("/ ") == std::string::npos &&
-      absl::SimpleAtoi(address.substr(colon + 1), &port) && port > 0 && port < 65536) {
-    return absl::OkStatus();
-  }
-  return InvalidArgument("{} is not a server address; give HOST:PORT or unix:PATH", Quote(address));
-}
 
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Credentials(const ClientOptions& given) {
   if (given.tls_cert_file.empty() != given.tls_key_file.empty()) {
     return InvalidArgument("a client certificate and its key must be given together");
   }
   if (!given.tls && given.tls_ca_file.empty() && given.tls_cert_file.empty()) {
-    return grpc::InsecureChannelCredentials();
+    return ChannelCredentials(std::nullopt);
   }
-  grpc::SslCredentialsOptions tls;
-  ASSIGN_OR_RETURN(tls.pem_root_certs, ReadPem(given.tls_ca_file));
-  ASSIGN_OR_RETURN(tls.pem_cert_chain, ReadPem(given.tls_cert_file));
-  ASSIGN_OR_RETURN(tls.pem_private_key, ReadPem(given.tls_key_file));
-  return grpc::SslCredentials(tls);
+  return ChannelCredentials(TlsFiles{given.tls_ca_file, given.tls_cert_file, given.tls_key_file});
 }
 
 // Starts afresh in a forked child, which is another process to the server.
@@ -82,18 +62,14 @@ class ProcessIdentity {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Connection>> Connection::Create(const ClientOptions& options) {
-  SetUpGrpc();
-  RETURN_IF_ERROR(ValidateAddress(options.address));
+  if (!options.address.starts_with("unix:") || options.address == "unix:") {
+    RETURN_IF_ERROR(ValidateHostPort(options.address));
+  }
   if (options.streams < 1 || options.streams > kMaxStreams) {
     return InvalidArgument("streams must be from 1 to {}, not {}", kMaxStreams, options.streams);
   }
-  // A token read from a file usually ends in a newline.
   ClientOptions tidy = options;
-  absl::StripAsciiWhitespace(&tidy.token);
-  RETURN_IF_ERROR(CheckLimit("bytes in a token", tidy.token.size(), kMaxNameBytes));
-  if (!std::ranges::all_of(tidy.token, absl::ascii_isgraph)) {
-    return InvalidArgument("a token is printable ASCII with no spaces");
-  }
+  ASSIGN_OR_RETURN(tidy.token, TidyToken(options.token));
   ASSIGN_OR_RETURN(std::shared_ptr<grpc::ChannelCredentials> credentials, Credentials(options));
   return std::make_shared<Connection>(std::move(tidy), std::move(credentials));
 }
@@ -101,43 +77,57 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Create(const ClientOptio
 Connection::Connection(ClientOptions options, std::shared_ptr<grpc::ChannelCredentials> credentials)
     : options_(std::move(options)), credentials_(std::move(credentials)) {}
 
-std::shared_ptr<grpc::Channel> Connection::Take(Lane lane) {
+std::shared_ptr<grpc::Channel> Connection::Take(Lane lane, const std::string& server) {
   const MutexLock lock(mu_);
-  if (lane == Lane::kControl) return control_ ? control_ : control_ = Dial();
-  if (idle_.empty()) return Dial();
-  std::shared_ptr<grpc::Channel> channel = std::move(idle_.back());
-  idle_.pop_back();
+  if (lane == Lane::kControl) return control_ ? control_ : control_ = Dial("");
+  auto& idle = idle_[server];
+  if (idle.empty()) return Dial(server);
+  std::shared_ptr<grpc::Channel> channel = std::move(idle.back());
+  idle.pop_back();
   return channel;
 }
 
-void Connection::Return(Lane lane, std::shared_ptr<grpc::Channel> channel, bool broken) {
+void Connection::Return(Lane lane, const std::string& server,
+                        std::shared_ptr<grpc::Channel> channel, bool broken) {
   const MutexLock lock(mu_);
   if (broken) {
     // The others lead to the same server, and finding each one broken would cost a retry.
-    idle_.clear();
+    idle_.erase(server);
     may_share_host_ = true;
     if (channel == control_) control_ = nullptr;
-  } else if (lane == Lane::kData && std::ssize(idle_) < options_.streams) {
-    idle_.push_back(std::move(channel));
+  } else if (lane == Lane::kData && std::ssize(idle_[server]) < 2 * options_.streams) {
+    idle_[server].push_back(std::move(channel));  // A sender has two while a pack is sealed.
   }
 }
 
-std::shared_ptr<grpc::Channel> Connection::Dial() const {
-  grpc::ChannelArguments arguments;
-  // Otherwise channels to one address share a connection.
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  // A cluster's HTTP proxy is meant for the internet, not for checkpoints.
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-  // Despite its name, this is how long one attempt to connect may take.
-  arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 10'000);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 20'000);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 30'000);
-  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  const std::string& address = options_.address;
-  return grpc::CreateCustomChannel(address.starts_with("unix:") ? address : "dns:///" + address,
-                                   credentials_, arguments);
+void Connection::Avoid(const std::string& server) {
+  const MutexLock lock(mu_);
+  failed_at_[server] = std::chrono::steady_clock::now();
+}
+
+std::vector<std::string> Connection::Usable(const std::vector<std::string>& servers) {
+  if (servers.empty()) return {""};
+  const MutexLock lock(mu_);
+  std::erase_if(idle_, [&](const auto& it) { return std::ranges::count(servers, it.first) == 0; });
+  std::erase_if(failed_at_, [now = std::chrono::steady_clock::now()](const auto& it) {
+    return now - it.second > kAvoidFor;
+  });
+  std::vector<std::string> usable;
+  const std::string* least_recent = nullptr;
+  for (const std::string& server : servers) {
+    if (!failed_at_.contains(server)) {
+      usable.push_back(server);
+    } else if (least_recent == nullptr || failed_at_[server] < failed_at_[*least_recent]) {
+      least_recent = &server;
+    }
+  }
+  return usable.empty() ? std::vector{*least_recent} : usable;
+}
+
+std::shared_ptr<grpc::Channel> Connection::Dial(const std::string& server) const {
+  if (server.empty()) return shardkeep::Dial({options_.address}, credentials_);
+  // Another can take its place, so there is no reason to wait long for it.
+  return shardkeep::Dial({server, options_.address, absl::Seconds(15)}, credentials_);
 }
 
 absl::Status Identify(const Member& member, std::string_view kind, std::string_view name,

@@ -1,7 +1,9 @@
-// What the calls of one client share: channels to the server, and the process's identity.
+// What the calls of one client share: channels to the servers, and the process's identity.
 #pragma once
 
 #include <atomic>
+#include <chrono>
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -32,9 +34,17 @@ class Connection {
 
   const ClientOptions& options() const { return options_; }
 
-  std::shared_ptr<grpc::Channel> Take(Lane lane);
+  // `server` is a data server's address, or empty for the one in the options.
+  std::shared_ptr<grpc::Channel> Take(Lane lane, const std::string& server);
   // A broken channel is dropped, so that the next call dials at once and not after gRPC's backoff.
-  void Return(Lane lane, std::shared_ptr<grpc::Channel> channel, bool broken);
+  void Return(Lane lane, const std::string& server, std::shared_ptr<grpc::Channel> channel,
+              bool broken);
+
+  // Has Usable pass over a server for a while.
+  void Avoid(const std::string& server);
+  // Of the data servers that a plan names, those that have not failed us lately, or else the one
+  // that did so longest ago. Never empty.
+  std::vector<std::string> Usable(const std::vector<std::string>& servers);
 
   // Whether a server has ever answered.
   bool reached() const { return reached_; }
@@ -45,7 +55,7 @@ class Connection {
   void SetRemote() { may_share_host_ = false; }
 
  private:
-  std::shared_ptr<grpc::Channel> Dial() const;
+  std::shared_ptr<grpc::Channel> Dial(const std::string& server) const;
 
   const ClientOptions options_;
   const std::shared_ptr<grpc::ChannelCredentials> credentials_;
@@ -53,7 +63,8 @@ class Connection {
   std::atomic<bool> may_share_host_ = true;
   Mutex mu_;
   std::shared_ptr<grpc::Channel> control_ ABSL_GUARDED_BY(mu_);
-  std::vector<std::shared_ptr<grpc::Channel>> idle_ ABSL_GUARDED_BY(mu_);
+  std::map<std::string, std::vector<std::shared_ptr<grpc::Channel>>> idle_ ABSL_GUARDED_BY(mu_);
+  std::map<std::string, std::chrono::steady_clock::time_point> failed_at_ ABSL_GUARDED_BY(mu_);
 };
 
 // Fills in what `member` leaves unset. Calls are counted for the whole process, so a rank may use a

@@ -8,6 +8,7 @@
 #include "common/digest.h"
 #include "common/limits.h"
 #include "common/names.h"
+#include "common/routing.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "proto/piece_read.h"
@@ -58,6 +59,7 @@ bool DecodeInto(const PieceForm& form, SliceReader& payload, MutableBytes out) {
 }  // namespace
 
 absl::Status Download::Fetch(std::span<const PlannedRead> reads,
+                             const std::vector<std::string>& data_servers,
                              absl::FunctionRef<absl::Status()> supervise) {
   if (!arrived_.empty() && arrived_.size() != reads.size()) {
     return absl::InternalError("the server planned one load in two ways");
@@ -68,13 +70,14 @@ absl::Status Download::Fetch(std::span<const PlannedRead> reads,
     const MutexLock lock(mu_);
     for (std::string& pack : std::exchange(missed_now_, {})) missed_before_.insert(std::move(pack));
   }
-  if (watch_.connection().may_share_host()) {
-    RETURN_IF_ERROR(Share(std::bind_front(&Download::ReadLentPacks, this), supervise));
+  const std::vector<std::string> servers = watch_.connection().Usable(data_servers);
+  if (servers.size() == 1 && servers.front().empty() && watch_.connection().may_share_host()) {
+    RETURN_IF_ERROR(Share(servers, std::bind_front(&Download::ReadLentPacks, this), supervise));
   }
-  return Share(std::bind_front(&Download::Receive, this), supervise);
+  return Share(servers, std::bind_front(&Download::Receive, this), supervise);
 }
 
-std::vector<Download::Batch> Download::MakeBatches() const {
+std::vector<Download::Queue> Download::MakeQueues(const std::vector<std::string>& servers) const {
   Batch left;
   for (uint32_t i = 0; i < reads_.size(); ++i) {
     if (arrived_[i] == 0) left.push_back(i);
@@ -83,43 +86,57 @@ std::vector<Download::Batch> Download::MakeBatches() const {
     return std::pair<std::string_view, uint64_t>(reads_[i].read->pack_id(),
                                                  reads_[i].read->offset_bytes());
   });
-  std::vector<Batch> batches;
+  std::vector<Queue> queues(servers.size());
+  for (size_t i = 0; i < servers.size(); ++i) queues[i].server = servers[i];
+  std::string_view pack_id;
+  std::vector<Batch>* batches = nullptr;
   int64_t wanted_bytes = 0;
   int64_t stored_bytes = 0;
   for (const uint32_t i : left) {
-    if (batches.empty() || wanted_bytes + reads_[i].LengthBytes() > kPieceBytes ||
-        stored_bytes >= kBatchStoredBytes || std::ssize(batches.back()) == kMaxFramePieces) {
-      batches.emplace_back();
+    const std::vector<Batch>* last = batches;
+    if (batches == nullptr || reads_[i].read->pack_id() != pack_id) {
+      pack_id = reads_[i].read->pack_id();
+      batches = &queues[ServerFor(pack_id, servers)].batches;
+    }
+    if (batches != last || wanted_bytes + reads_[i].LengthBytes() > kPieceBytes ||
+        stored_bytes >= kBatchStoredBytes || std::ssize(batches->back()) == kMaxFramePieces) {
+      batches->emplace_back();
       wanted_bytes = stored_bytes = 0;
     }
-    batches.back().push_back(i);
+    batches->back().push_back(i);
     wanted_bytes += reads_[i].LengthBytes();
     stored_bytes += reads_[i].read->piece().length_bytes();
   }
-  return batches;
+  return queues;
 }
 
-absl::Status Download::Share(absl::FunctionRef<absl::Status(NextBatch, const Tick&)> work,
+absl::Status Download::Share(const std::vector<std::string>& servers, Work work,
                              absl::FunctionRef<absl::Status()> supervise) {
-  const std::vector<Batch> batches = MakeBatches();
-  if (batches.empty()) return absl::OkStatus();
-  const int threads = std::clamp<int64_t>(std::ssize(batches) / kBatchesPerThread, 1,
-                                          watch_.connection().options().streams);
-  const size_t run = std::clamp<size_t>(batches.size() / threads / 4, 1, kLongestRun);
-  std::atomic<size_t> unclaimed = 0;
+  std::vector<Queue> queues = MakeQueues(servers);
+  int64_t batches = 0;
+  for (const Queue& queue : queues) batches += std::ssize(queue.batches);
+  if (batches == 0) return absl::OkStatus();
+  const int threads =
+      std::clamp<int64_t>(batches / kBatchesPerThread, 1, watch_.connection().options().streams);
+  // Each thread starts at another server, and goes on to help with the rest.
+  std::atomic<size_t> next_start = RandomId() % queues.size();
   const auto one_thread = [&](const Tick& tick) {
-    size_t at = 0;
-    return work(
-        [&] {
-          if (at % run == 0) at = unclaimed.fetch_add(run);
-          return at < batches.size() ? &batches[at++] : nullptr;
-        },
-        tick);
+    for (size_t start = next_start++, i = 0; i < queues.size(); ++i) {
+      Queue& queue = queues[(start + i) % queues.size()];
+      const size_t run = std::clamp<size_t>(queue.batches.size() / threads / 4, 1, kLongestRun);
+      size_t at = 0;
+      const auto next = [&]() -> const Batch* {
+        if (at % run == 0) at = queue.unclaimed.fetch_add(run);
+        return at < queue.batches.size() ? &queue.batches[at++] : nullptr;
+      };
+      RETURN_IF_ERROR(work(queue.server, next, tick));
+    }
+    return absl::OkStatus();
   };
   return watch_.RunThreads(threads, one_thread, supervise);
 }
 
-absl::Status Download::ReadLentPacks(NextBatch next, const Tick& tick) {
+absl::Status Download::ReadLentPacks(const std::string&, NextBatch next, const Tick& tick) {
   LentPacks packs(ProjectOf(checkpoint_), watch_, tick);
   for (const Batch* batch = next(); batch != nullptr; batch = next()) {
     RETURN_IF_ERROR(tick());
@@ -135,13 +152,15 @@ absl::Status Download::ReadLentPacks(NextBatch next, const Tick& tick) {
   return absl::OkStatus();
 }
 
-absl::Status Download::Receive(NextBatch next, const Tick& tick) {
-  while (const Batch* first = next()) RETURN_IF_ERROR(ReceiveOnOneStream(first, next, tick));
+absl::Status Download::Receive(const std::string& server, NextBatch next, const Tick& tick) {
+  while (const Batch* first = next())
+    RETURN_IF_ERROR(ReceiveOnOneStream(server, first, next, tick));
   return absl::OkStatus();
 }
 
-absl::Status Download::ReceiveOnOneStream(const Batch* first, NextBatch next, const Tick& tick) {
-  Stream stream(watch_.connection(), Lane::kData, "DataService/Read");
+absl::Status Download::ReceiveOnOneStream(const std::string& server, const Batch* first,
+                                          NextBatch next, const Tick& tick) {
+  Stream stream(watch_.connection(), Lane::kData, "DataService/Read", server);
   std::deque<const Batch*> in_flight;
   for (int asked = 0;; in_flight.pop_front()) {
     for (; in_flight.size() < kBatchesInFlight && asked < kBatchesPerStream; ++asked) {
@@ -181,6 +200,7 @@ absl::Status Download::Take(const Batch& batch, const Inbound& frame) {
     received_bytes_ += result.sent().length_bytes();
   }
   watch_.Progress(bytes);
+  watch_.Gain();
   return absl::OkStatus();
 }
 

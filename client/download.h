@@ -22,6 +22,7 @@ class Download {
   // Fetches on other threads, while this one runs `supervise` every tick. Each call must be given
   // the same regions in the same order. UNAVAILABLE asks for a new plan and another call.
   absl::Status Fetch(std::span<const PlannedRead> reads,
+                     const std::vector<std::string>& data_servers,
                      absl::FunctionRef<absl::Status()> supervise);
 
   int64_t received_bytes() const { return received_bytes_; }
@@ -29,15 +30,23 @@ class Download {
  private:
   using Batch = std::vector<uint32_t>;  // Indexes into reads_.
 
-  // What has yet to arrive, in the order in which it is stored.
-  std::vector<Batch> MakeBatches() const;
-  // Shares the batches out among threads, in runs, so that each reads its packs from front to back.
+  // What has yet to arrive from one server, in the order in which it is stored.
+  struct Queue {
+    std::string server;
+    std::vector<Batch> batches;
+    std::atomic<size_t> unclaimed = 0;
+  };
   using NextBatch = absl::FunctionRef<const Batch*()>;
-  absl::Status Share(absl::FunctionRef<absl::Status(NextBatch, const Tick&)> work,
+  using Work = absl::FunctionRef<absl::Status(const std::string& server, NextBatch, const Tick&)>;
+
+  std::vector<Queue> MakeQueues(const std::vector<std::string>& servers) const;
+  // Shares the batches out among threads, in runs, so that each reads its packs from front to back.
+  absl::Status Share(const std::vector<std::string>& servers, Work work,
                      absl::FunctionRef<absl::Status()> supervise);
-  absl::Status ReadLentPacks(NextBatch next, const Tick& tick);
-  absl::Status Receive(NextBatch next, const Tick& tick);
-  absl::Status ReceiveOnOneStream(const Batch* first, NextBatch next, const Tick& tick);
+  absl::Status ReadLentPacks(const std::string& server, NextBatch next, const Tick& tick);
+  absl::Status Receive(const std::string& server, NextBatch next, const Tick& tick);
+  absl::Status ReceiveOnOneStream(const std::string& server, const Batch* first, NextBatch next,
+                                  const Tick& tick);
   absl::Status Take(const Batch& batch, const Inbound& frame);
   absl::Status Place(const PlannedRead& read, const v1::PieceHeader& sent, SliceReader& payload);
   absl::Status Refusal(const PlannedRead& read, v1::ReadOutcome outcome);

@@ -25,68 +25,93 @@ void PieceFrame::Add(const PieceForm& form, Bytes bytes, Placement& placement) {
 }
 
 absl::Status PackSender::Send(PieceFrame frame) {
-  if (!stream_) RETURN_IF_ERROR(Open());
-  const size_t most_unanswered = window_ ? window_->bytes().size() / kPieceBytes : kFramesInFlight;
-  if (v1::WriteResponse taken; frames_ >= most_unanswered) {
-    RETURN_IF_ERROR(stream_->Receive(&taken, tick_));
+  if (!open_) RETURN_IF_ERROR(Open());
+  RETURN_IF_ERROR(Collect(/*wait=*/false));
+  Pack& pack = *open_;
+  const size_t most_unanswered =
+      pack.window ? pack.window->bytes().size() / kPieceBytes : kFramesInFlight;
+  if (v1::WriteResponse taken; pack.frames >= most_unanswered) {
+    RETURN_IF_ERROR(pack.stream.Receive(&taken, tick_));
   }
   frame.request.set_confirm(true);
-  if (window_) {
+  if (pack.window) {
     RETURN_IF_ERROR(SendThroughWindow(frame));
   } else {
-    RETURN_IF_ERROR(stream_->Send(
+    RETURN_IF_ERROR(pack.stream.Send(
         Encode(frame.request, std::move(frame.payload), std::move(frame.buffer)), tick_));
   }
-  ++frames_;
+  ++pack.frames;
   for (Placement* placement : frame.placements) {
-    placement->slot = unsealed_.size();
-    unsealed_.push_back(placement);
+    placement->slot = pack.placements.size();
+    pack.placements.push_back(placement);
   }
   for (const v1::PieceHeader& piece : frame.request.pieces())
-    unsealed_bytes_ += piece.length_bytes();
+    pack.room_bytes -= piece.length_bytes();
   const bool full =
-      unsealed_bytes_ >= kPackBytes || std::ssize(unsealed_) > kMaxPackPieces - kMaxFramePieces;
+      pack.room_bytes <= 0 || std::ssize(pack.placements) > kMaxPackPieces - kMaxFramePieces;
   return full ? Seal() : absl::OkStatus();
 }
 
 absl::Status PackSender::SendThroughWindow(PieceFrame& frame) {
-  const size_t offset_bytes = frames_ * kPieceBytes % window_->bytes().size();
-  std::byte* next = window_->bytes().data() + offset_bytes;
+  const MutableBytes window = open_->window->bytes();
+  const size_t offset_bytes = open_->frames * kPieceBytes % window.size();
+  std::byte* next = window.data() + offset_bytes;
   for (const Bytes part : frame.payload) next = CopyBytes(part, next);
   frame.request.set_window_offset_bytes(offset_bytes);
-  return stream_->Send(Encode(frame.request), tick_);
+  return open_->stream.Send(Encode(frame.request), tick_);
 }
 
 absl::Status PackSender::Seal() {
-  if (!stream_) return absl::OkStatus();
   v1::WriteRequest request;
   request.set_seal(true);
-  RETURN_IF_ERROR(stream_->Send(Encode(request), tick_, /*last=*/true));
-  v1::WriteResponse reply;
-  while (!reply.has_pack_id()) RETURN_IF_ERROR(stream_->Receive(&reply, tick_));
-  const auto pack_id = std::make_shared<const std::string>(reply.pack_id());
-  for (Placement* placement : std::exchange(unsealed_, {})) placement->pack_id = pack_id;
-  unsealed_bytes_ = 0;
-  frames_ = 0;
-  window_.reset();
-  stream_.reset();
+  RETURN_IF_ERROR(open_->stream.Send(Encode(request), tick_, /*last=*/true));
+  RETURN_IF_ERROR(Collect(/*wait=*/true));
+  sealing_ = std::move(open_);
   return absl::OkStatus();
 }
 
+absl::Status PackSender::Collect(bool wait) {
+  for (v1::WriteResponse reply; sealing_;) {
+    ASSIGN_OR_RETURN(std::optional<Inbound> frame, sealing_->stream.TryReceive());
+    if (!frame && !wait) break;
+    RETURN_IF_ERROR(frame ? Decode(*frame, &reply).status()
+                          : sealing_->stream.Receive(&reply, tick_));
+    if (!reply.has_pack_id()) continue;
+    const auto pack_id = std::make_shared<const std::string>(reply.pack_id());
+    for (Placement* placement : sealing_->placements) placement->pack_id = pack_id;
+    sealing_ = nullptr;
+    watch_.Gain();
+  }
+  return absl::OkStatus();
+}
+
+absl::Status PackSender::Finish() {
+  if (open_) RETURN_IF_ERROR(Seal());
+  return Collect(/*wait=*/true);
+}
+
 absl::Status PackSender::Open() {
-  stream_.emplace(connection_, Lane::kData, "DataService/Write");
+  Connection& connection = watch_.connection();
+  open_ = std::make_unique<Pack>(connection, server_);
   v1::WriteRequest request;
   *request.mutable_start() = ticket_;
   std::optional<Mailbox> mailbox;
-  if (wants_window_ && connection_.may_share_host()) {
+  if (wants_window_ && server_.empty() && connection.may_share_host()) {
     mailbox.emplace().Describe(request.mutable_mailbox());
   }
   v1::WriteResponse ready;
-  RETURN_IF_ERROR(stream_->Send(Encode(request), tick_));
-  RETURN_IF_ERROR(stream_->Receive(&ready, tick_));
+  RETURN_IF_ERROR(open_->stream.Send(Encode(request), tick_));
+  // The server may be waiting for the last pack's stream to end before it admits this one.
+  RETURN_IF_ERROR(open_->stream.Receive(&ready, [&] {
+    RETURN_IF_ERROR(Collect(/*wait=*/false));
+    return tick_();
+  }));
+  open_->room_bytes =
+      ready.pack_bytes() > 0 ? std::min<int64_t>(ready.pack_bytes(), kPackBytes) : kPackBytes;
   if (!mailbox) return absl::OkStatus();
-  if (ready.window_bytes() % kPieceBytes == 0) window_ = Window::Accept(*mailbox, ready.window_bytes());
-  if (!window_) connection_.SetRemote();
+  if (ready.window_bytes() % kPieceBytes == 0)
+    open_->window = Window::Accept(*mailbox, ready.window_bytes());
+  if (!open_->window) connection.SetRemote();
   return absl::OkStatus();
 }
 

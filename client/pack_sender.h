@@ -34,30 +34,43 @@ struct PieceFrame {
   std::vector<Placement*> placements;
 };
 
+// It starts a pack while the server is still making the last one durable.
 class PackSender {
  public:
   // Setting up a window of shared memory pays only for more than a frame or two.
-  PackSender(Connection& connection, const v1::WriteTicket& ticket, const Tick& tick,
-             bool wants_window)
-      : connection_(connection), ticket_(ticket), tick_(tick), wants_window_(wants_window) {}
+  PackSender(Watch& watch, const std::string& server, const v1::WriteTicket& ticket,
+             const Tick& tick, bool wants_window)
+      : watch_(watch), server_(server), ticket_(ticket), tick_(tick), wants_window_(wants_window) {}
 
   absl::Status Send(PieceFrame frame);
   // Makes all that was sent durable.
-  absl::Status Seal();
+  absl::Status Finish();
 
  private:
+  struct Pack {
+    Pack(Connection& connection, const std::string& server)
+        : stream(connection, Lane::kData, "DataService/Write", server) {}
+
+    Stream stream;
+    std::optional<Window> window;
+    size_t frames = 0;
+    std::vector<Placement*> placements;
+    int64_t room_bytes = 0;
+  };
+
   absl::Status Open();
   absl::Status SendThroughWindow(PieceFrame& frame);
+  absl::Status Seal();
+  // Takes the server's answers about `sealing_`: all of them, or those that are here.
+  absl::Status Collect(bool wait);
 
-  Connection& connection_;
+  Watch& watch_;
+  const std::string& server_;
   const v1::WriteTicket& ticket_;
   const Tick& tick_;
   const bool wants_window_;
-  std::optional<Stream> stream_;
-  std::optional<Window> window_;
-  size_t frames_ = 0;  // Of this pack.
-  std::vector<Placement*> unsealed_;
-  int64_t unsealed_bytes_ = 0;
+  std::unique_ptr<Pack> open_;
+  std::unique_ptr<Pack> sealing_;
 };
 
 }  // namespace shardkeep

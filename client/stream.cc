@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "common/status.h"
+#include "common/text.h"
 #include "proto/byte_buffer.h"
 #include "proto/convert.h"
 
@@ -28,8 +29,11 @@ Tick Within(std::chrono::milliseconds limit) {
 
 class Stream::Call {
  public:
-  Call(Connection& connection, std::shared_ptr<grpc::Channel> given, std::string_view method)
-      : channel(std::move(given)), method_(fmt::format("/shardkeep.v1.{}", method)) {
+  Call(Connection& connection, std::shared_ptr<grpc::Channel> given, std::string_view method,
+       const std::string& server)
+      : channel(std::move(given)),
+        method_(fmt::format("/shardkeep.v1.{}", method)),
+        server_(server) {
     if (const std::string& token = connection.options().token; !token.empty()) {
       context.AddMetadata("authorization", "Bearer " + token);
     }
@@ -117,10 +121,12 @@ class Stream::Call {
     const bool broken = status.error_code() == grpc::CANCELLED && status.error_details().empty();
     const int code = broken ? grpc::UNAVAILABLE : status.error_code();
     if (code != grpc::UNAVAILABLE || !status.error_details().empty()) answered = true;
-    return FromWire({code, status.error_message(), status.error_details()});
+    absl::Status ended = FromWire({code, status.error_message(), status.error_details()});
+    return server_.empty() ? ended : Annotate(ended, "data server " + Printable(server_));
   }
 
   const std::string method_;
+  const std::string server_;
   grpc::CompletionQueue queue_;
   grpc::ByteBuffer buffer_;
   grpc::Status status_;
@@ -135,17 +141,19 @@ class Stream::Call {
   std::optional<absl::Status> outcome;
 };
 
-Stream::Stream(Connection& connection, Lane lane, std::string_view method)
+Stream::Stream(Connection& connection, Lane lane, std::string_view method, std::string server)
     : connection_(connection),
       lane_(lane),
-      call_(std::make_unique<Call>(connection, connection.Take(lane), method)) {}
+      server_(std::move(server)),
+      call_(std::make_unique<Call>(connection, connection.Take(lane, server_), method, server_)) {}
 
 Stream::~Stream() {
   const bool broken = call_->outcome && absl::IsUnavailable(*call_->outcome);
   if (call_->answered) connection_.SetReached();
   if (!call_->outcome) call_->context.TryCancel();
   const bool stuck = !call_->Drain(Within(std::chrono::milliseconds(500))).ok();
-  connection_.Return(lane_, call_->channel, broken || stuck);
+  if (broken && lane_ == Lane::kData) connection_.Avoid(server_);
+  connection_.Return(lane_, server_, call_->channel, broken || stuck);
   if (stuck) Call::Bury(std::move(call_));
 }
 

@@ -15,8 +15,8 @@ namespace shardkeep {
 // connection is UNAVAILABLE. After a tick's error the call is still open.
 class Stream {
  public:
-  // `method` is such as "DataService/Read".
-  Stream(Connection& connection, Lane lane, std::string_view method);
+  // `method` is such as "DataService/Read". `server` is as Connection::Take has it.
+  Stream(Connection& connection, Lane lane, std::string_view method, std::string server = "");
   // Cancels the call if it is still open.
   ~Stream();
 
@@ -41,6 +41,7 @@ class Stream {
 
   Connection& connection_;
   const Lane lane_;
+  const std::string server_;
   std::unique_ptr<Call> call_;
 };
 

@@ -133,17 +133,20 @@ absl::Status Upload::DigestReplicas(const v1::AssignmentPage& assignment, const 
 absl::Status Upload::Fulfil(const v1::AssignmentPage& assignment,
                             absl::FunctionRef<absl::Status()> supervise) {
   ASSIGN_OR_RETURN(const std::vector<std::vector<Piece*>> frames, Prepare(assignment));
+  const std::vector<std::string> servers = watch_.connection().Usable(
+      {assignment.data_servers().begin(), assignment.data_servers().end()});
+  std::atomic<size_t> next_server = 0;
   std::atomic<size_t> next_frame = 0;
   std::atomic_flag replicas_taken;
   const auto work = [&](const Tick& tick) {
     if (!replicas_taken.test_and_set()) RETURN_IF_ERROR(DigestReplicas(assignment, tick));
-    PackSender sender(watch_.connection(), assignment.ticket(), tick,
+    PackSender sender(watch_, servers[next_server++ % servers.size()], assignment.ticket(), tick,
                       frames.size() >= kFramesForWindow);
     for (size_t i = next_frame++; i < frames.size(); i = next_frame++) {
       RETURN_IF_ERROR(tick());
       RETURN_IF_ERROR(SendFrame(frames[i], sender));
     }
-    return sender.Seal();
+    return sender.Finish();
   };
   const int threads = std::clamp<int64_t>(std::ssize(frames) / kFramesPerThread, 1,
                                           watch_.connection().options().streams);

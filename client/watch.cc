@@ -1,6 +1,7 @@
 #include "client/watch.h"
 
 #include <algorithm>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -16,7 +17,13 @@ constexpr absl::Duration kFirstPause = absl::Milliseconds(20);
 constexpr absl::Duration kLongestPause = absl::Seconds(1);
 // An attempt that got somewhere puts off the deadline, so those need bounds of their own.
 constexpr int kMaxSetbacks = 200;
-constexpr int kMaxDamagedInTransit = 3;
+constexpr int kQuickSetbacks = 8;
+constexpr int kMaxStrikes = 3;
+
+bool SeldomPasses(const absl::Status& status) {
+  const Reason reason = GetErrorInfo(status).reason;
+  return reason == Reason::kDamagedInTransit || reason == Reason::kObjectStore;
+}
 
 }  // namespace
 
@@ -40,26 +47,31 @@ absl::Status Watch::Check() {
 }
 
 bool Watch::WorthRetrying(const absl::Status& status) const {
-  return absl::IsUnavailable(status) && !fatal_;
+  return absl::IsUnavailable(status) && !fatal_ &&
+         (strikes_ < kMaxStrikes || !SeldomPasses(status));
 }
 
 absl::Status Watch::Retry(absl::FunctionRef<absl::Status()> attempt) {
   if (call_.timeout <= absl::ZeroDuration()) return InvalidArgument("a timeout must be positive");
   const Instant started = Now();
   absl::Duration pause = kFirstPause;
-  for (int setbacks = 0, damaged = 0;; pause = std::min(2 * pause, kLongestPause)) {
+  std::optional<Instant> stuck_since;
+  for (int setbacks = 0;; pause = std::min(2 * pause, kLongestPause)) {
     const Instant attempted = Now();
+    const int64_t gains = gains_;
     absl::Status status = attempt();
     if (!WorthRetrying(status)) return status;
-    if (GetErrorInfo(status).reason == Reason::kDamagedInTransit &&
-        ++damaged > kMaxDamagedInTransit) {
-      return status;
-    }
-    const absl::Status unreachable =
-        Annotate(status, "cannot reach a server at " + Printable(connection_.options().address));
+    if (SeldomPasses(status)) ++strikes_;
+    absl::Status unreachable = SeldomPasses(status)
+                                   ? status
+                                   : Annotate(status, "cannot reach a server at " +
+                                                          Printable(connection_.options().address));
+    // A catalog that answers keeps the deadline away, although no data server may.
+    if (!stuck_since || gains_ > gains) stuck_since = Now();
+    if (Since(*stuck_since) > call_.timeout + grace_) return unreachable;
     if (alive_at_.load() > attempted) {
       if (++setbacks > kMaxSetbacks) return unreachable;
-      pause = kFirstPause;
+      if (setbacks <= kQuickSetbacks || gains_ > gains) pause = kFirstPause;
     }
 
     // With jitter, so that a job's ranks do not all come back at the same moment.

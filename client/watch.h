@@ -31,6 +31,8 @@ class Watch {
     moved_bytes_ += bytes;
     Alive();
   }
+  // Notes progress that a retry will not have to make again, from any thread.
+  void Gain() { ++gains_; }
   // Only grows, even when work is done over.
   int64_t moved_bytes() const { return moved_bytes_; }
   // Starts the count that the caller sees from 0 again.
@@ -65,6 +67,9 @@ class Watch {
   std::atomic<Instant> alive_at_ = Now();
   std::atomic<int64_t> moved_bytes_ = 0;
   std::atomic<bool> fatal_ = false;
+  std::atomic<int64_t> gains_ = 0;
+  // Attempts that ended in a fault that seldom passes.
+  int strikes_ = 0;
   int64_t rewound_bytes_ = 0;
   Instant asked_at_ = Now();
   bool cancelled_ = false;

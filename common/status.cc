@@ -40,6 +40,7 @@ absl::StatusCode CodeFor(Reason reason) {
     case Reason::kDamaged:
       return absl::StatusCode::kDataLoss;
     case Reason::kDamagedInTransit:
+    case Reason::kObjectStore:
       return absl::StatusCode::kUnavailable;
     case Reason::kUnspecified:
       break;

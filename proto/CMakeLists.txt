@@ -1,5 +1,5 @@
 # Only messages are generated. Both ends call methods by name, to keep payloads out of protobuf.
-set(names types data planning admin storage)
+set(names types data planning admin cluster storage)
 list(TRANSFORM names PREPEND shardkeep/v1/)
 list(TRANSFORM names APPEND .proto OUTPUT_VARIABLE protos)
 list(TRANSFORM names APPEND .pb.cc OUTPUT_VARIABLE sources)
@@ -10,8 +10,8 @@ add_custom_command(
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
   DEPENDS ${protos})
 
-add_library(shardkeep_proto STATIC ${sources} byte_buffer.cc convert.cc credentials.cc frame.cc
-  piece_read.cc same_host.cc)
+add_library(shardkeep_proto STATIC ${sources} byte_buffer.cc channel.cc convert.cc credentials.cc
+  frame.cc piece_read.cc same_host.cc)
 set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -w)
 target_include_directories(shardkeep_proto SYSTEM PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)

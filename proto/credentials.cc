@@ -1,9 +1,12 @@
 #include "proto/credentials.h"
 
+#include <algorithm>
 #include <cerrno>
 #include <fstream>
 #include <system_error>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/strip.h"
 #include "common/limits.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -17,6 +20,20 @@ absl::StatusOr<std::string> ReadCredentialFile(const std::string& path) {
   if (file.eof()) return text;
   return InvalidArgument("cannot read {}: {}", Quote(path),
                          file ? "it has 4 MiB or more" : std::generic_category().message(errno));
+}
+
+absl::StatusOr<std::string> TidyToken(std::string token) {
+  absl::StripAsciiWhitespace(&token);
+  RETURN_IF_ERROR(CheckLimit("bytes in a token", token.size(), kMaxNameBytes));
+  if (std::ranges::all_of(token, absl::ascii_isgraph)) return token;
+  return InvalidArgument("a token is printable ASCII with no spaces");
+}
+
+absl::StatusOr<std::string> ReadToken(const std::string& path) {
+  ASSIGN_OR_RETURN(const std::string text, ReadCredentialFile(path));
+  absl::StatusOr<std::string> token =
+      TidyToken(std::string(absl::StripPrefix(text, "\xEF\xBB\xBF")));
+  return token.ok() ? token : Annotate(token.status(), Quote(path));
 }
 
 absl::StatusOr<std::string> ReadPem(const std::string& path) {

@@ -3,6 +3,8 @@ add_library(shardkeep_store STATIC
   access/access.cc access/tokens.cc base/logging.cc base/threads.cc
   storage/blob_names.cc storage/descriptor.cc storage/file_system.cc storage/local_blob_store.cc
   storage/pack.cc storage/record.cc
+  bucket/aws_keys.cc bucket/block_cache.cc bucket/bucket.cc bucket/bucket_blob_store.cc
+  bucket/http.cc
   planner/layout.cc planner/manifest.cc planner/merge_entries.cc planner/plan_cache.cc
   planner/reconcile.cc
   catalog/apply.cc catalog/catalog.cc catalog/checkpoints.cc catalog/contents.cc catalog/leases.cc
@@ -15,12 +17,14 @@ add_library(shardkeep_store STATIC
   store.cc)
 target_link_libraries(shardkeep_store
   PUBLIC shardkeep_proto
-  PRIVATE shardkeep_warnings RocksDB::rocksdb-shared nlohmann_json::nlohmann_json OpenSSL::Crypto)
+  PRIVATE shardkeep_warnings RocksDB::rocksdb-shared nlohmann_json::nlohmann_json OpenSSL::Crypto
+          CURL::libcurl pugixml::pugixml ZLIB::ZLIB)
 
 add_library(shardkeep_serving STATIC
-  rpc/call.cc rpc/catalog_calls.cc rpc/lane.cc rpc/listener.cc rpc/load_handler.cc rpc/methods.cc
-  rpc/read_handler.cc rpc/save_handler.cc rpc/simple_calls.cc rpc/upkeep_calls.cc
-  rpc/write_handler.cc
+  cluster/catalog_link.cc cluster/roster.cc
+  rpc/call.cc rpc/catalog_calls.cc rpc/cluster_calls.cc rpc/lane.cc rpc/listener.cc
+  rpc/load_handler.cc rpc/methods.cc rpc/read_handler.cc rpc/save_handler.cc rpc/simple_calls.cc
+  rpc/upkeep_calls.cc rpc/write_handler.cc
   upkeep/background.cc exporter.cc server.cc)
 target_compile_definitions(shardkeep_serving PUBLIC SHARDKEEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(shardkeep_serving
@@ -38,3 +42,5 @@ install(TARGETS shardkeep-server)
 
 shardkeep_test(server_test
   SOURCES catalog/ledger_test.cc planner/reconcile_test.cc LIBRARIES shardkeep_testing)
+shardkeep_test(blob_store_test
+  SOURCES bucket/block_cache_test.cc storage/blob_store_test.cc LIBRARIES shardkeep_testing)

@@ -98,9 +98,9 @@ class Flags {
   void Amount(const std::string& name, Quantity& quantity, Quantity unit, double least,
               const std::string& help) {
     const auto set = [&quantity, unit, name, least](double count) {
-      if (!(count >= least && count <= 1e6)) {
-        throw CLI::ValidationError("--" + name,
-                                   "must be from " + CLI::detail::to_string(least) + " to 1000000");
+      if (!(count >= least && count <= 1e8)) {
+        throw CLI::ValidationError(
+            "--" + name, "must be from " + CLI::detail::to_string(least) + " to 100000000");
       }
       quantity = static_cast<Quantity>(unit * count);
     };
@@ -129,6 +129,24 @@ void AddServerFlags(Flags& flags, Invocation& asked) {
   flags.Text("tls-client-ca", server.listen.tls_client_ca_file, "PEM",
              "Require client certificates from these authorities");
   flags.Switch("insecure", server.insecure, "Listen beyond loopback without authentication");
+
+  flags.Group("Object store");
+  BucketOptions& bucket = server.store.bucket;
+  flags.Text("object-store", bucket.url, "URL", "Keep the store in s3://BUCKET[/PREFIX]");
+  flags.Text("s3-endpoint", bucket.endpoint, "URL", "The bucket's service, if it is not AWS");
+  flags.Text("s3-region", bucket.region, "REGION", "By default AWS_REGION, or us-east-1");
+  flags.Amount("s3-retry-seconds", bucket.patience, absl::Seconds(1), 0,
+               "How long one request is retried");
+  flags.Amount("disk-cache-mib", bucket.cache_bytes, kMiB, 1, "Disk for the bucket's packs");
+
+  flags.Group("Data servers");
+  flags.Text("role", asked.role, "ROLE", "Plan and commit, move bytes, or both")
+      ->check(CLI::IsMember({"both", "catalog", "data"}));
+  flags.Text("catalog", server.catalog.address, "HOST:PORT", "The catalog to register with");
+  flags.Text("catalog-token-file", server.catalog.token_file, "FILE", "A token with admin on '*'");
+  flags.Text("catalog-tls-ca", server.catalog.tls_ca_file, "PEM", "Reach the catalog with TLS");
+  flags.Text("advertise", server.advertised_address, "HOST:PORT",
+             "Where trainers find this server");
 
   flags.Group("Tuning");
   flags.Amount("max-streams", server.listen.max_streams, 1, 1, "Data streams served at once");
@@ -182,6 +200,10 @@ std::variant<Invocation, int> ParseCommandLine(int argc, char** argv) {
     if (!config.empty()) ApplyConfigFile(app, config);
     if (*token && asked.server.token_file.empty()) throw CLI::RequiredError("--token-file");
     if (!*token && asked.server.store.directory.empty()) throw CLI::RequiredError("--data-dir");
+    if (const BucketOptions& bucket = asked.server.store.bucket;
+        bucket.url.empty() && !bucket.endpoint.empty()) {
+      throw CLI::RequiresError("--s3-endpoint", "--object-store");
+    }
     if (asked.server.listen.max_streams > 1024) {
       throw CLI::ValidationError("--max-streams", "must be at most 1024");
     }
@@ -189,6 +211,7 @@ std::variant<Invocation, int> ParseCommandLine(int argc, char** argv) {
     return app.exit(error) == 0 ? 0 : kUsageError;
   }
   asked.server.listen.same_host = !asked.no_same_host;
+  if (asked.role != "both") asked.server.role = asked.role == "data" ? Role::kData : Role::kCatalog;
   if (level != "info") asked.log_level = level == "error" ? Level::kError : Level::kWarning;
   if (*token) asked.command = Invocation::Command::kToken;
   if (*backup) asked.command = Invocation::Command::kBackup;

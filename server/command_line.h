@@ -16,6 +16,7 @@ struct Invocation {
   ServerOptions server;
   Level log_level = Level::kInfo;
   bool log_json = false;
+  std::string role = "both";
   bool no_same_host = false;
   absl::Duration shutdown_grace = absl::Seconds(25);
   std::string address_file;

@@ -8,6 +8,8 @@
 
 #include "common/status.h"
 #include "common/text.h"
+#include "server/cluster/roster.h"
+#include "server/rpc/roles.h"
 #include "server/store.h"
 #include "shardkeep/v1/admin.pb.h"
 
@@ -69,6 +71,15 @@ void AddActivity(const Metrics& counted, Scrape& scrape) {
   scrape.Total("verified_bytes", counted.verified_bytes, "Bytes read to look for damage.");
   scrape.Total("loads", counted.loads_opened, "Checkpoints opened, once for each rank.");
   scrape.Total("refused_calls", counted.refused_calls, "Calls without the token or right needed.");
+  scrape.Total("object_store_requests", counted.object_store_requests,
+               "Attempts, retries included.");
+  scrape.Total("object_store_retries", counted.object_store_retries,
+               "Attempts that were repeated.");
+  scrape.Total("object_store_failures", counted.object_store_failures,
+               "Requests that were given up.");
+  scrape.Begin("disk_cache_lookups_total", MetricType::Counter, "Reads of a bucket's packs.")
+      .Add(counted.disk_cache_hits, {{"outcome", "hit"}})
+      .Add(counted.disk_cache_misses, {{"outcome", "miss"}});
   scrape.Begin("saves_total", MetricType::Counter, "Saves that have ended.")
       .Add(counted.saves_committed, {{"outcome", "committed"}})
       .Add(counted.saves_failed, {{"outcome", "failed"}});
@@ -85,14 +96,19 @@ void AddActivity(const Metrics& counted, Scrape& scrape) {
       .Add(counted.load_whole, "whole");
 }
 
-absl::Status AddState(Store& store, Scrape& scrape) {
+absl::Status AddDisk(BlobStore& blobs, Scrape& scrape) {
+  ASSIGN_OR_RETURN(const Space space, blobs.GetSpace());
+  scrape.Gauge("capacity_bytes", space.capacity_bytes, "The size of the disk.");
+  scrape.Gauge("free_bytes", space.free_bytes, "Free space on the disk.");
+  return absl::OkStatus();
+}
+
+absl::Status AddCatalog(Store& store, Roster& roster, Scrape& scrape) {
+  scrape.Gauge("data_servers", roster.Registered().size(), "Data servers that have registered.");
   scrape.Gauge("read_only", store.ledger.Health().ok() ? 0 : 1, "1 if it has stopped writing.");
   scrape.Gauge("open_saves", store.saves.Open().size(), "Saves in progress.");
   scrape.Gauge("open_loads", store.loads.Describe().size(), "Loads in progress.");
-  scrape.Gauge("damaged_manifests", store.metrics.damaged_manifests, "Found by the last scrub.");
-  ASSIGN_OR_RETURN(const Space space, store.blobs->GetSpace());
-  scrape.Gauge("capacity_bytes", space.capacity_bytes, "The size of the disk.");
-  scrape.Gauge("free_bytes", space.free_bytes, "Free space on the disk.");
+  scrape.Gauge("damaged_manifests", store.metrics->damaged_manifests, "Found by the last scrub.");
   ASSIGN_OR_RETURN(const v1::AppliedRow totals, store.catalog.Applied());
   scrape.Gauge("checkpoints", totals.checkpoints(), "Checkpoints held.");
   scrape.Gauge("logical_bytes", totals.logical_bytes(), "Their logical sizes together.");
@@ -112,24 +128,26 @@ absl::Status AddState(Store& store, Scrape& scrape) {
 
 class Figures final : public prometheus::Collectable {
  public:
-  explicit Figures(Store& store) : store_(store) {}
+  explicit Figures(const Roles& roles) : roles_(roles) {}
 
   std::vector<prometheus::MetricFamily> Collect() const override {
     Scrape scrape;
-    AddActivity(store_.metrics, scrape);
-    const bool whole = AddState(store_, scrape).ok();
-    scrape.Gauge("scrape_error", whole ? 0 : 1, "1 if the disk or the catalog did not answer.");
+    AddActivity(roles_.metrics, scrape);
+    absl::Status whole = AddDisk(roles_.blobs, scrape);
+    if (roles_.store != nullptr) whole.Update(AddCatalog(*roles_.store, *roles_.roster, scrape));
+    scrape.Gauge("scrape_error", whole.ok() ? 0 : 1,
+                 "1 if the disk or the catalog did not answer.");
     return std::move(scrape).Finish();
   }
 
  private:
-  Store& store_;
+  const Roles& roles_;
 };
 
 class HttpExporter final : public Exporter {
  public:
-  HttpExporter(const std::string& address, Store& store)
-      : figures_(std::make_shared<Figures>(store)), exposer_(address) {
+  HttpExporter(const std::string& address, const Roles& roles)
+      : figures_(std::make_shared<Figures>(roles)), exposer_(address) {
     exposer_.RegisterCollectable(figures_);
   }
 
@@ -143,7 +161,7 @@ class HttpExporter final : public Exporter {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Exporter>> Exporter::Start(const std::string& address,
-                                                          Store& store) {
+                                                          const Roles& roles) {
   const absl::Status unusable = InvalidArgument(
       "cannot serve metrics on {}: it must be a free IP:PORT of this host", Quote(address));
   // The library takes a list, and a port alone means every interface.
@@ -151,7 +169,7 @@ absl::StatusOr<std::unique_ptr<Exporter>> Exporter::Start(const std::string& add
     return unusable;
   }
   try {
-    return std::make_unique<HttpExporter>(address, store);
+    return std::make_unique<HttpExporter>(address, roles);
   } catch (const std::runtime_error&) {
     return unusable;
   }

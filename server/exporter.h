@@ -8,12 +8,13 @@
 
 namespace shardkeep {
 
-struct Store;
+struct Roles;
 
 class Exporter {
  public:
   // `address` is IP:PORT. Port 0 picks a free one.
-  static absl::StatusOr<std::unique_ptr<Exporter>> Start(const std::string& address, Store& store);
+  static absl::StatusOr<std::unique_ptr<Exporter>> Start(const std::string& address,
+                                                         const Roles& roles);
   virtual ~Exporter() = default;
   virtual int port() const = 0;
 };

@@ -90,7 +90,8 @@ absl::Status Serve(const Invocation& asked) {
   ASSIGN_OR_RETURN(const Descriptor lock, TakeDirectory(asked.server.store.directory));
   ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(asked.server));
   // Its users went when the last such server did, so no interrupted job will return.
-  if (!asked.exit_when_unused.empty()) server->store().collector->StopWaiting();
+  const bool is_private = !asked.exit_when_unused.empty() && asked.server.role == Role::kBoth;
+  if (is_private) server->store().collector->StopWaiting();
   if (!asked.address_file.empty()) {
     RETURN_IF_ERROR(WriteAddress(asked.address_file, server->address()));
   }
@@ -99,7 +100,7 @@ absl::Status Serve(const Invocation& asked) {
   }
   Log(Level::kInfo, "stopping");
   server->Drain(unused ? absl::ZeroDuration() : asked.shutdown_grace);
-  if (unused) CollectBriefly(server->store());
+  if (unused && is_private) CollectBriefly(server->store());
   return absl::OkStatus();
 }
 
@@ -129,6 +130,11 @@ absl::Status Run(const Invocation& asked) {
   ConfigureLogging(asked.log_level, asked.log_json);
   if (asked.command == Invocation::Command::kToken) return AddToken(asked);
   if (asked.command == Invocation::Command::kServe) return Serve(asked);
+  if (!asked.server.store.bucket.url.empty()) {
+    if (asked.command == Invocation::Command::kRebuild) return Rebuild(asked.server.store);
+    return InvalidArgument(
+        "backup copies a local store; for a bucket, use the bucket's own replication");
+  }
   const std::string& directory = asked.server.store.directory;
   if (std::error_code ignored; !fs::is_directory(directory + "/log", ignored)) {
     return NotFound("{} is not a data directory", Quote(directory));

@@ -5,14 +5,19 @@
 #include <algorithm>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "server/base/logging.h"
 #include "server/base/version.h"
+#include "server/bucket/bucket_blob_store.h"
 #include "server/store.h"
 
 namespace shardkeep {
 namespace {
+
+// Room for the pack that it is writing, and as much again.
+constexpr int64_t kCacheBytesPerStream = 80 * kMiB;
 
 absl::StatusOr<bool> IsLocal(const std::string& address) {
   if (address.starts_with("unix:")) return true;
@@ -46,6 +51,36 @@ absl::Status CheckExposure(const ServerOptions& options) {
   return absl::OkStatus();
 }
 
+absl::Status CheckRole(const ServerOptions& options) {
+  if (options.role != Role::kBoth && options.store.bucket.url.empty()) {
+    return InvalidArgument("a catalog and its data servers share a bucket; give --object-store");
+  }
+  if (!options.store.bucket.url.empty() &&
+      options.store.bucket.cache_bytes < options.listen.max_streams * kCacheBytesPerStream) {
+    return InvalidArgument(
+        "--disk-cache-mib must be at least {} for {} streams; or lower --max-streams",
+        options.listen.max_streams * kCacheBytesPerStream / kMiB, options.listen.max_streams);
+  }
+  if ((options.role == Role::kData) == options.catalog.address.empty()) {
+    return InvalidArgument("--role data and --catalog go together");
+  }
+  if (options.role != Role::kData) return absl::OkStatus();
+  if (!options.advertised_address.empty()) return ValidateHostPort(options.advertised_address);
+  for (const char* unreachable : {"0.0.0.0:", "[::]:", "unix:"}) {
+    if (!options.listen.address.starts_with(unreachable)) continue;
+    return InvalidArgument("trainers cannot dial {}; give --advertise HOST:PORT",
+                           Quote(options.listen.address));
+  }
+  return absl::OkStatus();
+}
+
+ClusterTerms TermsOf(const ServerOptions& options) {
+  return {.object_store = std::string(absl::StripSuffix(options.store.bucket.url, "/")),
+          .requires_token = !options.token_file.empty(),
+          .requires_certificate = !options.listen.tls_client_ca_file.empty(),
+          .tls = !options.listen.tls_cert_file.empty()};
+}
+
 }  // namespace
 
 Server::Server() = default;
@@ -53,21 +88,50 @@ Server::~Server() = default;
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options) {
   RETURN_IF_ERROR(CheckExposure(options));
+  RETURN_IF_ERROR(CheckRole(options));
   auto server = std::make_unique<Server>();
   ASSIGN_OR_RETURN(server->access_, Access::Open(options.token_file));
-  ASSIGN_OR_RETURN(server->store_, Store::Open(options.store));
-  Store& store = *server->store_;
+  RETURN_IF_ERROR(options.role == Role::kData ? server->BecomeDataServer(options)
+                                              : server->BecomeCatalog(options));
+  Roles& roles = *server->roles_;
+  roles.same_host = options.listen.same_host;
   if (!options.metrics_address.empty()) {
-    ASSIGN_OR_RETURN(server->exporter_, Exporter::Start(options.metrics_address, store));
+    ASSIGN_OR_RETURN(server->exporter_, Exporter::Start(options.metrics_address, roles));
     Log(Level::kInfo, "serving metrics", {{"port", server->exporter_->port()}});
   }
-  ASSIGN_OR_RETURN(server->listener_, Listener::Start(options.listen, store, *server->access_));
-  server->background_ = std::make_unique<Background>(store, options.upkeep);
-  server->reloader_ = std::make_unique<Periodic>(
-      absl::Seconds(1), [server = server.get()] { server->ReloadTokens(); });
+  ASSIGN_OR_RETURN(server->listener_, Listener::Start(options.listen, roles, *server->access_));
+  if (server->store_) {
+    server->background_ = std::make_unique<Background>(*server->store_, options.upkeep);
+  } else {
+    server->remote_link_->Join(options.advertised_address.empty() ? server->address()
+                                                                  : options.advertised_address);
+  }
+  server->watcher_ = std::make_unique<Periodic>(absl::Seconds(1), [server = server.get()] {
+    server->ReloadTokens();
+    if (server->store_ && server->store_->ledger.replaced()) server->listener_->AnnounceShutdown();
+  });
   Log(Level::kInfo, "serving",
       {{"address", server->address()}, {"data", options.store.directory}, {"version", Version()}});
   return server;
+}
+
+absl::Status Server::BecomeCatalog(const ServerOptions& options) {
+  ASSIGN_OR_RETURN(store_, Store::Open(options.store));
+  roster_ = std::make_unique<Roster>(TermsOf(options), options.role == Role::kBoth, store_->clock);
+  if (options.role == Role::kBoth) own_link_ = LinkInProcess(*store_, *roster_);
+  roles_.emplace(
+      Roles{*store_->metrics, *store_->blobs, store_.get(), roster_.get(), own_link_.get()});
+  return absl::OkStatus();
+}
+
+absl::Status Server::BecomeDataServer(const ServerOptions& options) {
+  const TlsFiles identity{.cert = options.listen.tls_cert_file, .key = options.listen.tls_key_file};
+  ASSIGN_OR_RETURN(remote_link_, RemoteLink::Create(options.catalog, identity, TermsOf(options)));
+  ASSIGN_OR_RETURN(data_blobs_, OpenBucketBlobStore(options.store.bucket, options.store.directory,
+                                                    data_metrics_));
+  roles_.emplace(
+      Roles{.metrics = data_metrics_, .blobs = *data_blobs_, .link = remote_link_.get()});
+  return absl::OkStatus();
 }
 
 void Server::ReloadTokens() {
@@ -78,6 +142,8 @@ void Server::ReloadTokens() {
 
 void Server::Drain(absl::Duration grace) {
   listener_->AnnounceShutdown();
+  // A data server's streams lose at most their unsealed packs, which go to another.
+  if (remote_link_) return remote_link_->Leave();
   store_->saves.Drain();
   const Clock& clock = Clock::Real();
   const absl::Time end = clock.Steady() + grace;

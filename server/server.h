@@ -2,14 +2,18 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
+#include "server/cluster/catalog_link.h"
 #include "server/exporter.h"
 #include "server/rpc/listener.h"
 #include "server/store_options.h"
 #include "server/upkeep/background.h"
 
 namespace shardkeep {
+
+enum class Role { kBoth, kCatalog, kData };
 
 struct ServerOptions {
   StoreOptions store;
@@ -21,6 +25,10 @@ struct ServerOptions {
   std::string metrics_address;
   // Allows listening beyond loopback with neither tokens nor client certificates.
   bool insecure = false;
+  Role role = Role::kBoth;
+  // These two are for Role::kData. Trainers are told the listening address unless one is given.
+  LinkOptions catalog;
+  std::string advertised_address;
 };
 
 // Destroying it ends the open calls with UNAVAILABLE, which clients retry.
@@ -32,20 +40,31 @@ class Server {
   ~Server();
 
   const std::string& address() const { return listener_->address(); }
+  // A data server has none.
   Store& store() const { return *store_; }
 
   // Takes no new saves, and gives those under way up to `grace` to commit.
   void Drain(absl::Duration grace);
 
  private:
+  absl::Status BecomeCatalog(const ServerOptions& options);
+  absl::Status BecomeDataServer(const ServerOptions& options);
   void ReloadTokens();
 
   std::unique_ptr<Access> access_;
   absl::Status reloaded_;
-  std::unique_ptr<Periodic> reloader_;
+  // A catalog's parts, and then a data server's.
   std::unique_ptr<Store> store_;
+  std::unique_ptr<Roster> roster_;
+  std::unique_ptr<CatalogLink> own_link_;
+  Metrics data_metrics_;
+  std::unique_ptr<BlobStore> data_blobs_;
+  std::unique_ptr<RemoteLink> remote_link_;
+
+  std::optional<Roles> roles_;
   std::unique_ptr<Exporter> exporter_;
   std::unique_ptr<Listener> listener_;
+  std::unique_ptr<Periodic> watcher_;
   // It stops first, because a call may be waiting for its collection to end.
   std::unique_ptr<Background> background_;
 };

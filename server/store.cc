@@ -2,6 +2,7 @@
 
 #include "common/status.h"
 #include "server/base/logging.h"
+#include "server/bucket/bucket_blob_store.h"
 #include "server/storage/local_blob_store.h"
 
 namespace shardkeep {
@@ -22,10 +23,11 @@ absl::StatusOr<std::unique_ptr<Rows>> OpenRows(const StoreOptions& options) {
 
 }  // namespace
 
-Store::Store(const StoreOptions& options, std::unique_ptr<BlobStore> opened_blobs,
-             std::unique_ptr<Rows> opened_rows)
+Store::Store(const StoreOptions& options, std::unique_ptr<Metrics> counted,
+             std::unique_ptr<BlobStore> opened_blobs, std::unique_ptr<Rows> opened_rows)
     : clock(*options.clock),
       start_time(clock.Wall()),
+      metrics(std::move(counted)),
       blobs(std::move(opened_blobs)),
       rows(std::move(opened_rows)),
       catalog(*rows),
@@ -33,26 +35,30 @@ Store::Store(const StoreOptions& options, std::unique_ptr<BlobStore> opened_blob
       leases(clock, options.lease),
       contents(*blobs, catalog, leases, options.cache_bytes / 2),
       checkpoints(catalog, ledger),
-      inspector(*blobs, catalog, ledger, metrics),
+      inspector(*blobs, catalog, ledger, *metrics),
       plans(options.cache_bytes / 2),
       attempts(clock),
-      saves({plans, contents, checkpoints, inspector, metrics}, catalog, ledger, attempts, leases,
+      saves({plans, contents, checkpoints, inspector, *metrics}, catalog, ledger, attempts, leases,
             clock),
-      loads(contents, metrics, clock) {}
+      loads(contents, *metrics, clock) {}
 
 absl::StatusOr<std::unique_ptr<Store>> Store::Open(const StoreOptions& options) {
   using Rebuild = StoreOptions::Rebuild;
+  auto metrics = std::make_unique<Metrics>();
   ASSIGN_OR_RETURN(std::unique_ptr<BlobStore> blobs,
-                   OpenLocalBlobStore(*options.files, options.directory));
+                   options.bucket.url.empty()
+                       ? OpenLocalBlobStore(*options.files, options.directory)
+                       : OpenBucketBlobStore(options.bucket, options.directory, *metrics));
   ASSIGN_OR_RETURN(std::unique_ptr<Rows> rows, OpenRows(options));
 
-  auto store = std::make_unique<Store>(options, std::move(blobs), std::move(rows));
+  auto store =
+      std::make_unique<Store>(options, std::move(metrics), std::move(blobs), std::move(rows));
   ASSIGN_OR_RETURN(const bool is_new, store->ledger.Start(options.rebuild == Rebuild::kSalvage
                                                               ? OnLogDamage::kSkip
                                                               : OnLogDamage::kRefuse));
   const absl::Time now = store->clock.Steady();
   store->collector = std::make_unique<Collector>(store->contents, store->catalog, store->ledger,
-                                                 store->leases, store->inspector, store->metrics,
+                                                 store->leases, store->inspector, *store->metrics,
                                                  store->clock, is_new ? now : now + options.lease);
   return store;
 }

@@ -19,11 +19,12 @@ struct Store {
   // The caller has the directory to itself. Recovers from whatever a crash left.
   static absl::StatusOr<std::unique_ptr<Store>> Open(const StoreOptions& options);
 
-  Store(const StoreOptions& options, std::unique_ptr<BlobStore> blobs, std::unique_ptr<Rows> rows);
+  Store(const StoreOptions& options, std::unique_ptr<Metrics> metrics,
+        std::unique_ptr<BlobStore> blobs, std::unique_ptr<Rows> rows);
 
   const Clock& clock;
   const absl::Time start_time;
-  Metrics metrics;
+  const std::unique_ptr<Metrics> metrics;
   const std::unique_ptr<BlobStore> blobs;
   const std::unique_ptr<Rows> rows;
   const Catalog catalog;

@@ -6,6 +6,7 @@
 
 #include "common/limits.h"
 #include "server/base/clock.h"
+#include "server/bucket/bucket_options.h"
 #include "server/storage/file_system.h"
 
 namespace rocksdb {
@@ -25,6 +26,7 @@ struct StoreOptions {
 
   // It exists.
   std::string directory;
+  BucketOptions bucket;
   // How long a broken save or load has to come back before its data may be collected.
   absl::Duration lease = absl::Minutes(5);
   // For plans, manifests and the indexes of packs.

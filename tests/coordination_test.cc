@@ -221,7 +221,7 @@ TEST_F(Coordination, ASaveRidesThroughARestartWithoutSendingAgain) {
   EXPECT_OK(zero.get());
   EXPECT_OK(one.get());
   EXPECT_EQ(Must(server_.Read("run/a")), first_);
-  EXPECT_LE(server_.store().metrics.received_bytes, 1000);
+  EXPECT_LE(server_.store().metrics->received_bytes, 1000);
 }
 
 TEST(Connecting, NoServerIsAnErrorThatNamesTheAddress) {

@@ -99,7 +99,7 @@ class Workload {
     Allow("collect", {now_});
     server_->CollectAll();
     // The background collector may have got there first.
-    return {.moved_bytes = server_->store().metrics.compacted_bytes};
+    return {.moved_bytes = server_->store().metrics->compacted_bytes};
   }
 
   void Allow(std::string during, std::vector<States> allowed) {

@@ -142,7 +142,7 @@ TEST_P(AnyPath, IsTheOneAskedFor) {
   EXPECT_EQ(saved.sent_bytes < bytes * 3 / 4, compress_);
   EXPECT_EQ(Must(server_.Save("run/2", state, {.compress = !compress_})).sent_bytes, 0);
   EXPECT_EQ(Must(server_.Read("run/2")), state);
-  const Metrics& metrics = server_.store().metrics;
+  const Metrics& metrics = *server_.store().metrics;
   EXPECT_EQ(metrics.window_bytes, same_host ? saved.sent_bytes : 0);
   EXPECT_EQ(metrics.sent_bytes, same_host ? 0 : saved.sent_bytes);
   EXPECT_THAT(Must(server_.admin().Verify("")).damage, IsEmpty());

@@ -120,7 +120,7 @@ TEST(Space, ConcurrentUseMatchesTheModelAndLeavesNothingBehind) {
       user.Finish();
       return absl::OkStatus();
     });
-    EXPECT_GT(server.store().metrics.compacted_bytes, 0);
+    EXPECT_GT(server.store().metrics->compacted_bytes, 0);
     server.Restart();
     server.CollectAll();
     for (const std::string& name : Must(AllNames(server.store()))) {

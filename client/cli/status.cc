@@ -66,6 +66,8 @@ std::string StatusText(const ServerStatus& status, std::string_view address) {
                      Count(status.checkpoints, "checkpoint"), HumanBytes(status.logical_bytes),
                      HumanBytes(status.pack_bytes), HumanBytes(status.reused_bytes))});
   }
+  for (const std::string& server : status.data_servers)
+    table.Add({"Data server", Printable(server)});
   if (status.damaged_pieces > 0) {
     table.Add(
         {"Damaged", Count(status.damaged_pieces, "piece") + "; 'shardkeep verify' says more"});
@@ -106,6 +108,7 @@ Json StatusJson(const ServerStatus& status) {
                       {"reused_bytes", status.reused_bytes},
                       {"pack_bytes", status.pack_bytes},
                       {"damaged_pieces", status.damaged_pieces},
+                      {"data_servers", Json::ArrayOf(status.data_servers)},
                       {"operations", Json::ArrayOf(status.operations, OperationJson)}};
 }
 

@@ -24,7 +24,7 @@ void OutputFile::SetDirect(bool direct) {
 absl::Status OutputFile::Append(Bytes bytes) {
   while (!bytes.empty()) {
     const size_t count = std::min(bytes.size(), sizeof(Buffer) - buffered_bytes_);
-    std::ranges::copy(bytes.first(count), buffer_->bytes.data() + buffered_bytes_);
+    CopyBytes(bytes.first(count), buffer_->bytes.data() + buffered_bytes_);
     bytes = bytes.subspan(count);
     buffered_bytes_ += count;
     size_bytes_ += static_cast<int64_t>(count);

@@ -42,6 +42,11 @@ struct Metrics {
   Counter compacted_bytes{};
   Counter verified_bytes{};
   Counter refused_calls{};
+  Counter object_store_requests{};
+  Counter object_store_retries{};
+  Counter object_store_failures{};
+  Counter disk_cache_hits{};
+  Counter disk_cache_misses{};
   Counter damaged_manifests{};  // As of the last scrub.
 
   Histogram save_join;

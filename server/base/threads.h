@@ -1,4 +1,4 @@
-// The two kinds of thread that the server runs. Each is joined by its owner's destructor.
+// The kinds of thread that the server runs. Each is joined by its owner.
 #pragma once
 
 #include <deque>
@@ -6,6 +6,8 @@
 #include <thread>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "common/mutex.h"
 
@@ -31,6 +33,10 @@ class ThreadPool {
   bool stopping_ ABSL_GUARDED_BY(mu_) = false;
   std::vector<std::jthread> threads_;
 };
+
+// Runs `task` for each number below `count`, a few at a time, and returns the first failure. It is
+// for tasks that spend their time waiting, as on an object store.
+absl::Status RunOverlapped(size_t count, absl::FunctionRef<absl::Status(size_t)> task);
 
 // Lets one thread ask others to stop, and cut their sleeps short.
 class StopSignal {

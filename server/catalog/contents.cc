@@ -118,9 +118,12 @@ absl::StatusOr<Bytes> PieceFinder::Read(const Piece& piece, MutableBytes scratch
     RETURN_IF_ERROR(file.status());
     const PieceRead read{.offset_bytes = at.piece->offset_bytes, .form = at.piece->form};
     const MutableBytes bytes = scratch.first(read.form.decoded_bytes);
-    RETURN_IF_ERROR(ElementReader().Read(read, bytes, [&](int64_t offset_bytes, MutableBytes out) {
-      return ReadPackBytes(**file, offset_bytes, out);
-    }));
+    const absl::Status status =
+        ElementReader().Read(read, bytes, [&](int64_t offset_bytes, MutableBytes out) {
+          return ReadPackBytes(**file, offset_bytes, out);
+        });
+    if (absl::IsNotFound(status)) continue;
+    RETURN_IF_ERROR(status);
     return bytes;
   }
 }

@@ -15,6 +15,7 @@ namespace {
 constexpr absl::Duration kOutcomeLife = absl::Hours(24);
 // A flush that ran out of space would block the deletions that make some.
 constexpr int64_t kRoomToFlushBytes = 32 * kMiB;
+constexpr int kTakeOverAttempts = 50;
 
 absl::Status NewEpoch(v1::LogRecord& record) {
   record.set_new_epoch(true);
@@ -24,40 +25,95 @@ absl::Status NewEpoch(v1::LogRecord& record) {
 }  // namespace
 
 absl::StatusOr<bool> Ledger::Start(OnLogDamage on_damage) {
-  const MutexLock lock(upkeep_mu_);
-  RETURN_IF_ERROR(Recover(blobs_, rows_, on_damage));
+  const MutexLock upkeep_lock(upkeep_mu_);
+  RETURN_IF_ERROR(TakeOver(on_damage));
   ASSIGN_OR_RETURN(const v1::AppliedRow applied, Catalog(rows_).Applied());
   ASSIGN_OR_RETURN(const std::vector<uint64_t> snapshots, ListNumbers(blobs_, kSnapshotFolder));
   snapshotted_ = snapshots.empty() ? 0 : snapshots.back();
-  RETURN_IF_ERROR(Append(Need::kEssential, NewEpoch));
   if (applied.salvaged() && on_damage == OnLogDamage::kSkip) RETURN_IF_ERROR(TakeSnapshot());
-  return applied.number() == 0;
+  return applied.number() == 1;
+}
+
+// The server that we replace may still be appending.
+absl::Status Ledger::TakeOver(OnLogDamage on_damage) {
+  const MutexLock lock(mu_);
+  for (int attempt = 0; attempt < kTakeOverAttempts; ++attempt) {
+    RETURN_IF_ERROR(Recover(blobs_, rows_, on_damage));
+    if (absl::Status put = PutEpoch(); !absl::IsAlreadyExists(put)) return put;
+  }
+  return absl::AbortedError("another server keeps writing to this store; stop it first");
 }
 
 absl::Status Ledger::Append(Need need, absl::FunctionRef<absl::Status(v1::LogRecord&)> decide) {
   const MutexLock lock(mu_);
-  return AppendLocked(need, decide);
+  RETURN_IF_ERROR(Health());
+  const auto unless_replaced = [&](const absl::Status& put) {
+    return absl::IsAlreadyExists(put) ? Replaced() : put;
+  };
+  if (!in_doubt_.empty()) RETURN_IF_ERROR(unless_replaced(PutEpoch()));
+  ASSIGN_OR_RETURN(v1::LogRecord record, NextRecord());
+  RETURN_IF_ERROR(decide(record));
+  if (record.change_case() == v1::LogRecord::CHANGE_NOT_SET) return absl::OkStatus();
+  return unless_replaced(Put(record, need));
 }
 
-absl::Status Ledger::AppendLocked(Need need,
-                                  absl::FunctionRef<absl::Status(v1::LogRecord&)> decide) {
-  RETURN_IF_ERROR(Health());
+absl::Status Ledger::Settle() {
+  if (!has_doubts_) return absl::OkStatus();
+  return Append(Need::kEssential, [](v1::LogRecord&) { return absl::OkStatus(); });
+}
+
+absl::StatusOr<v1::LogRecord> Ledger::NextRecord() {
   ASSIGN_OR_RETURN(const v1::AppliedRow applied, Catalog(rows_).Applied());
   v1::LogRecord record;
   record.set_number(applied.number() + 1);
   record.set_time_us(absl::ToUnixMicros(clock_.Wall()));
   record.set_nonce(RandomId());
-  RETURN_IF_ERROR(decide(record));
-  if (record.change_case() == v1::LogRecord::CHANGE_NOT_SET) return absl::OkStatus();
+  return record;
+}
 
+absl::Status Ledger::PutEpoch() {
+  ASSIGN_OR_RETURN(v1::LogRecord record, NextRecord());
+  record.set_new_epoch(true);
+  return Put(record, Need::kEssential);
+}
+
+absl::Status Ledger::Put(const v1::LogRecord& record, Need need) {
   // First, so that a record that cannot be applied is never logged.
-  ASSIGN_OR_RETURN(const RowChanges changes, ChangesFor(rows_, record));
-  const absl::Status logged =
-      PutRecord(blobs_, NumberedName(kLogFolder, record.number()), RecordKind::kLog, record, need);
-  if (absl::IsAlreadyExists(logged)) return Stop("another server has taken the store over");
-  RETURN_IF_ERROR(logged);
+  ASSIGN_OR_RETURN(RowChanges changes, ChangesFor(rows_, record));
+  const std::string name = NumberedName(kLogFolder, record.number());
+  const absl::Status logged = PutRecord(blobs_, name, RecordKind::kLog, record, need);
+  if (GetErrorInfo(logged).reason == Reason::kObjectStore) {
+    in_doubt_.insert(record.nonce());
+    has_doubts_ = true;
+  }
+  if (absl::IsAlreadyExists(logged) && !in_doubt_.empty()) {
+    v1::LogRecord landed;
+    const absl::Status read = GetRecord(blobs_, name, RecordKind::kLog, &landed);
+    if (absl::IsUnavailable(read)) return read;
+    if (!read.ok() || !in_doubt_.contains(landed.nonce())) return logged;
+    ASSIGN_OR_RETURN(changes, ChangesFor(rows_, landed));
+  } else {
+    RETURN_IF_ERROR(logged);
+  }
   const absl::Status written = rows_.Write(changes);
+  in_doubt_.clear();
+  has_doubts_ = false;
   return written.ok() ? written : Stop(Message(written));
+}
+
+absl::Status Ledger::CheckNotReplaced() {
+  ASSIGN_OR_RETURN(const v1::AppliedRow before, Catalog(rows_).Applied());
+  const absl::Status next = blobs_.Open(NumberedName(kLogFolder, before.number() + 1)).status();
+  if (!next.ok()) return absl::IsNotFound(next) ? absl::OkStatus() : next;
+  const MutexLock lock(mu_);
+  RETURN_IF_ERROR(Health());
+  ASSIGN_OR_RETURN(const v1::AppliedRow now, Catalog(rows_).Applied());
+  return now.number() == before.number() && in_doubt_.empty() ? Replaced() : absl::OkStatus();
+}
+
+absl::Status Ledger::Replaced() {
+  replaced_ = true;
+  return Stop("another server has taken the store over");
 }
 
 absl::Status Ledger::Stop(std::string_view why) {

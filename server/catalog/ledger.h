@@ -3,10 +3,14 @@
 // A record is durable before the catalog shows it, so nothing that a client has seen can be undone
 // by a crash. Records are created only if absent, so of two servers on one store the later one's
 // new-epoch record takes the earlier one's next number and stops it for good.
+//
+// An object store can leave a record in doubt: its PUT may land long after we gave up. Nothing else
+// is decided until that number is settled, by trying to take it with a record that changes nothing.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
-#include <memory>
+#include <set>
 #include <span>
 #include <string>
 
@@ -29,9 +33,16 @@ class Ledger {
   // Runs `decide` while nothing else can change the catalog. It is given the next record, with its
   // number and time, and sets the change or leaves it unset to do nothing.
   //
-  // OK survives power loss. After Reason::kReadOnly the change may appear at the next start; after
-  // any other error it never will.
+  // OK survives power loss. After Reason::kReadOnly the change may appear at the next start, and
+  // after kObjectStore once it is settled; after any other error it never will.
   absl::Status Append(Need need, absl::FunctionRef<absl::Status(v1::LogRecord&)> decide);
+
+  // After OK, the catalog shows whether the last failed Append took effect. Usually does nothing.
+  absl::Status Settle();
+
+  // Looks for a successor's record, so that a server with nothing to write learns of it too.
+  absl::Status CheckNotReplaced();
+  bool replaced() const { return replaced_; }
 
   // OK, or why nothing can be appended any more.
   absl::Status Health();
@@ -46,8 +57,12 @@ class Ledger {
   absl::Status Audit();
 
  private:
-  absl::Status AppendLocked(Need need, absl::FunctionRef<absl::Status(v1::LogRecord&)> decide)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::Status TakeOver(OnLogDamage on_damage);
+  absl::StatusOr<v1::LogRecord> NextRecord() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // Both are ALREADY_EXISTS if another server has taken the number.
+  absl::Status PutEpoch() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::Status Put(const v1::LogRecord& record, Need need) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::Status Replaced();
   absl::Status Stop(std::string_view why);
   absl::Status TakeSnapshot() ABSL_EXCLUSIVE_LOCKS_REQUIRED(upkeep_mu_);
   absl::Status ForgetOldOutcomes();
@@ -62,6 +77,10 @@ class Ledger {
   uint64_t flushed_ ABSL_GUARDED_BY(upkeep_mu_) = 0;
   uint64_t snapshotted_ ABSL_GUARDED_BY(upkeep_mu_) = 0;
   Mutex mu_;
+  // The nonces of our records that may hold the next number.
+  std::set<uint64_t> in_doubt_ ABSL_GUARDED_BY(mu_);
+  std::atomic<bool> has_doubts_ = false;
+  std::atomic<bool> replaced_ = false;
   Mutex fault_mu_;
   absl::Status fault_ ABSL_GUARDED_BY(fault_mu_);
 };

@@ -52,7 +52,8 @@ TEST_F(Logged, ALaterServerStopsAnEarlierOneEvenAfterSnapshots) {
     ASSERT_OK(later.Maintain());
   }
   EXPECT_THAT(server_.client().Delete("r/1"), Fails(Reason::kReadOnly, "another server"));
-  EXPECT_THAT(server_.admin().Collect(), Fails(Reason::kReadOnly, "another server"));
+  EXPECT_THAT(server_.store().ledger.Health(), Fails(Reason::kReadOnly, "another server"));
+  EXPECT_TRUE(server_.store().ledger.replaced());
 }
 
 TEST_F(Logged, ARetriedDeletionDoesNotDeleteTheNextCheckpointOfThatName) {

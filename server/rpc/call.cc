@@ -5,6 +5,23 @@
 #include "server/store.h"
 
 namespace shardkeep {
+namespace {
+
+absl::Status CheckRole(Needs needs, const Roles& roles) {
+  // What it knows is stale. A client that dials again may find its successor.
+  if (roles.store != nullptr && roles.store->ledger.replaced()) {
+    return absl::UnavailableError("another server has taken the store over");
+  }
+  if (needs == Needs::kCatalog && roles.store == nullptr) {
+    return absl::FailedPreconditionError("this is a data server; connect to its catalog");
+  }
+  if (needs == Needs::kData && roles.link == nullptr) {
+    return absl::FailedPreconditionError("this is a catalog; use the data servers that it names");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 Call::Call(const Method& method, Lane& lane, const Serving& serving,
            std::shared_ptr<const void> keep)
@@ -40,10 +57,12 @@ void Call::Begin() {
                   header == context_.client_metadata().end()
                       ? std::string_view()
                       : std::string_view(header->second.data(), header->second.size()));
-  if (const absl::Status known = caller_->Authenticate(); known.ok()) {
+  absl::Status welcome = caller_->Authenticate();
+  welcome.Update(CheckRole(method_.needs, serving_.roles));
+  if (welcome.ok()) {
     lane_.Enter(*this);
   } else {
-    End(known);
+    End(welcome);
   }
   const MutexLock lock(mu_);
   begun_ = true;
@@ -111,7 +130,7 @@ bool Call::Advance() {
         self->Wake();
       }
     };
-    handler_ = method_.make_handler({serving_.store, *caller_, wake, serving_.same_host});
+    handler_ = method_.make_handler({serving_.roles, *caller_, wake});
   }
   Handler::Step step = handler_->Poll();
   if (std::holds_alternative<Handler::Wait>(step)) return !Deliver();
@@ -142,7 +161,7 @@ bool Call::Deliver() {
 void Call::End(const absl::Status& status) {
   handler_ = nullptr;
   if (absl::IsUnauthenticated(status) || absl::IsPermissionDenied(status)) {
-    ++serving_.store.metrics.refused_calls;
+    ++serving_.roles.metrics.refused_calls;
   }
   const WireStatus wire = ToWire(status);
   const MutexLock lock(mu_);

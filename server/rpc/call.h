@@ -22,9 +22,8 @@ using Completion = std::function<void(bool ok)>;
 
 // What all the calls of one listener share.
 struct Serving {
-  Store& store;
+  const Roles& roles;
   const Access& access;
-  bool same_host;
 };
 
 // Its pending completions and tasks own it.

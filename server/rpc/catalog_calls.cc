@@ -41,7 +41,7 @@ absl::Status GetCheckpoint(const CallContext& call, const v1::GetCheckpointReque
                            v1::GetCheckpointResponse& response) {
   RETURN_IF_ERROR(call.caller.Require(Right::kRead, ProjectOf(request.name())));
   ASSIGN_OR_RETURN(const CheckpointName name, CheckpointName::Parse(request.name()));
-  ASSIGN_OR_RETURN(*response.mutable_checkpoint(), call.store.catalog.Get(name));
+  ASSIGN_OR_RETURN(*response.mutable_checkpoint(), call.store().catalog.Get(name));
   return absl::OkStatus();
 }
 
@@ -51,7 +51,7 @@ absl::Status ListCheckpoints(const CallContext& call, const v1::ListCheckpointsR
   const std::string& token = request.page_token();
   if (!token.empty() && token.size() != 8) return InvalidArgument("the page token is not ours");
   PageRoom room(request.page_size());
-  return call.store.catalog.ForEachInRun(
+  return call.store().catalog.ForEachInRun(
       request.run(), token.empty() ? 0 : FromBigEndian(token), [&](const v1::Checkpoint& found) {
         if (room.full()) {
           response.set_next_page_token(BigEndian(found.version()));
@@ -65,7 +65,7 @@ absl::Status ListCheckpoints(const CallContext& call, const v1::ListCheckpointsR
 // The token is a run's name, so it is only ever one that the caller may read.
 absl::Status ListRuns(const CallContext& call, const v1::ListRunsRequest& request,
                       v1::ListRunsResponse& response) {
-  const Catalog& catalog = call.store.catalog;
+  const Catalog& catalog = call.store().catalog;
   PageRoom room(request.page_size());
   absl::Status failure;
   RETURN_IF_ERROR(catalog.ForEachRun(request.page_token(), [&](std::string_view name, uint64_t n) {
@@ -91,7 +91,7 @@ absl::Status DeleteCheckpoint(const CallContext& call, const v1::DeleteCheckpoin
                               v1::DeleteCheckpointResponse&) {
   RETURN_IF_ERROR(call.caller.Require(Right::kWrite, ProjectOf(request.name())));
   ASSIGN_OR_RETURN(const CheckpointName name, CheckpointName::ParseExact(request.name()));
-  return call.store.checkpoints.Delete(name, request.request_id());
+  return call.store().checkpoints.Delete(name, request.request_id());
 }
 
 absl::Status CopyCheckpoint(const CallContext& call, const v1::CopyCheckpointRequest& request,
@@ -102,7 +102,7 @@ absl::Status CopyCheckpoint(const CallContext& call, const v1::CopyCheckpointReq
   ASSIGN_OR_RETURN(const CheckpointName copy, CheckpointName::ParseExact(request.destination()));
   ASSIGN_OR_RETURN(
       *response.mutable_checkpoint(),
-      call.store.checkpoints.Copy(source, copy, request.overwrite(), request.request_id()));
+      call.store().checkpoints.Copy(source, copy, request.overwrite(), request.request_id()));
   return absl::OkStatus();
 }
 
@@ -113,7 +113,7 @@ absl::Status SetPinned(const CallContext& call, const v1::SetPinnedRequest& requ
                                       ProjectOf(request.name())));
   ASSIGN_OR_RETURN(const CheckpointName name, CheckpointName::Parse(request.name()));
   ASSIGN_OR_RETURN(*response.mutable_checkpoint(),
-                   call.store.checkpoints.SetPinned(name, request.pinned()));
+                   call.store().checkpoints.SetPinned(name, request.pinned()));
   return absl::OkStatus();
 }
 
@@ -122,7 +122,7 @@ absl::Status SetRetention(const CallContext& call, const v1::SetRetentionRequest
   RETURN_IF_ERROR(RequireOnRun(call, Right::kAdmin, request.run()));
   ASSIGN_OR_RETURN(
       const RetentionOutcome outcome,
-      call.store.checkpoints.SetRetention(request.run(), request.retention(), request.dry_run()));
+      call.store().checkpoints.SetRetention(request.run(), request.retention(), request.dry_run()));
   for (const v1::Checkpoint& deleted : outcome.deleted) {
     if (response.deleted() < kMaxPageItems) response.add_deleted_names(deleted.name());
     response.set_deleted(response.deleted() + 1);
@@ -135,14 +135,14 @@ absl::Status SetRetention(const CallContext& call, const v1::SetRetentionRequest
 absl::Status GetRetention(const CallContext& call, const v1::GetRetentionRequest& request,
                           v1::GetRetentionResponse& response) {
   RETURN_IF_ERROR(RequireOnRun(call, Right::kRead, request.run()));
-  ASSIGN_OR_RETURN(*response.mutable_retention(), call.store.catalog.RetentionOf(request.run()));
+  ASSIGN_OR_RETURN(*response.mutable_retention(), call.store().catalog.RetentionOf(request.run()));
   return absl::OkStatus();
 }
 
 }  // namespace
 
 Methods CatalogMethods() {
-  return {{"Ping", Unary(Ping)},
+  return {{"Ping", Unary(Ping, Traffic::kHeartbeat)},
           {"GetCheckpoint", Unary(GetCheckpoint)},
           {"ListCheckpoints", Unary(ListCheckpoints)},
           {"ListRuns", Unary(ListRuns)},

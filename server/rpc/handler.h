@@ -11,10 +11,9 @@
 #include "proto/frame.h"
 #include "server/access/access.h"
 #include "server/base/threads.h"
+#include "server/rpc/roles.h"
 
 namespace shardkeep {
-
-struct Store;
 
 // Its methods run one at a time, and may block on the disk but never on a client. Poll is repeated
 // until it says to wait, and only then is a request delivered, so a client that does not read its
@@ -35,20 +34,25 @@ class Handler {
 };
 
 struct CallContext {
-  Store& store;
+  // For methods that need the catalog role.
+  Store& store() const { return *roles.store; }
+
+  const Roles& roles;
   // Authenticated. The handler requires its rights before it touches the store.
   Caller caller;
   Waker wake;
-  // Whether a client on this host may be given descriptors.
-  bool same_host;
 };
 
 // Calls of each kind have threads and a limit of their own, so that none can starve another.
-enum class Traffic { kControl, kData, kLongWork };
+enum class Traffic { kControl, kData, kLongWork, kHeartbeat };
+
+// Which role a server must have to answer.
+enum class Needs { kCatalog, kData, kNothing };
 
 struct Method {
   Traffic traffic;
   std::function<std::unique_ptr<Handler>(CallContext)> make_handler;
+  Needs needs = Needs::kCatalog;
 };
 
 // By full name, such as "shardkeep.v1.DataService.Read".

@@ -78,8 +78,8 @@ void Configure(grpc::ServerBuilder& builder) {
 
 class GrpcListener final : public Listener {
  public:
-  GrpcListener(const ListenOptions& options, Store& store, const Access& access)
-      : serving_{store, access, options.same_host},
+  GrpcListener(const ListenOptions& options, const Roles& roles, const Access& access)
+      : serving_{roles, access},
         data_(options.max_streams, options.max_streams),
         evictor_(options.idle_limit / 8, [this, limit = options.idle_limit] {
           data_.EvictIdle(limit);
@@ -146,8 +146,8 @@ class GrpcListener final : public Listener {
 
   void Offer(RawService& service, int index, const std::shared_ptr<const void>& keep) {
     const Method& method = methods_.at(service.descriptor().method(index)->full_name());
-    Lane& lane =
-        *std::array{&control_, &data_, &long_work_}.at(static_cast<size_t>(method.traffic));
+    Lane& lane = *std::array{&control_, &data_, &long_work_, &heartbeats_}.at(
+        static_cast<size_t>(method.traffic));
     std::make_shared<Call>(method, lane, serving_, keep)
         ->Await(
             [&](grpc::ServerContext* context, Call::Stream* stream, void* tag) {
@@ -169,6 +169,7 @@ class GrpcListener final : public Listener {
   Lane control_{kControlThreads, Lane::kUnlimited};
   Lane data_;
   Lane long_work_{kLongCalls, kLongCalls};
+  Lane heartbeats_{1, Lane::kUnlimited};
   Periodic evictor_;
   std::vector<std::jthread> pollers_;
 };
@@ -176,8 +177,9 @@ class GrpcListener final : public Listener {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(const ListenOptions& options,
-                                                          Store& store, const Access& access) {
-  auto listener = std::make_unique<GrpcListener>(options, store, access);
+                                                          const Roles& roles,
+                                                          const Access& access) {
+  auto listener = std::make_unique<GrpcListener>(options, roles, access);
   RETURN_IF_ERROR(listener->Listen(options));
   return listener;
 }

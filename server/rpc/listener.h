@@ -29,8 +29,8 @@ struct ListenOptions {
 // Destroying it cancels the open calls, and waits until their handlers are gone.
 class Listener {
  public:
-  static absl::StatusOr<std::unique_ptr<Listener>> Start(const ListenOptions& options, Store& store,
-                                                         const Access& access);
+  static absl::StatusOr<std::unique_ptr<Listener>> Start(const ListenOptions& options,
+                                                         const Roles& roles, const Access& access);
   virtual ~Listener() = default;
 
   // With the port that was picked.

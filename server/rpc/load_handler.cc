@@ -1,6 +1,7 @@
 // PlanningService.Load: one rank's view of one checkpoint.
 #include "common/status.h"
 #include "proto/convert.h"
+#include "server/cluster/roster.h"
 #include "server/load/pages.h"
 #include "server/rpc/methods.h"
 #include "server/store.h"
@@ -11,7 +12,7 @@ namespace {
 class LoadHandler final : public Handler {
  public:
   explicit LoadHandler(CallContext context)
-      : context_(std::move(context)), store_(context_.store) {}
+      : context_(std::move(context)), store_(context_.store()) {}
 
   Step Poll() override {
     if (reader_ && reader_->aborted()) {
@@ -94,8 +95,11 @@ class LoadHandler final : public Handler {
       ASSIGN_OR_RETURN(const PackId home, store_.catalog.HomeOf(*reads_->lost()));
       store_.inspector.InspectLive(home).IgnoreError();
     }
-    if (page.last()) reads_.reset();
-    return planned;
+    if (!planned.ok() || !page.last()) return planned;
+    reads_.reset();
+    ASSIGN_OR_RETURN(const std::vector<std::string> servers, context_.roles.roster->Serving());
+    page.mutable_data_servers()->Assign(servers.begin(), servers.end());
+    return absl::OkStatus();
   }
 
   const CallContext context_;

@@ -1,6 +1,7 @@
 #include "server/rpc/methods.h"
 
 #include "shardkeep/v1/admin.pb.h"
+#include "shardkeep/v1/cluster.pb.h"
 #include "shardkeep/v1/planning.pb.h"
 
 namespace shardkeep {
@@ -8,20 +9,25 @@ namespace shardkeep {
 std::vector<const google::protobuf::ServiceDescriptor*> AllServices() {
   return {v1::SaveRequest::descriptor()->file()->service(0),
           v1::WriteRequest::descriptor()->file()->service(0),
-          v1::PingRequest::descriptor()->file()->service(0)};
+          v1::PingRequest::descriptor()->file()->service(0),
+          v1::RegisterRequest::descriptor()->file()->service(0)};
 }
 
 Methods AllMethods() {
   Methods methods = {
       {"shardkeep.v1.PlanningService.Save", {Traffic::kControl, MakeSaveHandler}},
       {"shardkeep.v1.PlanningService.Load", {Traffic::kControl, MakeLoadHandler}},
-      {"shardkeep.v1.DataService.Write", {Traffic::kData, MakeWriteHandler}},
-      {"shardkeep.v1.DataService.Read", {Traffic::kData, MakeReadHandler}},
+      {"shardkeep.v1.DataService.Write", {Traffic::kData, MakeWriteHandler, Needs::kData}},
+      {"shardkeep.v1.DataService.Read", {Traffic::kData, MakeReadHandler, Needs::kData}},
       {"shardkeep.v1.DataService.LendPack", LendPackMethod()},
   };
   for (const Methods& admin : {CatalogMethods(), UpkeepMethods()}) {
     for (const auto& [name, method] : admin) methods["shardkeep.v1.AdminService." + name] = method;
   }
+  for (const auto& [name, method] : ClusterMethods())
+    methods["shardkeep.v1.ClusterService." + name] = method;
+  methods.at("shardkeep.v1.DataService.LendPack").needs = Needs::kData;
+  methods.at("shardkeep.v1.AdminService.Ping").needs = Needs::kNothing;
   return methods;
 }
 

@@ -23,5 +23,6 @@ std::unique_ptr<Handler> MakeReadHandler(CallContext context);
 Method LendPackMethod();
 Methods CatalogMethods();
 Methods UpkeepMethods();
+Methods ClusterMethods();
 
 }  // namespace shardkeep

@@ -1,13 +1,16 @@
 // DataService.Read: checks whole stored pieces, and sends only the elements that are wanted.
 #include <set>
 
+#include "common/limits.h"
+#include "common/names.h"
 #include "common/status.h"
 #include "proto/piece_read.h"
 #include "proto/same_host.h"
+#include "server/cluster/catalog_link.h"
 #include "server/rpc/methods.h"
 #include "server/rpc/simple_calls.h"
 #include "server/storage/blob_names.h"
-#include "server/store.h"
+#include "server/storage/pack.h"
 #include "shardkeep/v1/data.pb.h"
 
 namespace shardkeep {
@@ -17,8 +20,7 @@ constexpr size_t kMaxOpenPacks = 16;
 
 class ReadHandler final : public Handler {
  public:
-  explicit ReadHandler(CallContext context)
-      : context_(std::move(context)), store_(context_.store) {}
+  explicit ReadHandler(CallContext context) : context_(std::move(context)) {}
 
   Step Poll() override {
     if (response_) return *std::exchange(response_, std::nullopt);
@@ -48,7 +50,7 @@ class ReadHandler final : public Handler {
           Answer(read, MutableBytes(payload.get() + filled_bytes, read.wanted_bytes), result));
       filled_bytes += result.sent().length_bytes();
     }
-    store_.metrics.sent_bytes += filled_bytes;
+    context_.roles.metrics.sent_bytes += filled_bytes;
     response_ = Encode(response, {Bytes(payload.get(), filled_bytes)}, payload);
     return absl::OkStatus();
   }
@@ -61,11 +63,16 @@ class ReadHandler final : public Handler {
  private:
   absl::Status Answer(const PieceRead& read, MutableBytes out, v1::ReadResult& result) {
     ASSIGN_OR_RETURN(const PackId pack, PackId::Decode(read.pack_id));
-    const absl::StatusOr<PieceForm> sent = Produce(pack, read, out);
+    absl::StatusOr<PieceForm> sent = Produce(pack, read, out);
+    if (absl::IsDataLoss(sent.status()) && packs_.contains(pack) && !reported_.contains(pack)) {
+      packs_[pack]->DropCache();  // Only the cached copy may be damaged.
+      sent = Produce(pack, read, out);
+    }
     if (absl::IsNotFound(sent.status()) || absl::IsDataLoss(sent.status())) {
       result.set_outcome(absl::IsNotFound(sent.status()) ? v1::READ_OUTCOME_MISSING
                                                          : v1::READ_OUTCOME_DAMAGED);
-      return RecordDamage(pack);
+      if (reported_.insert(pack).second) context_.roles.link->ReportDamage(project_, pack);
+      return absl::OkStatus();
     }
     RETURN_IF_ERROR(sent.status());
     result.set_outcome(v1::READ_OUTCOME_OK);
@@ -99,24 +106,15 @@ class ReadHandler final : public Handler {
   absl::StatusOr<const ReadableFile*> Open(PackId id) {
     if (const auto open = packs_.find(id); open != packs_.end()) return open->second.get();
     if (packs_.size() == kMaxOpenPacks) packs_.clear();
-    ASSIGN_OR_RETURN(auto file, store_.blobs->Open(PackName(project_, id)));
+    ASSIGN_OR_RETURN(auto file, context_.roles.blobs.Open(PackName(project_, id)));
     return (packs_[id] = std::move(file)).get();
   }
 
-  // The request's word is not taken for it: the pack is checked against its own index.
-  absl::Status RecordDamage(PackId pack) {
-    if (!inspected_.insert(pack).second) return absl::OkStatus();
-    ASSIGN_OR_RETURN(const std::optional<v1::PackRecord> record, store_.catalog.FindPack(pack));
-    if (record && record->project() == project_) store_.inspector.InspectLive(pack).IgnoreError();
-    return absl::OkStatus();
-  }
-
   const CallContext context_;
-  Store& store_;
   std::string project_;
   bool may_compress_ = false;
   std::map<PackId, std::unique_ptr<ReadableFile>> packs_;
-  std::set<PackId> inspected_;
+  std::set<PackId> reported_;
   ElementReader reader_;
   std::optional<Outbound> response_;
   bool finished_ = false;
@@ -127,12 +125,12 @@ absl::Status LendPack(const CallContext& call, const v1::LendPackRequest& reques
   RETURN_IF_ERROR(call.caller.Require(Right::kRead, request.project()));
   RETURN_IF_ERROR(ValidateProject(request.project()));
   ASSIGN_OR_RETURN(const PackId id, PackId::Decode(request.pack_id()));
-  if (!call.same_host) return absl::OkStatus();
-  const auto pack = call.store.blobs->Open(PackName(request.project(), id));
+  if (!call.roles.same_host) return absl::OkStatus();
+  const auto pack = call.roles.blobs.Open(PackName(request.project(), id));
   if (absl::IsNotFound(pack.status())) return NotFound("the project has no such pack");
   RETURN_IF_ERROR(pack.status());
   response.set_posted((*pack)->descriptor() >= 0 && Post(request.mailbox(), (*pack)->descriptor()));
-  if (response.posted()) ++call.store.metrics.lent_packs;
+  if (response.posted()) ++call.roles.metrics.lent_packs;
   return absl::OkStatus();
 }
 

@@ -2,6 +2,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "proto/convert.h"
+#include "server/cluster/roster.h"
 #include "server/rpc/methods.h"
 #include "server/store.h"
 #include "shardkeep/v1/planning.pb.h"
@@ -62,7 +63,9 @@ class PlanPages {
 class SaveHandler final : public Handler {
  public:
   explicit SaveHandler(CallContext context)
-      : store_(context.store), caller_(std::move(context.caller)) {
+      : store_(context.store()),
+        roster_(*context.roles.roster),
+        caller_(std::move(context.caller)) {
     seat_.wake = std::move(context.wake);
   }
 
@@ -83,7 +86,7 @@ class SaveHandler final : public Handler {
     } else if (assignment_ && !assignment_->sent() && plan_) {
       v1::AssignmentPage& page = *response.mutable_assignment();
       assignment_->NextPage(&page);
-      if (page.last()) page.mutable_plan_fingerprint()->assign(plan_->fingerprint.encoded());
+      if (page.last()) RETURN_IF_ERROR(Complete(page));
     } else {
       return save_ ? Relay(save_->Poll(seat_)) : Wait();
     }
@@ -104,6 +107,15 @@ class SaveHandler final : public Handler {
 
  private:
   std::string Rank() const { return fmt::format("rank {}", seat_.rank); }
+
+  absl::Status Complete(v1::AssignmentPage& page) {
+    page.mutable_plan_fingerprint()->assign(plan_->fingerprint.encoded());
+    ASSIGN_OR_RETURN(const std::vector<std::string> servers, roster_.Serving());
+    const size_t first = Number(save_->terms().id) % servers.size() + seat_.rank;
+    for (size_t i = 0; i < servers.size(); ++i)
+      page.add_data_servers(servers[(first + i) % servers.size()]);
+    return absl::OkStatus();
+  }
 
   Step Relay(OpenSave::News news) {
     if (const auto* failure = std::get_if<absl::Status>(&news)) return *failure;
@@ -162,6 +174,9 @@ class SaveHandler final : public Handler {
   absl::Status Join(const v1::JoinSave& join) {
     RETURN_IF_ERROR(caller_.Require(Right::kWrite, ProjectOf(join.name())));
     ASSIGN_OR_RETURN(const SaveTerms terms, TermsOf(join));
+    RETURN_IF_ERROR(roster_.Serving().status());
+    // This may be the retry of a commit that was left in doubt.
+    RETURN_IF_ERROR(store_.ledger.Settle());
     ASSIGN_OR_RETURN(presence_, store_.attempts.Enter(terms.name.project(), join.member()));
     seat_.rank = static_cast<int>(join.member().rank());
     seat_.request_id = join.request_id();
@@ -182,7 +197,7 @@ class SaveHandler final : public Handler {
 
     plan_ = store_.plans.Find(terms.name.project(), seat_.rank, terms.world_size,
                               join.plan_fingerprint());
-    ++(plan_ ? store_.metrics.plan_cache_hits : store_.metrics.plan_cache_misses);
+    ++(plan_ ? store_.metrics->plan_cache_hits : store_.metrics->plan_cache_misses);
     needs_plan_ = plan_ == nullptr;
     if (plan_) save_->SubmitPlan(seat_, plan_);
     return absl::OkStatus();
@@ -229,6 +244,7 @@ class SaveHandler final : public Handler {
   }
 
   Store& store_;
+  Roster& roster_;
   const Caller caller_;
   std::unique_ptr<Attempts::Presence> presence_;
   Seat seat_;

@@ -36,15 +36,15 @@ Method Streaming(Traffic traffic,
 }
 
 template <typename Request, typename Response>
-Method Unary(absl::Status (*answer)(const CallContext&, const Request&, Response&)) {
-  return MakeMethod(Traffic::kControl,
-                    [answer](const CallContext& call, const Inbound& frame, Replies& out) {
-                      Request request;
-                      RETURN_IF_ERROR(Decode(frame, &request).status());
-                      Response response;
-                      RETURN_IF_ERROR(answer(call, request, response));
-                      return out.Send(response);
-                    });
+Method Unary(absl::Status (*answer)(const CallContext&, const Request&, Response&),
+             Traffic traffic = Traffic::kControl) {
+  return MakeMethod(traffic, [answer](const CallContext& call, const Inbound& frame, Replies& out) {
+    Request request;
+    RETURN_IF_ERROR(Decode(frame, &request).status());
+    Response response;
+    RETURN_IF_ERROR(answer(call, request, response));
+    return out.Send(response);
+  });
 }
 
 }  // namespace shardkeep

@@ -1,5 +1,6 @@
 // The methods of AdminService that look at the data, the space and the open operations.
 #include "server/base/version.h"
+#include "server/cluster/roster.h"
 #include "server/rpc/methods.h"
 #include "server/rpc/simple_calls.h"
 #include "server/store.h"
@@ -15,8 +16,8 @@ absl::Status Collect(const CallContext& call, const v1::CollectRequest& request,
   v1::CollectResponse response;
   ASSIGN_OR_RETURN(
       const Collection done,
-      call.store.collector->Collect(Collector::Reach::kEverything, request.dry_run(),
-                                    [&](int64_t) { return replies.KeepAlive(response); }));
+      call.store().collector->Collect(Collector::Reach::kEverything, request.dry_run(),
+                                      [&](int64_t) { return replies.KeepAlive(response); }));
   response.set_last(true);
   response.set_freed_bytes(std::max<int64_t>(done.freed_bytes, 0));
   response.set_deleted_packs(done.deleted_packs);
@@ -27,7 +28,7 @@ absl::Status Collect(const CallContext& call, const v1::CollectRequest& request,
 
 absl::StatusOr<std::vector<v1::Checkpoint>> InScope(const CallContext& call,
                                                     const std::string& scope) {
-  const Catalog& catalog = call.store.catalog;
+  const Catalog& catalog = call.store().catalog;
   std::vector<v1::Checkpoint> found;
   const auto add = [&](const v1::Checkpoint& checkpoint) {
     if (call.caller.MayRead(ProjectOf(checkpoint.name()))) found.push_back(checkpoint);
@@ -53,7 +54,7 @@ absl::Status Verify(const CallContext& call, const v1::VerifyRequest& request, R
   v1::VerifyResponse response;
   response.set_checkpoints(scope.size());
   ASSIGN_OR_RETURN(const std::vector<v1::Damage> found,
-                   FindDamage(call.store, scope, [&](int64_t bytes) {
+                   FindDamage(call.store(), scope, [&](int64_t bytes) {
                      response.set_verified_bytes(response.verified_bytes() + bytes);
                      return replies.KeepAlive(response);
                    }));
@@ -71,11 +72,11 @@ absl::Status GetTensorStats(const CallContext& call, const v1::GetTensorStatsReq
   constexpr int kTensorsPerMessage = 200;
   RETURN_IF_ERROR(call.caller.Require(Right::kRead, ProjectOf(request.name())));
   ASSIGN_OR_RETURN(const CheckpointName name, CheckpointName::Parse(request.name()));
-  ASSIGN_OR_RETURN(const OpenedCheckpoint opened, call.store.contents.Open(name));
+  ASSIGN_OR_RETURN(const OpenedCheckpoint opened, call.store().contents.Open(name));
   const std::set<std::string_view> keys(request.keys().begin(), request.keys().end());
   const std::vector<LayoutEntry>& entries = opened.manifest->layout().entries();
   const Pace pace = [&](int64_t) { return replies.KeepAlive(v1::GetTensorStatsResponse()); };
-  PieceFinder finder(call.store.contents, name.project());
+  PieceFinder finder(call.store().contents, name.project());
   v1::GetTensorStatsResponse response;
   for (uint32_t id = 0; id < entries.size(); ++id) {
     const Entry& entry = entries[id].entry;
@@ -92,11 +93,13 @@ absl::Status GetTensorStats(const CallContext& call, const v1::GetTensorStatsReq
 }
 
 absl::StatusOr<v1::ServerStatus> DescribeServer(const CallContext& call) {
-  Store& store = call.store;
+  Store& store = call.store();
   v1::ServerStatus server;
   server.set_version(Version());
   server.set_start_time_us(absl::ToUnixMicros(store.start_time));
   server.set_read_only_reason(std::string(Message(store.ledger.Health())));
+  for (std::string& address : call.roles.roster->Registered())
+    server.add_data_servers(std::move(address));
   if (!call.caller.MayRead(kEveryProject)) return server;
   ASSIGN_OR_RETURN(const Space space, store.blobs->GetSpace());
   ASSIGN_OR_RETURN(const v1::AppliedRow totals, store.catalog.Applied());
@@ -112,8 +115,8 @@ absl::StatusOr<v1::ServerStatus> DescribeServer(const CallContext& call) {
 
 // Those that the caller may not read are as good as absent.
 std::vector<v1::Operation> Operations(const CallContext& call) {
-  std::vector<v1::Operation> all = call.store.loads.Describe();
-  for (const auto& save : call.store.saves.Open()) save->Describe(&all.emplace_back());
+  std::vector<v1::Operation> all = call.store().loads.Describe();
+  for (const auto& save : call.store().saves.Open()) save->Describe(&all.emplace_back());
   std::erase_if(all, [&](const auto& it) { return !call.caller.MayRead(ProjectOf(it.name())); });
   std::ranges::sort(all, std::greater(), &v1::Operation::age_ms);
   return all;
@@ -134,8 +137,8 @@ absl::Status Abort(const CallContext& call, const v1::AbortRequest& request, v1:
   const auto found = std::ranges::find(all, request.id(), &v1::Operation::id);
   if (found != all.end()) {
     RETURN_IF_ERROR(call.caller.Require(Right::kAdmin, ProjectOf(found->name())));
-    if (call.store.loads.Abort(request.id())) return absl::OkStatus();
-    for (const auto& save : call.store.saves.Open()) {
+    if (call.store().loads.Abort(request.id())) return absl::OkStatus();
+    for (const auto& save : call.store().saves.Open()) {
       if (save->terms().id != SaveId{request.id()}) continue;
       if (save->Abort(absl::AbortedError("an operator aborted this save"))) return absl::OkStatus();
       return Error(absl::StatusCode::kFailedPrecondition, "{} is already committing",

@@ -1,9 +1,12 @@
 // DataService.Write: one pack, with each piece checked against its digest as it arrives.
+#include "common/limits.h"
+#include "common/names.h"
 #include "common/status.h"
 #include "proto/piece_read.h"
 #include "proto/same_host.h"
+#include "server/cluster/catalog_link.h"
 #include "server/rpc/methods.h"
-#include "server/store.h"
+#include "server/storage/pack.h"
 #include "shardkeep/v1/data.pb.h"
 
 namespace shardkeep {
@@ -47,13 +50,14 @@ class WriteHandler final : public Handler {
  private:
   absl::Status Start(const v1::WriteRequest& request) {
     RETURN_IF_ERROR(ValidateProject(project_));
-    const PackId id = PackId::New(SaveId{request.start().save_id()});
+    const PackId id = context_.roles.link->NewPackId(SaveId{request.start().save_id()});
     ASSIGN_OR_RETURN(pack_,
-                     PackWriter::Create(*context_.store.blobs, project_, id, Need::kOrdinary));
-    if (request.has_mailbox() && context_.same_host) {
+                     PackWriter::Create(context_.roles.blobs, project_, id, Need::kOrdinary));
+    if (request.has_mailbox() && context_.roles.same_host) {
       window_ = Window::Offer(request.mailbox(), kWindowBytes);
     }
     response_.emplace().set_ready(true);
+    response_->set_pack_bytes(context_.roles.blobs.pack_bytes());
     response_->set_window_bytes(window_ ? kWindowBytes : 0);
     return absl::OkStatus();
   }
@@ -65,7 +69,7 @@ class WriteHandler final : public Handler {
     if (!window_ || request.window_offset_bytes() + bytes > kWindowBytes) {
       return InvalidArgument("the frame is not inside a window");
     }
-    context_.store.metrics.window_bytes += static_cast<int64_t>(bytes);
+    context_.roles.metrics.window_bytes += static_cast<int64_t>(bytes);
     return SliceReader({window_->bytes().subspan(request.window_offset_bytes(), bytes)});
   }
 
@@ -81,7 +85,7 @@ class WriteHandler final : public Handler {
       return Error({Reason::kDamagedInTransit},
                    "a piece does not match its digest; was its tensor changed during the save?");
     }
-    context_.store.metrics.received_bytes += form.length_bytes;
+    context_.roles.metrics.received_bytes += form.length_bytes;
     return absl::OkStatus();
   }
 

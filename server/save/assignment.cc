@@ -5,6 +5,7 @@
 #include "common/limits.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "server/base/threads.h"
 #include "server/storage/blob_names.h"
 #include "shardkeep/v1/planning.pb.h"
 
@@ -129,20 +130,26 @@ absl::StatusOr<Assignment::Packs> Assignment::ReadPacks(const Catalog& catalog,
   for (const Reported& reported : reported_) {
     if (reported.id) packs.try_emplace(reported.id->origin);
   }
-  lost_packs_.clear();
-  for (auto& [id, index] : packs) {
+  std::vector<Packs::value_type*> unread;
+  for (Packs::value_type& pack : packs) unread.push_back(&pack);
+  RETURN_IF_ERROR(RunOverlapped(unread.size(), [&](size_t i) {
+    auto& [id, index] = *unread[i];
     // The collector forgets a condemned pack only after deleting it, hence the order.
     ASSIGN_OR_RETURN(const std::optional<v1::PackRecord> committed, catalog.FindPack(id));
     ASSIGN_OR_RETURN(const bool condemned, catalog.IsCondemned(PackName(task_.save->project, id)));
     absl::StatusOr<PackIndex> read = PackIndex::Read(contents.blobs(), task_.save->project, id);
     if (committed || condemned || absl::IsNotFound(read.status()) ||
         absl::IsDataLoss(read.status())) {
-      lost_packs_.push_back(id);
-      continue;
+      return absl::OkStatus();
     }
     RETURN_IF_ERROR(read.status());
     index = std::make_shared<const PackIndex>(*std::move(read));
     contents.Remember(index);
+    return absl::OkStatus();
+  }));
+  lost_packs_.clear();
+  for (const auto& [id, index] : packs) {
+    if (!index) lost_packs_.push_back(id);
   }
   return packs;
 }

@@ -2,6 +2,7 @@
 
 #include "common/status.h"
 #include "server/base/logging.h"
+#include "server/base/threads.h"
 #include "server/save/assemble.h"
 
 namespace shardkeep {
@@ -61,7 +62,10 @@ absl::StatusOr<SaveSteps::Conclusion> SaveSteps::Conclude(const SaveTerms& terms
       if (used.erase(*PackId::Decode(pack.pack_id())) > 0) *commit.add_new_packs() = pack;
     }
   }
-  for (const auto& [reused, slots] : used) RETURN_IF_ERROR(inspector.Glance(reused));
+  std::vector<PackId> reused;
+  for (const auto& [origin, slots] : used) reused.push_back(origin);
+  RETURN_IF_ERROR(
+      RunOverlapped(reused.size(), [&](size_t i) { return inspector.Glance(reused[i]); }));
 
   ASSIGN_OR_RETURN(const LeasedManifest stored,
                    contents.Put(assembly.manifest, harvest.plan->global->encoded_layout));

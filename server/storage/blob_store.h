@@ -17,8 +17,8 @@ class BlobWriter {
   virtual ~BlobWriter() = default;
   virtual absl::Status Append(Bytes bytes) = 0;
   // Makes the blob visible, whole and durable, unless its name is taken (ALREADY_EXISTS). After
-  // Reason::kReadOnly the blob may or may not exist; after any other error this call did not and
-  // will not create it.
+  // Reason::kReadOnly or kObjectStore the blob may exist, now or later; after any other error this
+  // call did not and will not create it.
   virtual absl::Status Commit() = 0;
 };
 
@@ -37,9 +37,12 @@ class BlobStore {
   virtual absl::StatusOr<std::vector<FileInfo>> List(std::string_view folder) = 0;
   // OK if the blob is absent. A power loss may bring it back, whole.
   virtual absl::Status Delete(const std::string& name) = 0;
+  // Of the local disk.
   virtual absl::StatusOr<Space> GetSpace() = 0;
   // OK, or the fault (Reason::kReadOnly) since which every write and deletion is refused.
   virtual absl::Status Health() = 0;
+  // The size that suits a pack here.
+  virtual int64_t pack_bytes() const = 0;
 };
 
 }  // namespace shardkeep

@@ -36,4 +36,16 @@ absl::StatusOr<Descriptor> Descriptor::Lock(const std::string& path) {
   return Error(absl::StatusCode::kFailedPrecondition, "{} is locked", Printable(path));
 }
 
+absl::Status Descriptor::ReadAt(int64_t offset_bytes, MutableBytes out) const {
+  while (!out.empty()) {
+    const ssize_t got = pread(get(), out.data(), out.size(), offset_bytes);
+    if (got == 0) return Damaged("{} is cut short", Printable(path()));
+    if (got < 0 && errno == EINTR) continue;
+    if (got < 0) return ErrnoError("read", path());
+    out = out.subspan(got);
+    offset_bytes += got;
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace shardkeep

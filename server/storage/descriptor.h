@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "common/bytes.h"
 #include "common/owned_fd.h"
 
 namespace shardkeep {
@@ -27,6 +28,9 @@ class Descriptor {
   // Holds an exclusive lock on the file, which it creates if need be, until it is destroyed.
   // FAILED_PRECONDITION if another process has any lock on it.
   static absl::StatusOr<Descriptor> Lock(const std::string& path);
+
+  // Fills all of `out`. Reading past the end is DATA_LOSS.
+  absl::Status ReadAt(int64_t offset_bytes, MutableBytes out) const;
 
   int get() const { return fd_.number(); }
   const std::string& path() const { return path_; }

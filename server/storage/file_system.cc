@@ -10,7 +10,6 @@
 #include <utility>
 
 #include "common/status.h"
-#include "common/text.h"
 #include "server/storage/descriptor.h"
 
 namespace shardkeep {
@@ -57,15 +56,7 @@ class PosixReadableFile final : public ReadableFile {
   int64_t size_bytes() const override { return size_bytes_; }
 
   absl::Status ReadAt(int64_t offset_bytes, MutableBytes out) const override {
-    while (!out.empty()) {
-      const ssize_t got = pread(file_.get(), out.data(), out.size(), offset_bytes);
-      if (got == 0) return Damaged("{} is cut short", Printable(file_.path()));
-      if (got < 0 && errno == EINTR) continue;
-      if (got < 0) return ErrnoError("read", file_.path());
-      out = out.subspan(got);
-      offset_bytes += got;
-    }
-    return absl::OkStatus();
+    return file_.ReadAt(offset_bytes, out);
   }
 
   void DropCache() const override { posix_fadvise(file_.get(), 0, 0, POSIX_FADV_DONTNEED); }

@@ -25,13 +25,17 @@ class WritableFile {
   virtual absl::Status Sync() = 0;
 };
 
-// Thread-safe. It stays readable after its name is removed.
+// Thread-safe. Once its name is removed, a read either works as before or is NOT_FOUND.
 class ReadableFile {
  public:
   virtual ~ReadableFile() = default;
   virtual int64_t size_bytes() const = 0;
   // Fills all of `out`, or fails. Reading past the end is DATA_LOSS.
   virtual absl::Status ReadAt(int64_t offset_bytes, MutableBytes out) const = 0;
+  // The same, for bytes that are not worth caching.
+  virtual absl::Status ReadOnce(int64_t offset_bytes, MutableBytes out) const {
+    return ReadAt(offset_bytes, out);
+  }
   // Drops any cached copy, so that the next read shows what is really stored.
   virtual void DropCache() const {}
   // A read-only descriptor of the file that may be lent to a client, or -1.

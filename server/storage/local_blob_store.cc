@@ -22,6 +22,7 @@ namespace shardkeep {
 namespace {
 
 constexpr std::string_view kTemporaryFolder = "tmp";
+constexpr int64_t kPackBytes = 128 * kMiB;
 constexpr int64_t kBallastBytes = 8 * kMiB;
 
 // Whole pages can go to the disk from where they are.
@@ -75,6 +76,8 @@ class LocalBlobStore final : public BlobStore {
   }
 
   absl::StatusOr<Space> GetSpace() override { return files_.GetSpace(root_); }
+
+  int64_t pack_bytes() const override { return kPackBytes; }
 
   absl::Status Health() override {
     const MutexLock lock(mu_);

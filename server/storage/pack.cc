@@ -121,7 +121,8 @@ absl::StatusOr<PackIndex> PackWriter::Seal() && {
 
 absl::Status ReadPackBytes(const ReadableFile& pack, int64_t offset_bytes, MutableBytes out) {
   const absl::Status read = pack.ReadAt(offset_bytes, out);
-  return read.ok() || absl::IsUnavailable(read) ? read : Damaged("{}", Message(read));
+  if (read.ok() || absl::IsUnavailable(read) || absl::IsNotFound(read)) return read;
+  return Damaged("{}", Message(read));
 }
 
 absl::Status ReadStoredPiece(const ReadableFile& pack, int64_t offset_bytes, const PieceForm& form,

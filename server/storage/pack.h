@@ -86,7 +86,8 @@ class PackWriter {
   int64_t appended_bytes_ = 0;
 };
 
-// DATA_LOSS if the bytes are cut short or unreadable. UNAVAILABLE says nothing about them.
+// DATA_LOSS if the bytes are cut short or unreadable, and NOT_FOUND if the pack has been deleted.
+// UNAVAILABLE says nothing about them.
 absl::Status ReadPackBytes(const ReadableFile& pack, int64_t offset_bytes, MutableBytes out);
 
 // Reads a piece as it is stored, and checks it. `stored` has its length. Errors are as above.

@@ -35,7 +35,7 @@ absl::StatusOr<int64_t> ReadRecord(const ReadableFile& file, RecordKind kind,
   const int64_t room_bytes = file.size_bytes() - kTrailerBytes;
   if (room_bytes < 0) return Damaged("it is cut short");
   std::string trailer(kTrailerBytes, '\0');
-  RETURN_IF_ERROR(file.ReadAt(room_bytes, AsMutableBytes(trailer)));
+  RETURN_IF_ERROR(file.ReadOnce(room_bytes, AsMutableBytes(trailer)));
   const uint64_t length = FromBigEndian(trailer.substr(0, 8));
   if (trailer.substr(16, 8) != Magic(kind) ||
       length > static_cast<uint64_t>(std::min(room_bytes, kMaxRecordBytes))) {
@@ -44,7 +44,7 @@ absl::StatusOr<int64_t> ReadRecord(const ReadableFile& file, RecordKind kind,
 
   const int64_t start_bytes = room_bytes - static_cast<int64_t>(length);
   std::string covered(length + 24, '\0');
-  RETURN_IF_ERROR(file.ReadAt(start_bytes, AsMutableBytes(covered)));
+  RETURN_IF_ERROR(file.ReadOnce(start_bytes, AsMutableBytes(covered)));
   if (Digest::Of(AsBytes(covered)).encoded() != trailer.substr(24)) {
     return Damaged("it fails its checksum");
   }

@@ -15,6 +15,15 @@ bool Report(std::string_view event, const absl::Status& status) {
   return status.ok();
 }
 
+absl::Status KeepHouse(Store& store) {
+  store.loads.Tick();
+  store.attempts.Expire();
+  if (!store.ledger.Health().ok()) return absl::OkStatus();
+  RETURN_IF_ERROR(store.ledger.Settle());
+  RETURN_IF_ERROR(store.ledger.CheckNotReplaced());
+  return store.ledger.Maintain();
+}
+
 }  // namespace
 
 Background::Background(Store& store, const UpkeepOptions& options)
@@ -22,12 +31,7 @@ Background::Background(Store& store, const UpkeepOptions& options)
       options_(options),
       deadlines_(absl::Milliseconds(50), [&store] { store.saves.Tick(); }),
       housekeeping_(absl::Seconds(10),
-                    [&store] {
-                      store.loads.Tick();
-                      store.attempts.Expire();
-                      if (!store.ledger.Health().ok()) return;
-                      Report("cannot maintain the log", store.ledger.Maintain());
-                    }),
+                    [&store] { Report("cannot maintain the log", KeepHouse(store)); }),
       collector_([this] { CollectForever(); }),
       scrubber_([this] { ScrubForever(); }) {}
 

@@ -13,7 +13,6 @@ namespace {
 // So packs take at most 1.25 times their live bytes, and a byte is rewritten for each quarter byte
 // freed at worst.
 constexpr double kSparseBelow = 0.8;
-constexpr int64_t kMergedPackBytes = 128 * kMiB;
 
 }  // namespace
 
@@ -190,7 +189,7 @@ absl::Status Collector::CompactSparsePacks(Pass& pass, const Pace& pace) {
     size_t count = 0;
     for (const SparsePack& pack : left) {
       if (count > 0 && (pack.record.project() != left.front().record.project() ||
-                        live_bytes + pack.live_bytes > std::min(kMergedPackBytes, room_bytes) ||
+                        live_bytes + pack.live_bytes > std::min(blobs_.pack_bytes(), room_bytes) ||
                         live_pieces + pack.live_pieces > kMaxPackPieces)) {
         break;
       }

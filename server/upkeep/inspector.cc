@@ -29,7 +29,7 @@ absl::StatusOr<Inspection> Inspector::Read(const v1::PackRecord& pack, const Pie
     const absl::Status read = ReadStoredPiece(**file, piece.offset_bytes, piece.form,
                                               {scratch.get(), piece.form.length_bytes});
     if (read.ok()) sound[piece.id.origin].Add(piece.id.slot);
-    if (!absl::IsDataLoss(read)) RETURN_IF_ERROR(read);
+    if (!absl::IsDataLoss(read) && !absl::IsNotFound(read)) RETURN_IF_ERROR(read);
     found.read_bytes += piece.form.length_bytes;
     metrics_.verified_bytes += piece.form.length_bytes;
     RETURN_IF_ERROR(pace(piece.form.length_bytes));
@@ -78,6 +78,11 @@ absl::Status Inspector::InspectLive(PackId pack, const Pace& pace) {
   return Inspect(*record, live, pace).status();
 }
 
+absl::Status Inspector::InspectReported(std::string_view project, PackId pack) {
+  ASSIGN_OR_RETURN(const std::optional<v1::PackRecord> record, catalog_.FindPack(pack));
+  return record && record->project() == project ? InspectLive(pack) : absl::OkStatus();
+}
+
 absl::Status Inspector::Glance(PackId origin) {
   ASSIGN_OR_RETURN(const PackId home, catalog_.HomeOf(origin));
   ASSIGN_OR_RETURN(const std::optional<v1::PackRecord> record, catalog_.FindPack(home));
@@ -87,7 +92,7 @@ absl::Status Inspector::Glance(PackId origin) {
   if (file.ok() && std::cmp_equal((*file)->size_bytes(), record->size_bytes())) {
     return absl::OkStatus();
   }
-  return InspectLive(home);
+  return absl::IsUnavailable(file.status()) ? file.status() : InspectLive(home);
 }
 
 }  // namespace shardkeep

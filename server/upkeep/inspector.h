@@ -28,6 +28,9 @@ class Inspector {
   // The same for all its live pieces. Does nothing for a pack that the catalog does not know.
   absl::Status InspectLive(PackId pack, const Pace& pace = FullSpeed);
 
+  // The same, if the pack is that project's.
+  absl::Status InspectReported(std::string_view project, PackId pack);
+
   // Inspects the pack that holds an origin's pieces only if it is missing or has the wrong size.
   absl::Status Glance(PackId origin);
 

@@ -108,7 +108,7 @@ absl::Status ScrubManifests(Store& store, const Pace& pace) {
     Log(Level::kError, "manifest damaged",
         {{"checkpoint", names[id]}, {"error", damage.problem()}});
   }
-  store.metrics.damaged_manifests = std::ssize(found);
+  store.metrics->damaged_manifests = std::ssize(found);
   return absl::OkStatus();
 }
 

@@ -116,6 +116,8 @@ struct ServerStatus {
   int64_t pack_bytes = 0;
   int64_t damaged_pieces = 0;
   std::vector<Operation> operations;
+  // HOST:PORT of each that has registered.
+  std::vector<std::string> data_servers;
 };
 
 // Thread-safe and cheap to copy. A change that returns OK survives power loss.

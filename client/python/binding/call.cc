@@ -40,6 +40,8 @@ const char* ReasonName(Reason reason) {
       return "damaged_in_transit";
     case Reason::kReadOnly:
       return "read_only";
+    case Reason::kObjectStore:
+      return "object_store";
   }
   return "";  // From a newer server.
 }

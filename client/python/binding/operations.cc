@@ -140,7 +140,7 @@ nb::object Status(const Client& client, double timeout) {
   return Make("ServerStatus", status.version, ToDatetime(status.start_time),
               status.read_only_reason, status.capacity_bytes, status.free_bytes, status.checkpoints,
               status.logical_bytes, status.reused_bytes, status.pack_bytes, status.damaged_pieces,
-              ListOf(status.operations, OperationOf));
+              ListOf(status.operations, OperationOf), status.data_servers);
 }
 
 void Abort(const Client& client, uint64_t id, double timeout) {

@@ -156,6 +156,7 @@ class ServerStatus:
         read_only_reason: Why the server has stopped writing. Empty if it has not.
         reused_bytes: The part of `logical_bytes` that was stored already.
         pack_bytes: The disk in use, with what has not been collected yet.
+        data_servers: HOST:PORT of each data server that has registered.
     """
 
     version: str
@@ -169,3 +170,4 @@ class ServerStatus:
     pack_bytes: int
     damaged_pieces: int
     operations: list[Operation]
+    data_servers: list[str]

@@ -26,6 +26,7 @@ enum class Reason : uint8_t {
   kDamaged,           // DATA_LOSS: stored bytes are gone or fail their digest.
   kDamagedInTransit,  // UNAVAILABLE: bytes changed between the two ends. Clients retry.
   kReadOnly,          // FAILED_PRECONDITION: the server stopped writing after a storage fault.
+  kObjectStore,       // UNAVAILABLE: the object store failed or refused. A change may yet appear.
 };
 
 struct ErrorInfo {

@@ -1,0 +1,211 @@
+// A blob is one object, made by one conditional PUT. The largest is 2 GiB, within the 5 GB that S3
+// allows a PUT, so there are no multipart uploads for a crash to leave behind. Uploads overlap the
+// save because packs are small, and each stream starts its next while the last one uploads.
+#include "server/bucket/bucket_blob_store.h"
+
+#include <fcntl.h>
+#include <zlib.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "common/status.h"
+#include "common/text.h"
+#include "server/bucket/block_cache.h"
+#include "server/bucket/bucket.h"
+#include "server/storage/blob_names.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr int64_t kPackBytes = 32 * kMiB;
+constexpr int64_t kBlockBytes = BlockCache::kBlockBytes;
+// Most records fit in this, so one request opens a blob and reads its record.
+constexpr int64_t kTailBytes = 16 * kKiB;
+
+uint32_t ExtendCrc(uint32_t crc, Bytes bytes) {
+  // Given a null pointer, zlib starts afresh.
+  if (bytes.empty()) return crc;
+  return crc32_z(crc, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
+}
+
+// Calls `use(number, offset within that block, part)` for each block that `bytes` would lie in.
+template <typename Span>
+absl::Status ForEachBlock(int64_t offset_bytes, Span bytes, const auto& use) {
+  while (!bytes.empty()) {
+    const int64_t within_bytes = offset_bytes % kBlockBytes;
+    const Span part = bytes.first(std::min(std::ssize(bytes), kBlockBytes - within_bytes));
+    RETURN_IF_ERROR(use(offset_bytes / kBlockBytes, within_bytes, part));
+    offset_bytes += std::ssize(part);
+    bytes = bytes.subspan(part.size());
+  }
+  return absl::OkStatus();
+}
+
+// For blobs that their writers hold in memory anyway. A full cache never stops a commit or a
+// deletion.
+class RecordUpload final : public BlobWriter {
+ public:
+  RecordUpload(Bucket& bucket, std::string name) : bucket_(bucket), name_(std::move(name)) {}
+
+  absl::Status Append(Bytes bytes) override {
+    bytes_ += AsText(bytes);
+    return absl::OkStatus();
+  }
+
+  absl::Status Commit() override {
+    return bucket_.PutIfAbsent(name_, HttpBody::Of(bytes_), ExtendCrc(0, AsBytes(bytes_)));
+  }
+
+ private:
+  Bucket& bucket_;
+  const std::string name_;
+  std::string bytes_;
+};
+
+// Gathers a pack in the cache, uploads it from there, and leaves it there for its first readers.
+class PackUpload final : public BlobWriter {
+ public:
+  PackUpload(Bucket& bucket, BlockCache& cache, std::string name)
+      : bucket_(bucket), cache_(cache), name_(std::move(name)) {}
+
+  absl::Status Append(Bytes bytes) override {
+    crc_ = ExtendCrc(crc_, bytes);
+    const int64_t offset_bytes = std::exchange(size_bytes_, size_bytes_ + std::ssize(bytes));
+    return ForEachBlock(offset_bytes, bytes, [&](int64_t, int64_t within_bytes, Bytes part) {
+      if (within_bytes == 0) blocks_.push_back(cache_.Allocate());
+      if (blocks_.back()) return blocks_.back()->Write(within_bytes, part);
+      return absl::ResourceExhaustedError(
+          "the packs being written fill the server's disk cache; raise --disk-cache-mib");
+    });
+  }
+
+  absl::Status Commit() override {
+    const auto read = [&](int64_t offset_bytes, MutableBytes out) {
+      return ForEachBlock(offset_bytes, out, [&](int64_t number, int64_t at, MutableBytes part) {
+        return blocks_[number]->Read(at, part);
+      });
+    };
+    RETURN_IF_ERROR(bucket_.PutIfAbsent(name_, {size_bytes_, read}, crc_));
+    for (int64_t i = 0; i < std::ssize(blocks_); ++i) cache_.Insert({name_, i}, blocks_[i]);
+    return absl::OkStatus();
+  }
+
+ private:
+  Bucket& bucket_;
+  BlockCache& cache_;
+  const std::string name_;
+  std::vector<std::shared_ptr<const BlockCache::Block>> blocks_;
+  int64_t size_bytes_ = 0;
+  uint32_t crc_ = 0;
+};
+
+class Object final : public ReadableFile {
+ public:
+  Object(Bucket& bucket, BlockCache& cache, std::string name, Bucket::Tail tail)
+      : bucket_(bucket), cache_(cache), name_(std::move(name)), tail_(std::move(tail)) {}
+
+  int64_t size_bytes() const override { return tail_.size_bytes; }
+
+  absl::Status ReadAt(int64_t offset_bytes, MutableBytes out) const override {
+    RETURN_IF_ERROR(CheckRange(offset_bytes, out));
+    return ForEachBlock(offset_bytes, out, [&](int64_t number, int64_t at, MutableBytes part) {
+      const int64_t start_bytes = number * kBlockBytes;
+      return cache_.Read({name_, number}, std::min(kBlockBytes, size_bytes() - start_bytes), at,
+                         part, [&](MutableBytes whole) { return ReadOnce(start_bytes, whole); });
+    });
+  }
+
+  absl::Status ReadOnce(int64_t offset_bytes, MutableBytes out) const override {
+    RETURN_IF_ERROR(CheckRange(offset_bytes, out));
+    const int64_t in_tail_bytes = offset_bytes - (size_bytes() - std::ssize(tail_.bytes));
+    if (in_tail_bytes < 0) return bucket_.GetRange(name_, offset_bytes, out);
+    return HttpBody::Of(tail_.bytes).read(in_tail_bytes, out);
+  }
+
+  void DropCache() const override { cache_.Forget(name_); }
+
+ private:
+  absl::Status CheckRange(int64_t offset_bytes, MutableBytes out) const {
+    const bool inside = offset_bytes >= 0 && offset_bytes <= size_bytes() - std::ssize(out);
+    return inside ? absl::OkStatus() : Damaged("{} is cut short", name_);
+  }
+
+  Bucket& bucket_;
+  BlockCache& cache_;
+  const std::string name_;
+  const Bucket::Tail tail_;
+};
+
+class BucketBlobStore final : public BlobStore {
+ public:
+  BucketBlobStore(std::unique_ptr<Bucket> bucket, std::string directory, Descriptor cache_file,
+                  int64_t cache_bytes, Metrics& metrics)
+      : bucket_(std::move(bucket)),
+        directory_(std::move(directory)),
+        cache_(std::move(cache_file), cache_bytes, metrics) {}
+
+  absl::StatusOr<std::unique_ptr<BlobWriter>> Create(const std::string& name, Need) override {
+    if (!name.starts_with(kPackFolder)) return std::make_unique<RecordUpload>(*bucket_, name);
+    return std::make_unique<PackUpload>(*bucket_, cache_, name);
+  }
+
+  absl::StatusOr<std::unique_ptr<ReadableFile>> Open(const std::string& name) override {
+    ASSIGN_OR_RETURN(Bucket::Tail tail, bucket_->GetTail(name, kTailBytes));
+    return std::make_unique<Object>(*bucket_, cache_, name, std::move(tail));
+  }
+
+  absl::StatusOr<std::vector<FileInfo>> List(std::string_view folder) override {
+    ASSIGN_OR_RETURN(std::vector<FileInfo> blobs, bucket_->List(folder));
+    std::ranges::sort(blobs, {}, &FileInfo::name);
+    return blobs;
+  }
+
+  absl::Status Delete(const std::string& name) override {
+    cache_.Forget(name);
+    return bucket_->Delete(name);
+  }
+
+  absl::StatusOr<Space> GetSpace() override { return PosixFileSystem().GetSpace(directory_); }
+  absl::Status Health() override { return absl::OkStatus(); }
+  int64_t pack_bytes() const override { return kPackBytes; }
+
+ private:
+  const std::unique_ptr<Bucket> bucket_;
+  const std::string directory_;
+  BlockCache cache_;
+};
+
+// Without them, a replaced server could overwrite the log of its successor.
+absl::Status CheckConditionalPuts(Bucket& bucket, const std::string& url) {
+  const std::string_view text = "Shardkeep checks with this that conditional PUTs work.\n";
+  for (int puts = 0; puts < 2; ++puts) {
+    const absl::Status put =
+        bucket.PutIfAbsent("probe", HttpBody::Of(text), ExtendCrc(0, AsBytes(text)));
+    if (absl::IsAlreadyExists(put)) return absl::OkStatus();
+    RETURN_IF_ERROR(put);
+  }
+  return Error(absl::StatusCode::kFailedPrecondition,
+               "the object store {} does not honour conditional PUTs (If-None-Match), so it cannot "
+               "hold a store safely",
+               url);
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<BlobStore>> OpenBucketBlobStore(const BucketOptions& options,
+                                                               const std::string& directory,
+                                                               Metrics& metrics) {
+  if (std::error_code ignored; std::filesystem::exists(directory + "/log", ignored)) {
+    return InvalidArgument("{} holds a local store; with --object-store, give another --data-dir",
+                           Quote(directory));
+  }
+  ASSIGN_OR_RETURN(std::unique_ptr<Bucket> bucket, Bucket::Open(options, metrics));
+  RETURN_IF_ERROR(CheckConditionalPuts(*bucket, options.url));
+  ASSIGN_OR_RETURN(Descriptor cache,
+                   Descriptor::Open(directory + "/cache", O_RDWR | O_CREAT | O_TRUNC));
+  return std::make_unique<BucketBlobStore>(std::move(bucket), directory, std::move(cache),
+                                           options.cache_bytes, metrics);
+}
+
+}  // namespace shardkeep

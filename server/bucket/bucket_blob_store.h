@@ -1,0 +1,19 @@
+// Blobs as the objects of an S3 bucket, with the local disk as a cache of packs.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "server/base/metrics.h"
+#include "server/bucket/bucket_options.h"
+#include "server/storage/blob_store.h"
+
+namespace shardkeep {
+
+// Fails unless the bucket answers, and honours conditional PUTs. The caller has `directory` to
+// itself.
+absl::StatusOr<std::unique_ptr<BlobStore>> OpenBucketBlobStore(const BucketOptions& options,
+                                                               const std::string& directory,
+                                                               Metrics& metrics);
+
+}  // namespace shardkeep

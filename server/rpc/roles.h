@@ -1,0 +1,26 @@
+// What one server process does: plan and commit, move pieces, or both.
+#pragma once
+
+#include "server/base/metrics.h"
+
+namespace shardkeep {
+
+class BlobStore;
+class CatalogLink;
+class Roster;
+struct Store;
+
+// All of it outlives the calls.
+struct Roles {
+  Metrics& metrics;
+  BlobStore& blobs;
+  // Both are null on a data server.
+  Store* store = nullptr;
+  Roster* roster = nullptr;
+  // Null on a server that moves no pieces.
+  CatalogLink* link = nullptr;
+  // Whether a client on this host may be given descriptors.
+  bool same_host = false;
+};
+
+}  // namespace shardkeep
