@@ -163,8 +163,9 @@ class Pod:
         self.finish(self._spec["terminationGracePeriodSeconds"])
 
     def end(self):
-        self.process.terminate()  # So that torchrun ends its workers.
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(30)
+        if "command" in self._container:  # torchrun must have time to end its workers.
+            self.process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(30)
         self.process.kill()
         self.process.wait()
