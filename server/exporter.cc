@@ -104,7 +104,8 @@ absl::Status AddDisk(BlobStore& blobs, Scrape& scrape) {
 }
 
 absl::Status AddCatalog(Store& store, Roster& roster, Scrape& scrape) {
-  scrape.Gauge("data_servers", roster.Registered().size(), "Data servers that have registered.");
+  const absl::StatusOr<std::vector<std::string>> serving = roster.Serving();
+  scrape.Gauge("data_servers", serving.ok() ? serving->size() : 0, "Servers that move pieces.");
   scrape.Gauge("read_only", store.ledger.Health().ok() ? 0 : 1, "1 if it has stopped writing.");
   scrape.Gauge("open_saves", store.saves.Open().size(), "Saves in progress.");
   scrape.Gauge("open_loads", store.loads.Describe().size(), "Loads in progress.");
