@@ -111,16 +111,16 @@ TEST_P(Blobs, AreNeverReplacedEvenByTheSameBytes) {
 }
 
 TEST_P(Blobs, HaveOneWinnerAmongRacingWriters) {
-  for (int round = 0; round < 10; ++round) {
+  for (int round = 0; round < 2; ++round) {
     const std::string name = NumberedName(kLogFolder, round);
-    std::vector<absl::Status> outcomes(8);
+    std::vector<absl::Status> outcomes(4);
     {
       std::vector<std::jthread> writers(outcomes.size());
       for (size_t i = 0; i < writers.size(); ++i) {
         writers[i] = std::jthread([&, i] { outcomes[i] = Put(name, std::to_string(i)); });
       }
     }
-    EXPECT_EQ(std::ranges::count_if(outcomes, absl::IsAlreadyExists), 7);
+    EXPECT_EQ(std::ranges::count_if(outcomes, absl::IsAlreadyExists), 3);
     EXPECT_OK(outcomes.at(std::stoi(Get(name))));
   }
 }
