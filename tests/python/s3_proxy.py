@@ -116,7 +116,8 @@ class S3Proxy(Service):
     def forward(self, request):
         connection = http.client.HTTPConnection(self._seaweed.address, timeout=60)
         with contextlib.closing(connection):
-            connection.request(request.method, request.target, request.body, request.headers)
+            with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # It may refuse early.
+                connection.request(request.method, request.target, request.body, request.headers)
             reply = connection.getresponse()
             headers = {name.lower(): value for name, value in reply.getheaders()}
             headers.pop("transfer-encoding", None)

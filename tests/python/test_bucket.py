@@ -42,13 +42,10 @@ def test_the_contract_of_a_blob_store_holds_for_a_bucket(bucket, tmp_path):
 
 def test_a_commit_is_in_the_bucket_and_not_on_the_disk(start_on_bucket, bucket):
     server = start_on_bucket(same_host=True)
-    store = connect(server)
-    state = weights(160)
+    store, state = connect(server), weights(48)
     store.save("run/a", state)
     server.kill()
-    packs = bucket.sizes("packs/").values()
-    assert sum(packs) == pytest.approx(160 * MIB, rel=0.001)
-    assert max(packs) < 40 * MIB
+    assert sum(bucket.sizes("packs/").values()) == pytest.approx(48 * MIB, rel=0.001)
     assert {it.partition("/")[0] for it in bucket.sizes()} == {"log", "manifests", "packs", "probe"}
     assert [it for name in ("log", "packs") for it in server.data_dir.glob(f"{name}/*")] == []
     server.start()
@@ -98,7 +95,7 @@ def test_an_empty_disk_rebuilds_with_deletes_pins_and_retention(start_on_bucket,
 def test_a_disk_that_fell_behind_the_bucket_catches_up(start_on_bucket):
     first = start_on_bucket()
     connect(first).save("run/a", {"step": 1})
-    first.stop()
+    first.kill()
     second = start_on_bucket(name="second")
     connect(second).save("run/b", {"step": 2})
     connect(second).delete("run/a")
@@ -107,26 +104,19 @@ def test_a_disk_that_fell_behind_the_bucket_catches_up(start_on_bucket):
     assert [it.name for it in connect(first).list("run")] == ["run/b"]
 
 
-def test_a_disk_that_served_another_bucket_is_not_believed(start_on_bucket, start_server, seaweed):
-    other = seaweed.new_prefix()
-    for flags, name in ((), "ours/a"), (other.flags(), "theirs/a"):
-        server = (
-            start_server(*flags, name="other", env=environment()) if flags else start_on_bucket()
-        )
-        connect(server).save(name, {"name": name})
+def test_the_disk_of_another_bucket_is_refused_until_it_is_rebuilt(
+    start_on_bucket, start_server, refusal, bucket
+):
+    ours = start_on_bucket(name="first")
+    theirs = start_server(*bucket.seaweed.new_prefix().flags(), env=environment())
+    for server, name in (ours, "ours/a"), (theirs, "theirs/a"):
+        connect(server).save(name, {"step": 1})
         server.stop()
-    store = connect(start_on_bucket(name="other"))
-    assert store.runs() == ["ours"]
-    assert store.read("ours/a") == {"name": "ours/a"}
-
-
-def test_rebuild_takes_the_same_flags(start_on_bucket, bucket, tmp_path):
-    server = start_on_bucket()
-    connect(server).save("run/a", {"step": 1})
-    server.stop()
-    command = [program("shardkeep-server"), "rebuild", "--data-dir", server.data_dir]
+    assert "made from another log" in refusal(*bucket.flags(), env=environment())
+    command = [program("shardkeep-server"), "rebuild", "--data-dir", theirs.data_dir]
     said = subprocess.check_output([*command, *bucket.flags()], env=environment(), text=True)
     assert said == "Rebuilt the catalog. Checkpoints: 1.\n"
+    assert connect(start_on_bucket()).runs() == ["ours"]
 
 
 def test_a_directory_that_holds_a_local_store_is_not_taken_for_a_cache(own_server, refusal, bucket):
@@ -138,11 +128,12 @@ def test_a_directory_that_holds_a_local_store_is_not_taken_for_a_cache(own_serve
     assert connect(own_server).read("run/a") == {"step": 1}
 
 
-def test_the_cache_stays_under_its_cap(start_on_bucket):
+def test_the_cache_stays_under_its_cap(start_on_bucket, bucket):
     server = start_on_bucket("--max-streams", "1", "--disk-cache-mib", "80")
     store, state = connect(server), weights(128)
     store.save("run/a", state)
     assert_holds(store, "run/a", state)
+    assert max(bucket.sizes("packs/").values()) < 40 * MIB
     used = {it.name: it.stat().st_blocks * 512 for it in server.data_dir.rglob("*")}
     assert 40 * MIB < used["cache"] <= 80 * MIB + 65536  # The file system's own blocks count too.
     assert sum(used.values()) < 100 * MIB

@@ -94,8 +94,8 @@ def assert_works(server):
     [
         (KEYS | {"AWS_SECRET_ACCESS_KEY": "hush-hush"}, "SignatureDoesNotMatch"),
         (KEYS | {"AWS_ACCESS_KEY_ID": "unknown"}, "InvalidAccessKeyId"),
-        ({"AWS_ACCESS_KEY_ID": ACCESS_KEY}, "AWS_SECRET_ACCESS_KEY"),
-        ({}, "AWS_ACCESS_KEY_ID"),
+        ({"AWS_ACCESS_KEY_ID": ACCESS_KEY}, "secret access key"),
+        ({"AWS_SHARED_CREDENTIALS_FILE": "absent"}, "no AWS credentials"),
     ],
     ids=["wrong secret", "wrong key", "half", "none"],
 )

@@ -1,6 +1,8 @@
 """A bucket that throttles, loses replies or goes away costs retries or a clear error, not data."""
 
+import base64
 import dataclasses
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -78,16 +80,24 @@ def test_a_reply_that_breaks_off_is_not_taken_for_damage(start_on_bucket, s3_pro
     assert figures["object_store_retries_total"] > 0 == figures["damaged_pieces"]
 
 
-def test_a_pack_damaged_on_its_way_to_the_bucket_is_not_committed(
+def test_a_pack_that_fails_the_buckets_checksum_is_sent_again(
     start_on_bucket, s3_proxy, names_in_the_bucket
 ):
-    def flip(request):
-        request.body = bytes([request.body[0] ^ 1]) + request.body[1:]
+    def check(request):
+        """As S3 does. SeaweedFS does not check it."""
+        crc = base64.b64encode(zlib.crc32(request.body).to_bytes(4, "big")).decode()
+        if request.method == "PUT" and request.headers["x-amz-checksum-crc32"] != crc:
+            return error(400, "BadDigest")
         return s3_proxy.forward(request)
 
-    store = connect(start_on_bucket(via=s3_proxy))
+    def flip(request):
+        request.body = bytes([request.body[0] ^ 1]) + request.body[1:]
+        return check(request)
+
+    s3_proxy.usual = check
     s3_proxy.once("PUT", "packs/", flip)
-    store.save("run/a", A)
+    connect(start_on_bucket(via=s3_proxy)).save("run/a", A)
+    assert [it.status for it in s3_proxy.requests].count(400) == 1
     assert names_in_the_bucket() == ["run/a"]
 
 

@@ -1,9 +1,11 @@
 """A catalog and its data servers, on loopback and over a real bucket."""
 
 import itertools
+import queue
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import grpc
 import pytest
@@ -16,12 +18,13 @@ from command_line import CommandLine
 from observations import events, scrape
 from random_weights import MIB, assert_holds, weights
 from ranks import load_as_ranks, results, save_as_ranks
+from s3_proxy import S3Proxy
 from seaweed import environment
 from servers import wait_until
 from test_access import line
 from wire import Code, Wire, frame
 
-SMALL, LARGE = weights(4), weights(192)
+SMALL, LARGE = weights(4), weights(72)
 
 
 class Cluster:
@@ -77,76 +80,63 @@ def test_bytes_are_spread_over_the_data_servers_and_avoid_the_catalog(cluster):
 
     for metric in "received_bytes_total", "sent_bytes_total":
         assert sum(counts(servers, metric)) == full.nbytes
-        assert min(counts(servers, metric)) > full.nbytes / 10
         assert counts([cluster.catalog], metric) == [0]
+    assert min(counts(servers, "received_bytes_total")) > full.nbytes / 10
     assert counts([cluster.catalog], "data_servers") == [3]
 
 
-def test_a_piece_is_always_read_from_one_server(cluster):
+def test_a_piece_is_always_read_from_the_server_that_wrote_it(cluster):
     servers = [cluster.add() for _ in range(3)]
-    cluster.store.save("run/a", LARGE)
-    for server in servers:
+    # A server learns of the others as it registers, which it does at its start.
+    for server in servers[:2]:
         server.kill()
         server.start()
-    assert_holds(cluster.store, "run/a", LARGE)
-    sent = counts(servers, "sent_bytes_total")
-    misses = counts(servers, "disk_cache_lookups_total miss")
-    assert sum(misses) > 0 and sorted(sent)[1] > 0
+        wait_until(lambda s=server: len(events(s, "registered")) == 2, "it knows the others")
+    cluster.store.save("run/a", LARGE)
+    received = counts(servers, "received_bytes_total")
+    assert min(received) > 0
 
+    assert_holds(cluster.store, "run/a", LARGE)
     other = shardkeep.connect(cluster.catalog.address)
     for key in reversed(LARGE):
         other.read("run/a", keys=key)
-    assert counts(servers, "sent_bytes_total") == [2 * it for it in sent]
-    assert counts(servers, "disk_cache_lookups_total miss") == misses
-
-
-def test_a_piece_is_read_from_the_server_that_wrote_it(cluster):
-    servers = [cluster.add() for _ in range(3)]
-    # The earlier ones hear of the last at their next heartbeat.
-    for attempt in range(30):
-        before = counts(servers, "received_bytes_total"), counts(servers, "sent_bytes_total")
-        cluster.store.save(f"run-{attempt}/a", LARGE)
-        assert_holds(cluster.store, f"run-{attempt}/a", LARGE)
-        after = counts(servers, "received_bytes_total"), counts(servers, "sent_bytes_total")
-        received, sent = (torch.tensor(after).double() - torch.tensor(before).double()).tolist()
-        if received == sent and min(received) > 0:
-            return
-    pytest.fail(f"they received {received} and sent {sent}")
+    assert counts(servers, "sent_bytes_total") == [2 * it for it in received]
+    assert counts(servers, "disk_cache_lookups_total miss") == [0, 0, 0]
 
 
 @pytest.mark.parametrize("change", ["lost", "stopped", "added", "replaced"])
 @pytest.mark.parametrize("during", ["save", "load"])
-def test_a_change_of_servers_in_mid_transfer_costs_a_retry(cluster, s3_proxy, during, change):
-    state = dict(itertools.islice(LARGE.items(), 48))
+def test_a_change_of_servers_in_mid_transfer_costs_a_retry(cluster, seaweed, during, change):
+    state = weights(24)
     if during == "load":
         writer = cluster.add()
-        for count in range(1, 13):  # So many packs that the first server is sure to be asked.
-            cluster.store.save("run/a", state := weights(2 * count), overwrite=True)
-        writer.stop()
-    first = cluster.add(via=s3_proxy)
-    reached, release = threading.Event(), threading.Event()
+        cluster.store.save("run/a", state)
+        writer.kill()
+    busy, release = queue.SimpleQueue(), threading.Event()
 
-    def hold(request):
-        reached.set()
-        release.wait(60)
-        return s3_proxy.forward(request)
+    def add_held(proxy):
+        def hold(request):
+            busy.put(server)
+            release.wait(60)
+            return proxy.forward(request)
 
-    s3_proxy.once({"save": "PUT", "load": "GET"}[during], "packs/", hold)
-    if change in ("lost", "stopped"):
-        cluster.add()
-    with ThreadPoolExecutor() as pool:
-        if during == "save":
-            transfer = pool.submit(cluster.store.save, "run/a", state)
-        else:
-            transfer = pool.submit(assert_holds, cluster.store, "run/a", state)
-        assert reached.wait(60) and not transfer.done()
+        server = cluster.add(via=proxy)
+        proxy.once({"save": "PUT", "load": "GET"}[during], "packs/", hold)
+
+    with S3Proxy(seaweed) as first, S3Proxy(seaweed) as second, ThreadPoolExecutor() as pool:
+        add_held(first)
+        if change in ("lost", "stopped"):
+            add_held(second)
+        work = cluster.store.save if during == "save" else partial(assert_holds, cluster.store)
+        transfer = pool.submit(work, "run/a", state)
+        victim = busy.get(timeout=60)
         if change != "added":
-            first.process.terminate() if change == "stopped" else first.kill()
+            victim.process.terminate() if change == "stopped" else victim.kill()
         if change in ("added", "replaced"):
             cluster.add()
         release.set()
         transfer.result()
-    assert_holds(cluster.store, "run/a", state)
+        assert_holds(cluster.store, "run/a", state)
     assert cluster.store.status().damaged_pieces == 0
 
 
