@@ -54,11 +54,12 @@ soak: build seaweedfs
 	  tests/python/test_cluster_hosts.py tests/python/test_data_servers.py \
 	  tests/python/test_fencing.py tests/python/test_bucket_credentials.py
 
+# The compiler has the name and the flags that `build` gives it, so ccache has the objects.
 wheel: $(VENV)/installed
 	$(VENV)/bin/pip install -q --group wheel
 	rm -rf build/unrepaired dist
-	$(VENV)/bin/pip wheel -q --no-deps --no-build-isolation -C cmake.define.SHARDKEEP_WERROR=ON \
-	  -w build/unrepaired .
+	CXX=$${CXX:-c++} $(VENV)/bin/pip wheel -q --no-deps --no-build-isolation \
+	  -C cmake.define.SHARDKEEP_WERROR=ON -w build/unrepaired .
 	$(VENV)/bin/auditwheel repair --strip -w dist build/unrepaired/*.whl
 
 wheel-test: build wheel

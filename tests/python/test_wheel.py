@@ -100,8 +100,9 @@ def test_a_type_checker_sees_the_wheels_types(venv, wheel, tmp_path):
     assert 'to "latest" of "Store" has incompatible type "int"' in done.stdout, done
 
 
-def test_pip_builds_it_from_git(venv, tmp_path):
+def test_pip_builds_it_from_git(venv, tmp_path, monkeypatch):
     pip(venv, "uninstall", "--yes", "shardkeep")
-    # With warnings as errors, the compiler's cache already has most of the objects.
+    # With this name and warnings as errors, the compiler's cache already has most of the objects.
+    monkeypatch.setenv("CXX", os.environ.get("CXX", "c++"))
     pip(venv, "install", "-Ccmake.define.SHARDKEEP_WERROR=ON", f"git+{ROOT.as_uri()}")
     use(venv, tmp_path)
