@@ -107,7 +107,7 @@ def strike(cluster, ranks, fault, world_size, work, step):
         job = pool.submit(ranks.run, world_size, work, step, seconds=240)
         wait_until(lambda: max(moved()) > 16 * MIB or job.done(), "bytes are moving", 120)
         assert store.status().operations, f"the fault came too late: {job.result()}"
-        with fault(moved().index(max(moved()))):
+        with fault(max(range(3), key=moved().__getitem__)):
             job.result()
     print(f"{work.__name__} survived {fault.__name__} in {time.monotonic() - started:.0f} s")
 
