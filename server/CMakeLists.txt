@@ -38,7 +38,9 @@ if(NOT SHARDKEEP_SANITIZE)
   # The C library's allocator gives gRPC's buffers back to the kernel, which halves the throughput.
   target_link_libraries(shardkeep-server PRIVATE PkgConfig::jemalloc)
 endif()
-install(TARGETS shardkeep-server)
+if(NOT SKBUILD)
+  install(TARGETS shardkeep-server)
+endif()
 
 shardkeep_test(server_test
   SOURCES catalog/ledger_test.cc planner/reconcile_test.cc LIBRARIES shardkeep_testing)

@@ -16,6 +16,7 @@ from servers import wait_until
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
+README = ROOT / "README.md"
 
 # Three copies of gRPC and its libraries meet here: ours, grpcio's, and the protobuf in PyTorch.
 BESIDE_GRPCIO = """
@@ -45,6 +46,8 @@ def use(venv, folder):
         command = [venv / "bin" / program, *words]
         return subprocess.check_output(command, cwd=folder, env={"PATH": os.defpath}, text=True)
 
+    run("python", "-c", re.search(r"```python\n(.*?)```", README.read_text(), re.DOTALL)[1])
+    assert "llama/step-900" in run("shardkeep", "ls", "llama", "--server=./checkpoints")
     assert "quickstart/step-20" in run("python", ROOT / "examples/quickstart.py")
     options = "--server=./checkpoints", "--keys=model", "--strip-prefix=model."
     run("shardkeep", "export", "quickstart/latest", "out.pt", *options)
@@ -68,6 +71,7 @@ def test_the_wheel_needs_nothing_but_the_c_and_cpp_runtimes(venv, wheel, tmp_pat
 
     binaries = [*package.glob("_core.*.so"), *package.with_suffix(".scripts").iterdir()]
     assert len(binaries) == 3
+    assert not (package.parent / "bin").exists()
     linked = subprocess.check_output(["ldd", *binaries], text=True)
     outside = {
         name
