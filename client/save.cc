@@ -1,4 +1,7 @@
 // A rank's conversation with the server about one save. upload.cc moves the bytes.
+#include <atomic>
+#include <map>
+
 #include "client/convert.h"
 #include "client/held_state.h"
 #include "client/progress_reporter.h"
@@ -50,6 +53,19 @@ absl::Status Abandon(Connection& connection, v1::SaveRequest request, std::strin
   return GetErrorInfo(status).reason == Reason::kRankFailed ? absl::OkStatus() : status;
 }
 
+// What the server last told this process about its attempt, in the role that `join` describes.
+std::atomic<uint64_t>& LastAttempt(const Connection& connection, const v1::JoinSave& join) {
+  static auto* const mu = new Mutex;
+  static auto* const attempts = new std::map<std::string, std::atomic<uint64_t>>;
+  v1::JoinSave role;
+  role.set_name(fmt::format("{}/{}", connection.options().address, ProjectOf(join.name())));
+  *role.mutable_member() = join.member();
+  role.mutable_member()->clear_call();
+  role.mutable_member()->clear_age_ms();
+  const MutexLock lock(*mu);
+  return (*attempts)[role.SerializeAsString()];
+}
+
 class SaveCall {
  public:
   SaveCall(Connection& connection, const v1::SaveRequest& join, const HeldState& state,
@@ -78,6 +94,8 @@ class SaveCall {
  private:
   absl::Status Converse(Stream& session) {
     watch_.Rewind();
+    std::atomic<uint64_t>& attempt = LastAttempt(watch_.connection(), join_.join());
+    join_.mutable_join()->set_attempt(attempt);
     RETURN_IF_ERROR(session.Send(Encode(join_), watch_.tick()));
     v1::AssignmentPage assignment;
     for (v1::SaveResponse reply; !reply.has_committed();) {
@@ -85,7 +103,10 @@ class SaveCall {
       watch_.Alive();
       if (reply.has_send_plan()) RETURN_IF_ERROR(SendPlan(session));
       if (reply.has_assignment()) Append(reply.assignment(), assignment);
-      if (assignment.last()) RETURN_IF_ERROR(Fulfil(session, std::exchange(assignment, {})));
+      if (assignment.last()) {
+        attempt = assignment.attempt();
+        RETURN_IF_ERROR(Fulfil(session, std::exchange(assignment, {})));
+      }
       if (reply.has_committed()) {
         const v1::Committed& committed = reply.committed();
         result_.checkpoint = FromProto(committed.checkpoint());
@@ -144,7 +165,7 @@ class SaveCall {
     return absl::OkStatus();
   }
 
-  const v1::SaveRequest& join_;
+  v1::SaveRequest join_;
   const HeldState& state_;
   Watch watch_;
   Upload upload_;

@@ -56,11 +56,18 @@ absl::Status Watch::Retry(absl::FunctionRef<absl::Status()> attempt) {
   const Instant started = Now();
   absl::Duration pause = kFirstPause;
   std::optional<Instant> stuck_since;
+  absl::Status setback;  // The last, which may be why time ran out.
   for (int setbacks = 0;; pause = std::min(2 * pause, kLongestPause)) {
     const Instant attempted = Now();
     const int64_t gains = gains_;
     absl::Status status = attempt();
+    if (absl::IsDeadlineExceeded(status) && !setback.ok() && gains_ == gains) {
+      return MakeError(status.code(),
+                       fmt::format("{} (before that: {})", Message(status), Message(setback)),
+                       GetErrorInfo(status));
+    }
     if (!WorthRetrying(status)) return status;
+    setback = status;
     if (SeldomPasses(status)) ++strikes_;
     absl::Status unreachable = SeldomPasses(status)
                                    ? status
@@ -78,7 +85,7 @@ absl::Status Watch::Retry(absl::FunctionRef<absl::Status()> attempt) {
     const absl::Duration wait = pause * (0.5 + static_cast<double>(RandomId() % 1000) / 2000);
     for (const Instant paused = Now(); Since(paused) < wait;) {
       absl::SleepFor(std::min(kTick, wait - Since(paused)));
-      const absl::Status going = Check();
+      absl::Status going = Check();
       if (absl::IsCancelled(going)) return going;
       if (!going.ok() ||
           (!connection_.reached() && Since(started) > connection_.options().connect_timeout)) {

@@ -1,6 +1,7 @@
 #include "server/command_line.h"
 
 #include <CLI/CLI.hpp>
+#include <cmath>
 #include <set>
 
 #include "absl/strings/ascii.h"
@@ -98,7 +99,7 @@ class Flags {
   void Amount(const std::string& name, Quantity& quantity, Quantity unit, double least,
               const std::string& help) {
     const auto set = [&quantity, unit, name, least](double count) {
-      if (!(count >= least && count <= 1e8)) {
+      if (std::isnan(count) || count < least || count > 1e8) {
         throw CLI::ValidationError(
             "--" + name, "must be from " + CLI::detail::to_string(least) + " to 100000000");
       }

@@ -147,22 +147,23 @@ class Figures final : public prometheus::Collectable {
 
 class HttpExporter final : public Exporter {
  public:
-  HttpExporter(const std::string& address, const Roles& roles)
-      : figures_(std::make_shared<Figures>(roles)), exposer_(address) {
+  explicit HttpExporter(const std::string& address) : exposer_(address) {}
+
+  void Serve(const Roles& roles) override {
+    figures_ = std::make_shared<Figures>(roles);
     exposer_.RegisterCollectable(figures_);
   }
 
   int port() const override { return exposer_.GetListeningPorts().at(0); }
 
  private:
-  const std::shared_ptr<Figures> figures_;
+  std::shared_ptr<Figures> figures_;
   prometheus::Exposer exposer_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Exporter>> Exporter::Start(const std::string& address,
-                                                          const Roles& roles) {
+absl::StatusOr<std::unique_ptr<Exporter>> Exporter::Bind(const std::string& address) {
   const absl::Status unusable = InvalidArgument(
       "cannot serve metrics on {}: it must be a free IP:PORT of this host", Quote(address));
   // The library takes a list, and a port alone means every interface.
@@ -170,7 +171,7 @@ absl::StatusOr<std::unique_ptr<Exporter>> Exporter::Start(const std::string& add
     return unusable;
   }
   try {
-    return std::make_unique<HttpExporter>(address, roles);
+    return std::make_unique<HttpExporter>(address);
   } catch (const std::runtime_error&) {
     return unusable;
   }

@@ -13,9 +13,9 @@ struct Roles;
 class Exporter {
  public:
   // `address` is IP:PORT. Port 0 picks a free one.
-  static absl::StatusOr<std::unique_ptr<Exporter>> Start(const std::string& address,
-                                                         const Roles& roles);
+  static absl::StatusOr<std::unique_ptr<Exporter>> Bind(const std::string& address);
   virtual ~Exporter() = default;
+  virtual void Serve(const Roles& roles) = 0;
   virtual int port() const = 0;
 };
 

@@ -90,7 +90,7 @@ absl::Status Serve(const Invocation& asked) {
   ASSIGN_OR_RETURN(const Descriptor lock, TakeDirectory(asked.server.store.directory));
   ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(asked.server));
   // Its users went when the last such server did, so no interrupted job will return.
-  const bool is_private = !asked.exit_when_unused.empty() && asked.server.role == Role::kBoth;
+  const bool is_private = !asked.exit_when_unused.empty() && asked.server.store.bucket.url.empty();
   if (is_private) server->store().collector->StopWaiting();
   if (!asked.address_file.empty()) {
     RETURN_IF_ERROR(WriteAddress(asked.address_file, server->address()));

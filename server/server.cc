@@ -74,11 +74,14 @@ absl::Status CheckRole(const ServerOptions& options) {
   return absl::OkStatus();
 }
 
-ClusterTerms TermsOf(const ServerOptions& options) {
-  return {.object_store = std::string(absl::StripSuffix(options.store.bucket.url, "/")),
-          .requires_token = !options.token_file.empty(),
-          .requires_certificate = !options.listen.tls_client_ca_file.empty(),
-          .tls = !options.listen.tls_cert_file.empty()};
+absl::StatusOr<ClusterTerms> TermsOf(const ServerOptions& options, BlobStore& blobs) {
+  ASSIGN_OR_RETURN(const std::string bucket_id,
+                   options.store.bucket.url.empty() ? "" : BucketId(blobs));
+  return ClusterTerms{.object_store = std::string(absl::StripSuffix(options.store.bucket.url, "/")),
+                      .bucket_id = bucket_id,
+                      .requires_token = !options.token_file.empty(),
+                      .requires_certificate = !options.listen.tls_client_ca_file.empty(),
+                      .tls = !options.listen.tls_cert_file.empty()};
 }
 
 }  // namespace
@@ -91,15 +94,20 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
   RETURN_IF_ERROR(CheckRole(options));
   auto server = std::make_unique<Server>();
   ASSIGN_OR_RETURN(server->access_, Access::Open(options.token_file));
+  // Opening the store fences whichever server had it, so what can fail comes first.
+  ASSIGN_OR_RETURN(server->listener_, Listener::Bind(options.listen));
+  if (!options.metrics_address.empty()) {
+    ASSIGN_OR_RETURN(server->exporter_, Exporter::Bind(options.metrics_address));
+  }
   RETURN_IF_ERROR(options.role == Role::kData ? server->BecomeDataServer(options)
                                               : server->BecomeCatalog(options));
   Roles& roles = *server->roles_;
   roles.same_host = options.listen.same_host;
-  if (!options.metrics_address.empty()) {
-    ASSIGN_OR_RETURN(server->exporter_, Exporter::Start(options.metrics_address, roles));
+  if (server->exporter_) {
+    server->exporter_->Serve(roles);
     Log(Level::kInfo, "serving metrics", {{"port", server->exporter_->port()}});
   }
-  ASSIGN_OR_RETURN(server->listener_, Listener::Start(options.listen, roles, *server->access_));
+  server->listener_->Serve(roles, *server->access_);
   if (server->store_) {
     server->background_ = std::make_unique<Background>(*server->store_, options.upkeep);
   } else {
@@ -117,7 +125,8 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
 
 absl::Status Server::BecomeCatalog(const ServerOptions& options) {
   ASSIGN_OR_RETURN(store_, Store::Open(options.store));
-  roster_ = std::make_unique<Roster>(TermsOf(options), options.role == Role::kBoth, store_->clock);
+  ASSIGN_OR_RETURN(const ClusterTerms terms, TermsOf(options, *store_->blobs));
+  roster_ = std::make_unique<Roster>(terms, options.role == Role::kBoth, store_->clock);
   if (options.role == Role::kBoth) own_link_ = LinkInProcess(*store_, *roster_);
   roles_.emplace(
       Roles{*store_->metrics, *store_->blobs, store_.get(), roster_.get(), own_link_.get()});
@@ -126,9 +135,10 @@ absl::Status Server::BecomeCatalog(const ServerOptions& options) {
 
 absl::Status Server::BecomeDataServer(const ServerOptions& options) {
   const TlsFiles identity{.cert = options.listen.tls_cert_file, .key = options.listen.tls_key_file};
-  ASSIGN_OR_RETURN(remote_link_, RemoteLink::Create(options.catalog, identity, TermsOf(options)));
   ASSIGN_OR_RETURN(data_blobs_, OpenBucketBlobStore(options.store.bucket, options.store.directory,
                                                     data_metrics_));
+  ASSIGN_OR_RETURN(const ClusterTerms terms, TermsOf(options, *data_blobs_));
+  ASSIGN_OR_RETURN(remote_link_, RemoteLink::Create(options.catalog, identity, terms));
   roles_.emplace(
       Roles{.metrics = data_metrics_, .blobs = *data_blobs_, .link = remote_link_.get()});
   return absl::OkStatus();

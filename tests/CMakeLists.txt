@@ -19,3 +19,7 @@ if(SHARDKEEP_SANITIZE MATCHES fuzzer)
   target_link_libraries(fuzzer PRIVATE shardkeep_fuzz_targets shardkeep_warnings)
   target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
 endif()
+
+# Held to the project's warnings and linters. test_cpp_package.py builds it as a user would.
+add_library(example_reshard OBJECT ../examples/cpp/reshard.cc)
+target_link_libraries(example_reshard PRIVATE shardkeep::client shardkeep_warnings)

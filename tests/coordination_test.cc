@@ -105,6 +105,21 @@ TEST_F(Coordination, AJobRestartedInMidSaveNeverMixes) {
   EXPECT_EQ(Must(server_.Read("run/a")), second_);
 }
 
+TEST_F(Coordination, AttemptsDoNotMixThoughTheServerHasForgottenThem) {
+  const auto as = [](int rank, uint64_t incarnation) {
+    return SaveOptions{.member = {"job", "", rank, 2, 0, incarnation}, .overwrite = true};
+  };
+  auto earlier = Start(first_, as(0, 100));
+  ASSERT_OK(Start(first_, as(1, 101)).get());
+  ASSERT_OK(earlier.get());
+  server_.Restart();
+  auto new0 = Start(second_, as(0, 200));
+  EXPECT_THAT(Start(first_, as(1, 101)).get(), Fails(Reason::kJobRestarted, "earlier attempt"));
+  EXPECT_OK(Start(second_, as(1, 201)).get());
+  EXPECT_OK(new0.get());
+  EXPECT_EQ(Must(server_.Read("run/a")), second_);
+}
+
 TEST_F(Coordination, ARankThatNeverArrivesIsNamed) {
   auto zero = Start(first_, As(0, 4));
   auto two = Start(first_, As(2, 4));

@@ -136,7 +136,7 @@ absl::StatusOr<States> Recover(SimulatedDisk& disk, const std::vector<States>& a
   ASSIGN_OR_RETURN(const OpenedDisk opened,
                    OpenedDisk::Open(disk, {.lease = absl::ZeroDuration(), .rebuild = rebuild}));
   Store& store = *opened.store;
-  ASSIGN_OR_RETURN(const States found, ReadAll(store));
+  ASSIGN_OR_RETURN(States found, ReadAll(store));
   if (std::ranges::find(allowed, found) == allowed.end()) {
     return absl::InternalError("found " + testing::PrintToString(found));
   }

@@ -72,6 +72,12 @@ absl::StatusOr<pid_t> Spawn(std::vector<std::string> words, const Path& folder) 
   argv.reserve(words.size() + 1);
   for (std::string& word : words) argv.push_back(word.data());
   argv.push_back(nullptr);
+  // The settings in the environment are meant for other servers, and may name their bucket.
+  std::vector<char*> variables;
+  for (char** variable = environ; *variable != nullptr; ++variable) {
+    if (!std::string_view(*variable).starts_with("SHARDKEEP_")) variables.push_back(*variable);
+  }
+  variables.push_back(nullptr);
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_addchdir_np(&actions, folder.c_str());
@@ -85,7 +91,8 @@ absl::StatusOr<pid_t> Spawn(std::vector<std::string> words, const Path& folder) 
   // In a session of its own, so that Ctrl-C leaves it up for a last save.
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
   pid_t child = 0;
-  const int error = posix_spawnp(&child, argv[0], &actions, &attributes, argv.data(), environ);
+  const int error =
+      posix_spawnp(&child, argv[0], &actions, &attributes, argv.data(), variables.data());
   posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&actions);
   if (error != 0) return FileError(words.front(), "run", error);

@@ -26,7 +26,8 @@ std::string EnvironmentOr(const char* name, const std::string& otherwise) {
 // They go into headers.
 absl::StatusOr<AwsKeys> Checked(AwsKeys keys, std::string_view source) {
   if (keys.id.empty() || keys.secret.empty()) {
-    return InvalidArgument("{} lacks an access key id or a secret access key", source);
+    return InvalidArgument("{} lacks {}", source,
+                           keys.id.empty() ? "AWS_ACCESS_KEY_ID" : "AWS_SECRET_ACCESS_KEY");
   }
   const auto is_plain = [](char c) { return absl::ascii_isgraph(c) && c != '"' && c != '\''; };
   if (std::ranges::all_of(keys.id + keys.secret + keys.session_token, is_plain)) return keys;
@@ -62,11 +63,16 @@ absl::StatusOr<AwsKeys> ParseAwsProfile(std::string_view text, std::string_view 
 }
 
 absl::StatusOr<AwsKeys> AwsKeySource::Get() {
+  {
+    const MutexLock lock(mu_);
+    if (absl::Now() < std::min(renew_at_, keys_.expiry)) return keys_;
+    renew_at_ =
+        absl::InfiniteFuture();  // Others use the keys at hand while this thread renews them.
+  }
+  absl::StatusOr<AwsKeys> fetched = Fetch();
   const MutexLock lock(mu_);
   const absl::Time now = absl::Now();
-  if (now < std::min(renew_at_, keys_.expiry)) return keys_;
   renew_at_ = now + kRefresh;
-  absl::StatusOr<AwsKeys> fetched = Fetch();
   if (fetched.ok()) {
     keys_ = *std::move(fetched);
     if (keys_.expiry != absl::InfiniteFuture()) renew_at_ = now + (keys_.expiry - now) / 2;
@@ -88,13 +94,12 @@ absl::StatusOr<AwsKeys> AwsKeySource::Fetch() {
   const std::string path =
       EnvironmentOr("AWS_SHARED_CREDENTIALS_FILE", Environment("HOME") + "/.aws/credentials");
   const absl::StatusOr<std::string> text = ReadCredentialFile(path);
-  if (!text.ok()) {
-    return Annotate(text.status(),
-                    "there are no AWS credentials in AWS_ACCESS_KEY_ID or "
-                    "AWS_WEB_IDENTITY_TOKEN_FILE, nor in a shared file");
-  }
-  absl::StatusOr<AwsKeys> keys = ParseAwsProfile(*text, EnvironmentOr("AWS_PROFILE", "default"));
-  return keys.ok() ? keys : Annotate(keys.status(), Quote(path));
+  absl::StatusOr<AwsKeys> keys =
+      text.ok() ? ParseAwsProfile(*text, EnvironmentOr("AWS_PROFILE", "default")) : text.status();
+  if (keys.ok()) return keys;
+  return InvalidArgument(
+      "there are no credentials in AWS_ACCESS_KEY_ID, AWS_WEB_IDENTITY_TOKEN_FILE or {}: {}",
+      Quote(path), Message(keys.status()));
 }
 
 absl::StatusOr<AwsKeys> AwsKeySource::AssumeRole(const std::string& token_file) {

@@ -1,5 +1,6 @@
 #include "server/bucket/block_cache.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include "common/status.h"
@@ -30,7 +31,11 @@ BlockCache::BlockCache(Descriptor file, int64_t capacity_bytes, Metrics& metrics
 
 std::shared_ptr<const BlockCache::Block> BlockCache::TakeFree() {
   const MutexLock lock(free_mu_);
-  if (free_.empty()) return nullptr;
+  // If the disk has no room for a slot that was never used, one that was must be evicted.
+  if (free_.empty() || (fallocate(file_.get(), 0, free_.back() * kBlockBytes, kBlockBytes) != 0 &&
+                        errno != EOPNOTSUPP)) {
+    return nullptr;
+  }
   auto block = std::make_shared<const Block>(*this, free_.back());
   free_.pop_back();
   return block;

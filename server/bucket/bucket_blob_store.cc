@@ -11,6 +11,7 @@
 
 #include "common/status.h"
 #include "common/text.h"
+#include "server/base/logging.h"
 #include "server/bucket/block_cache.h"
 #include "server/bucket/bucket.h"
 #include "server/storage/blob_names.h"
@@ -18,6 +19,7 @@
 namespace shardkeep {
 namespace {
 
+constexpr char kProbe[] = "probe";
 constexpr int64_t kPackBytes = 32 * kMiB;
 constexpr int64_t kBlockBytes = BlockCache::kBlockBytes;
 // Most records fit in this, so one request opens a blob and reads its record.
@@ -76,7 +78,8 @@ class PackUpload final : public BlobWriter {
       if (within_bytes == 0) blocks_.push_back(cache_.Allocate());
       if (blocks_.back()) return blocks_.back()->Write(within_bytes, part);
       return absl::ResourceExhaustedError(
-          "the packs being written fill the server's disk cache; raise --disk-cache-mib");
+          "the packs being written fill the server's disk cache; raise --disk-cache-mib, or make "
+          "room on its disk");
     });
   }
 
@@ -178,10 +181,10 @@ class BucketBlobStore final : public BlobStore {
 
 // Without them, a replaced server could overwrite the log of its successor.
 absl::Status CheckConditionalPuts(Bucket& bucket, const std::string& url) {
-  const std::string_view text = "Shardkeep checks with this that conditional PUTs work.\n";
+  const std::string text = fmt::format("Shardkeep store {:016x}\n", RandomId());
   for (int puts = 0; puts < 2; ++puts) {
     const absl::Status put =
-        bucket.PutIfAbsent("probe", HttpBody::Of(text), ExtendCrc(0, AsBytes(text)));
+        bucket.PutIfAbsent(kProbe, HttpBody::Of(text), ExtendCrc(0, AsBytes(text)));
     if (absl::IsAlreadyExists(put)) return absl::OkStatus();
     RETURN_IF_ERROR(put);
   }
@@ -204,8 +207,21 @@ absl::StatusOr<std::unique_ptr<BlobStore>> OpenBucketBlobStore(const BucketOptio
   RETURN_IF_ERROR(CheckConditionalPuts(*bucket, options.url));
   ASSIGN_OR_RETURN(Descriptor cache,
                    Descriptor::Open(directory + "/cache", O_RDWR | O_CREAT | O_TRUNC));
+  ASSIGN_OR_RETURN(const Space space, PosixFileSystem().GetSpace(directory));
+  // The catalog shares the disk.
+  const int64_t cache_bytes = std::min(options.cache_bytes, space.free_bytes / 8 * 7);
+  if (cache_bytes < options.cache_bytes) {
+    Log(Level::kWarning, "the disk has room only for a smaller cache", {{"bytes", cache_bytes}});
+  }
   return std::make_unique<BucketBlobStore>(std::move(bucket), directory, std::move(cache),
-                                           options.cache_bytes, metrics);
+                                           cache_bytes, metrics);
+}
+
+absl::StatusOr<std::string> BucketId(BlobStore& blobs) {
+  ASSIGN_OR_RETURN(const std::unique_ptr<ReadableFile> probe, blobs.Open(kProbe));
+  std::string text(std::min(probe->size_bytes(), kTailBytes), '\0');
+  RETURN_IF_ERROR(probe->ReadOnce(0, AsMutableBytes(text)));
+  return text;
 }
 
 }  // namespace shardkeep

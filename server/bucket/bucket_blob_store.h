@@ -16,4 +16,7 @@ absl::StatusOr<std::unique_ptr<BlobStore>> OpenBucketBlobStore(const BucketOptio
                                                                const std::string& directory,
                                                                Metrics& metrics);
 
+// Differs between stores, even if their URLs are the same.
+absl::StatusOr<std::string> BucketId(BlobStore& blobs);
+
 }  // namespace shardkeep

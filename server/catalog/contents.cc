@@ -7,9 +7,11 @@
 
 namespace shardkeep {
 
-Contents::Contents(BlobStore& blobs, const Catalog& catalog, Leases& leases, int64_t cache_bytes)
+Contents::Contents(BlobStore& blobs, const Catalog& catalog, Ledger& ledger, Leases& leases,
+                   int64_t cache_bytes)
     : blobs_(blobs),
       catalog_(catalog),
+      ledger_(ledger),
       leases_(leases),
       layouts_(cache_bytes / 4),
       manifests_(cache_bytes / 2),
@@ -31,6 +33,7 @@ absl::StatusOr<OpenedCheckpoint> Contents::Open(const CheckpointName& name) {
 
 absl::StatusOr<LeasedManifest> Contents::Open(std::string_view project, ManifestId id) {
   auto lease = std::make_shared<const Lease>(leases_, id);
+  RETURN_IF_ERROR(ledger_.Settle());
   ASSIGN_OR_RETURN(const std::optional<v1::ManifestRow> row, catalog_.FindManifest(id));
   if (!row || row->project() != project) {
     return NotFound("it was deleted, and collected after this load's lease ran out");
@@ -118,10 +121,8 @@ absl::StatusOr<Bytes> PieceFinder::Read(const Piece& piece, MutableBytes scratch
     RETURN_IF_ERROR(file.status());
     const PieceRead read{.offset_bytes = at.piece->offset_bytes, .form = at.piece->form};
     const MutableBytes bytes = scratch.first(read.form.decoded_bytes);
-    const absl::Status status =
-        ElementReader().Read(read, bytes, [&](int64_t offset_bytes, MutableBytes out) {
-          return ReadPackBytes(**file, offset_bytes, out);
-        });
+    ElementReader reader;
+    const absl::Status status = ReadElements(**file, read, reader, bytes);
     if (absl::IsNotFound(status)) continue;
     RETURN_IF_ERROR(status);
     return bytes;

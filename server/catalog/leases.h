@@ -36,7 +36,8 @@ class Lease {
   const Leased what_;
 };
 
-// Thread-safe. A lease protects only what was not yet condemned, so take it first and then look.
+// Thread-safe. A lease protects only what was not yet condemned, so take it first, then settle
+// the ledger, and then look.
 class Leases {
  public:
   using IsLeased = absl::FunctionRef<bool(Leased)>;

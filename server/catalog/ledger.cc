@@ -39,7 +39,13 @@ absl::Status Ledger::TakeOver(OnLogDamage on_damage) {
   const MutexLock lock(mu_);
   for (int attempt = 0; attempt < kTakeOverAttempts; ++attempt) {
     RETURN_IF_ERROR(Recover(blobs_, rows_, on_damage));
-    if (absl::Status put = PutEpoch(); !absl::IsAlreadyExists(put)) return put;
+    const absl::Status put = PutEpoch();
+    if (absl::IsAlreadyExists(put)) continue;
+    RETURN_IF_ERROR(put);
+    // If we were slow, the number may have been free only because it had been used and trimmed.
+    ASSIGN_OR_RETURN(const v1::AppliedRow applied, Catalog(rows_).Applied());
+    ASSIGN_OR_RETURN(const std::vector<uint64_t> snapshots, ListNumbers(blobs_, kSnapshotFolder));
+    if (snapshots.empty() || snapshots.back() < applied.number()) return absl::OkStatus();
   }
   return absl::AbortedError("another server keeps writing to this store; stop it first");
 }
@@ -112,8 +118,12 @@ absl::Status Ledger::CheckNotReplaced() {
 }
 
 absl::Status Ledger::Replaced() {
+  const MutexLock lock(fault_mu_);
+  // Clients retry this, and the address may lead them to the successor.
+  fault_ = absl::UnavailableError("another server has taken the store over");
   replaced_ = true;
-  return Stop("another server has taken the store over");
+  Log(Level::kError, "stopped writing", {{"error", fault_}});
+  return fault_;
 }
 
 absl::Status Ledger::Stop(std::string_view why) {

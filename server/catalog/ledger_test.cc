@@ -16,6 +16,19 @@ class Logged : public testing::Test {
   std::vector<std::string> Names() { return Must(AllNames(server_.store())); }
   void Retain(const Retention& policy) { Must(server_.admin().SetRetention("r", policy)); }
 
+  // Another server's catalog.
+  Rows& EmptyRows() const {
+    Rows& rows = *elsewhere_.store->rows;
+    RowChanges emptied;
+    EXPECT_OK(rows.Scan("", "", [&](std::string_view key, std::string_view) {
+      return emptied.emplace(key, std::nullopt).second;
+    }));
+    EXPECT_OK(rows.Write(emptied));
+    return rows;
+  }
+
+  SimulatedDisk other_disk_;
+  const OpenedDisk elsewhere_ = Must(OpenedDisk::Open(other_disk_));
   SimulatedDisk disk_;
   TestServer server_{disk_, {.store = {.records_per_snapshot = 5}}};
 };
@@ -36,14 +49,7 @@ TEST_F(Logged, StaysShortAndStillRebuildsEverything) {
 
 TEST_F(Logged, ALaterServerStopsAnEarlierOneEvenAfterSnapshots) {
   Save("r/1");
-  SimulatedDisk elsewhere;
-  const OpenedDisk own_catalog = Must(OpenedDisk::Open(elsewhere));
-  Rows& rows = *own_catalog.store->rows;
-  RowChanges emptied;
-  ASSERT_OK(rows.Scan("", "", [&](std::string_view key, std::string_view) {
-    return emptied.emplace(key, std::nullopt).second;
-  }));
-  ASSERT_OK(rows.Write(emptied));
+  Rows& rows = EmptyRows();
   Ledger later(*server_.store().blobs, rows, Clock::Real(), 1);
   Must(later.Start(OnLogDamage::kRefuse));
   const Catalog catalog(rows);
@@ -51,9 +57,51 @@ TEST_F(Logged, ALaterServerStopsAnEarlierOneEvenAfterSnapshots) {
     Must(Checkpoints(catalog, later).SetPinned(*CheckpointName::Parse("r/1"), pinned));
     ASSERT_OK(later.Maintain());
   }
-  EXPECT_THAT(server_.client().Delete("r/1"), Fails(Reason::kReadOnly, "another server"));
-  EXPECT_THAT(server_.store().ledger.Health(), Fails(Reason::kReadOnly, "another server"));
-  EXPECT_TRUE(server_.store().ledger.replaced());
+  const auto is_fenced = Fails(absl::StatusCode::kUnavailable, "another server");
+  EXPECT_THAT(server_.client().Delete("r/1", {absl::Milliseconds(200)}), is_fenced);
+  EXPECT_THAT(server_.store().collector->Collect(Collector::Reach::kEverything, false, FullSpeed),
+              is_fenced);
+  EXPECT_THAT(Names(), ElementsAre("r/1"));
+}
+
+// Runs a task just before the next blob is created.
+class Interrupted final : public BlobStore {
+ public:
+  explicit Interrupted(BlobStore& blobs) : blobs_(blobs) {}
+
+  absl::StatusOr<std::unique_ptr<BlobWriter>> Create(const std::string& name, Need need) override {
+    std::exchange(meanwhile, [] {})();
+    return blobs_.Create(name, need);
+  }
+  absl::StatusOr<std::unique_ptr<ReadableFile>> Open(const std::string& name) override {
+    return blobs_.Open(name);
+  }
+  absl::StatusOr<std::vector<FileInfo>> List(std::string_view folder) override {
+    return blobs_.List(folder);
+  }
+  absl::Status Delete(const std::string& name) override { return blobs_.Delete(name); }
+  absl::StatusOr<Space> GetSpace() override { return blobs_.GetSpace(); }
+  absl::Status Health() override { return blobs_.Health(); }
+  int64_t pack_bytes() const override { return blobs_.pack_bytes(); }
+
+  std::function<void()> meanwhile = [] {};
+
+ private:
+  BlobStore& blobs_;
+};
+
+TEST_F(Logged, AServerThatPausesAsItStartsDoesNotForkTheLog) {
+  Interrupted blobs(*server_.store().blobs);
+  blobs.meanwhile = [&] {
+    for (int step = 0; step < 20; ++step) {
+      Save(fmt::format("r/{}", step));
+      ASSERT_OK(server_.store().ledger.Maintain());
+    }
+  };
+  Ledger later(blobs, EmptyRows(), Clock::Real(), 1000);
+  Must(later.Start(OnLogDamage::kRefuse));
+  EXPECT_EQ(Must(elsewhere_.store->catalog.Applied()).checkpoints(), 20);
+  EXPECT_FALSE(server_.store().ledger.CheckNotReplaced().ok());
 }
 
 TEST_F(Logged, ARetriedDeletionDoesNotDeleteTheNextCheckpointOfThatName) {

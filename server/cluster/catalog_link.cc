@@ -53,6 +53,7 @@ class GrpcLink final : public RemoteLink {
     registration_.set_object_store(terms.object_store);
     registration_.set_requires_token(terms.requires_token);
     registration_.set_requires_certificate(terms.requires_certificate);
+    registration_.set_bucket_id(terms.bucket_id);
     registration_.set_tls(terms.tls);
   }
 

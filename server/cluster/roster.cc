@@ -23,6 +23,9 @@ absl::Status CheckTerms(const ClusterTerms& ours, const v1::RegisterRequest& the
     return refuse(fmt::format("uses the object store {}, not {}", ours.object_store,
                               Quote(theirs.object_store())));
   }
+  if (!theirs.bucket_id().empty() && theirs.bucket_id() != ours.bucket_id) {
+    return refuse("uses another bucket of that name; check --s3-endpoint");
+  }
   if (ours.requires_token && !theirs.requires_token()) {
     return refuse("requires tokens, so a data server needs --token-file too");
   }

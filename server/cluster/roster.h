@@ -19,6 +19,7 @@ class RegisterRequest;
 struct ClusterTerms {
   // Empty for a store in a local directory, which has no data servers.
   std::string object_store;
+  std::string bucket_id;
   bool requires_token = false;
   bool requires_certificate = false;
   bool tls = false;

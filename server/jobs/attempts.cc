@@ -53,7 +53,8 @@ absl::StatusOr<std::unique_ptr<Attempts::Presence>> Attempts::Enter(std::string_
       process = *known;
     } else {
       if (history.empty()) process->retired_ = process->started_ < group.retired_before;
-      if (!history.empty() && !history.back()->retired()) Retire(group, *history.back(), now);
+      if (!history.empty() && !history.back()->retired())
+        RetireAttempt(group, *history.back(), now);
       if (history.size() == kProcessesPerRank) history.erase(history.begin());
       history.push_back(process);
     }
@@ -64,7 +65,7 @@ absl::StatusOr<std::unique_ptr<Attempts::Presence>> Attempts::Enter(std::string_
   return std::make_unique<Presence>(*this, std::move(process));
 }
 
-void Attempts::Retire(Group& group, const Process& replaced, absl::Time now) {
+void Attempts::RetireAttempt(Group& group, const Process& replaced, absl::Time now) {
   // A dead host's connection can stay open for a while. So for ranks that we have yet to see, where
   // a mistake would turn the new attempt away, only the start of its last call counts.
   group.retired_before = std::max(group.retired_before, replaced.entered_);

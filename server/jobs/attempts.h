@@ -3,6 +3,9 @@
 // When a rank comes back as another process, the job has restarted. The process that it replaces is
 // retired, and so is every other that was running while that one was: they were one attempt. A
 // retired process is refused from then on, so what it holds never joins the new attempt's state.
+//
+// That history is lost with the server. So processes also carry the identity of the attempt that
+// they last saved with, and one that finds itself among other processes is retired too.
 #pragma once
 
 #include <atomic>
@@ -28,15 +31,16 @@ class Member;
 class Process {
  public:
   bool retired() const { return retired_; }
+  uint64_t incarnation() const { return incarnation_; }
   // By the server's steady clock. Too late, if the process has not said how old it is.
   absl::Time started() const { return started_; }
 
  private:
   friend class Attempts;
-  std::atomic<bool> retired_ = false;
+  mutable std::atomic<bool> retired_ = false;
   absl::Time started_;
-  // The rest is guarded by Attempts::mu_.
   uint64_t incarnation_ = 0;
+  // The rest is guarded by Attempts::mu_.
   int calls_ = 0;
   absl::Time entered_;
   absl::Time left_;
@@ -69,6 +73,11 @@ class Attempts {
   absl::StatusOr<std::unique_ptr<Presence>> Enter(std::string_view project,
                                                   const v1::Member& member);
 
+  void Retire(const Process& process) {
+    process.retired_ = true;
+    ++restarts_;
+  }
+
   // Grows whenever processes are retired.
   uint64_t restarts() const { return restarts_; }
 
@@ -84,7 +93,7 @@ class Attempts {
     absl::Time used;
   };
 
-  void Retire(Group& group, const Process& replaced, absl::Time now);
+  void RetireAttempt(Group& group, const Process& replaced, absl::Time now);
   void Leave(Process& process);
 
   const Clock& clock_;

@@ -18,7 +18,7 @@ constexpr int kMaxRanksShown = 65'536;
 
 absl::StatusOr<std::unique_ptr<Loads::Reader>> Loads::Open(const CheckpointName& name,
                                                            const v1::OpenLoad& open,
-                                                           std::shared_ptr<const Process> process,
+                                                           const std::shared_ptr<const Process>& process,
                                                            Waker wake) {
   const absl::Time began = clock_.Steady();
   auto reader = std::make_unique<Reader>(*this);

@@ -9,9 +9,7 @@ namespace {
 
 absl::Status CheckRole(Needs needs, const Roles& roles) {
   // What it knows is stale. A client that dials again may find its successor.
-  if (roles.store != nullptr && roles.store->ledger.replaced()) {
-    return absl::UnavailableError("another server has taken the store over");
-  }
+  if (roles.store != nullptr && roles.store->ledger.replaced()) return roles.store->ledger.Health();
   if (needs == Needs::kCatalog && roles.store == nullptr) {
     return absl::FailedPreconditionError("this is a data server; connect to its catalog");
   }
@@ -57,12 +55,10 @@ void Call::Begin() {
                   header == context_.client_metadata().end()
                       ? std::string_view()
                       : std::string_view(header->second.data(), header->second.size()));
-  absl::Status welcome = caller_->Authenticate();
-  welcome.Update(CheckRole(method_.needs, serving_.roles));
-  if (welcome.ok()) {
+  if (const absl::Status known = caller_->Authenticate(); known.ok()) {
     lane_.Enter(*this);
   } else {
-    End(welcome);
+    End(known);
   }
   const MutexLock lock(mu_);
   begun_ = true;
@@ -123,6 +119,10 @@ Call::Turn Call::NextTurn(bool waiting) {
 }
 
 bool Call::Advance() {
+  if (const absl::Status fit = CheckRole(method_.needs, serving_.roles); !fit.ok()) {
+    End(fit);
+    return false;
+  }
   if (!handler_) {
     const Waker wake = [weak = weak_from_this()] {
       if (const std::shared_ptr<Call> self = weak.lock()) {

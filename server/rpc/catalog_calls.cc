@@ -143,14 +143,14 @@ absl::Status GetRetention(const CallContext& call, const v1::GetRetentionRequest
 
 Methods CatalogMethods() {
   return {{"Ping", Unary(Ping, Traffic::kHeartbeat)},
-          {"GetCheckpoint", Unary(GetCheckpoint)},
-          {"ListCheckpoints", Unary(ListCheckpoints)},
-          {"ListRuns", Unary(ListRuns)},
+          {"GetCheckpoint", Unary(GetCheckpoint, Traffic::kQuery)},
+          {"ListCheckpoints", Unary(ListCheckpoints, Traffic::kQuery)},
+          {"ListRuns", Unary(ListRuns, Traffic::kQuery)},
           {"DeleteCheckpoint", Unary(DeleteCheckpoint)},
           {"CopyCheckpoint", Unary(CopyCheckpoint)},
           {"SetPinned", Unary(SetPinned)},
           {"SetRetention", Unary(SetRetention)},
-          {"GetRetention", Unary(GetRetention)}};
+          {"GetRetention", Unary(GetRetention, Traffic::kQuery)}};
 }
 
 }  // namespace shardkeep

@@ -44,7 +44,8 @@ struct CallContext {
 };
 
 // Calls of each kind have threads and a limit of their own, so that none can starve another.
-enum class Traffic { kControl, kData, kLongWork, kHeartbeat };
+// Heartbeats and queries never wait for a blob.
+enum class Traffic { kControl, kData, kLongWork, kHeartbeat, kQuery };
 
 // Which role a server must have to answer.
 enum class Needs { kCatalog, kData, kNothing };

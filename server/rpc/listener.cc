@@ -24,6 +24,7 @@ namespace shardkeep {
 namespace {
 
 constexpr int kControlThreads = 16;
+constexpr int kQueryThreads = 4;
 constexpr int kLongCalls = 4;
 // Calls of each method that gRPC can hand over without waiting for us.
 constexpr int kOffers = 4;
@@ -67,6 +68,9 @@ void Configure(grpc::ServerBuilder& builder) {
   // gRPC would inflate a message before it checked that limit.
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
+  // Every connection, even an idle one, holds a buffer of this size. The default is 4 MiB.
+  builder.AddChannelArgument(GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE,
+                             getenv("SCHUNK") ? atoi(getenv("SCHUNK")) : 256 * 1024);
   // Two servers on one port would each get some of a job's ranks.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   // Notice hosts that vanish, and let clients do the same.
@@ -78,9 +82,8 @@ void Configure(grpc::ServerBuilder& builder) {
 
 class GrpcListener final : public Listener {
  public:
-  GrpcListener(const ListenOptions& options, const Roles& roles, const Access& access)
-      : serving_{roles, access},
-        data_(options.max_streams, options.max_streams),
+  explicit GrpcListener(const ListenOptions& options)
+      : data_(options.max_streams, options.max_streams),
         evictor_(options.idle_limit / 8, [this, limit = options.idle_limit] {
           data_.EvictIdle(limit);
           long_work_.EvictIdle(limit);
@@ -125,12 +128,18 @@ class GrpcListener final : public Listener {
     if (!address_.starts_with("unix:")) {
       address_ = fmt::format("{}:{}", address_.substr(0, address_.rfind(':')), port);
     }
+    server_->GetHealthCheckService()->SetServingStatus(false);
+    return absl::OkStatus();
+  }
+
+  void Serve(const Roles& roles, const Access& access) override {
+    serving_.emplace(Serving{roles, access});
     for (RawService& service : services_) {
       for (int i = 0; i < kOffers * service.descriptor().method_count(); ++i) {
         Offer(service, i / kOffers, keep_);
       }
     }
-    return absl::OkStatus();
+    server_->GetHealthCheckService()->SetServingStatus(true);
   }
 
   const std::string& address() const override { return address_; }
@@ -146,9 +155,9 @@ class GrpcListener final : public Listener {
 
   void Offer(RawService& service, int index, const std::shared_ptr<const void>& keep) {
     const Method& method = methods_.at(service.descriptor().method(index)->full_name());
-    Lane& lane = *std::array{&control_, &data_, &long_work_, &heartbeats_}.at(
+    Lane& lane = *std::array{&control_, &data_, &long_work_, &heartbeats_, &queries_}.at(
         static_cast<size_t>(method.traffic));
-    std::make_shared<Call>(method, lane, serving_, keep)
+    std::make_shared<Call>(method, lane, *serving_, keep)
         ->Await(
             [&](grpc::ServerContext* context, Call::Stream* stream, void* tag) {
               service.RequestAsyncBidiStreaming(index, context, stream, queue_.get(), queue_.get(),
@@ -157,7 +166,7 @@ class GrpcListener final : public Listener {
             [this, &service, index, keep] { Offer(service, index, keep); });
   }
 
-  const Serving serving_;
+  std::optional<Serving> serving_;
   const Methods methods_ = AllMethods();
   std::string address_;
   std::promise<void> calls_gone_;
@@ -170,16 +179,15 @@ class GrpcListener final : public Listener {
   Lane data_;
   Lane long_work_{kLongCalls, kLongCalls};
   Lane heartbeats_{1, Lane::kUnlimited};
+  Lane queries_{kQueryThreads, Lane::kUnlimited};
   Periodic evictor_;
   std::vector<std::jthread> pollers_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(const ListenOptions& options,
-                                                          const Roles& roles,
-                                                          const Access& access) {
-  auto listener = std::make_unique<GrpcListener>(options, roles, access);
+absl::StatusOr<std::unique_ptr<Listener>> Listener::Bind(const ListenOptions& options) {
+  auto listener = std::make_unique<GrpcListener>(options);
   RETURN_IF_ERROR(listener->Listen(options));
   return listener;
 }

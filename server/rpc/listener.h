@@ -29,10 +29,11 @@ struct ListenOptions {
 // Destroying it cancels the open calls, and waits until their handlers are gone.
 class Listener {
  public:
-  static absl::StatusOr<std::unique_ptr<Listener>> Start(const ListenOptions& options,
-                                                         const Roles& roles, const Access& access);
+  // Takes the address. Calls wait, and health checks answer NOT_SERVING, until Serve.
+  static absl::StatusOr<std::unique_ptr<Listener>> Bind(const ListenOptions& options);
   virtual ~Listener() = default;
 
+  virtual void Serve(const Roles& roles, const Access& access) = 0;
   // With the port that was picked.
   virtual const std::string& address() const = 0;
   // Makes health checks answer NOT_SERVING.

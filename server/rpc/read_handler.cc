@@ -63,11 +63,7 @@ class ReadHandler final : public Handler {
  private:
   absl::Status Answer(const PieceRead& read, MutableBytes out, v1::ReadResult& result) {
     ASSIGN_OR_RETURN(const PackId pack, PackId::Decode(read.pack_id));
-    absl::StatusOr<PieceForm> sent = Produce(pack, read, out);
-    if (absl::IsDataLoss(sent.status()) && packs_.contains(pack) && !reported_.contains(pack)) {
-      packs_[pack]->DropCache();  // Only the cached copy may be damaged.
-      sent = Produce(pack, read, out);
-    }
+    const absl::StatusOr<PieceForm> sent = Produce(pack, read, out);
     if (absl::IsNotFound(sent.status()) || absl::IsDataLoss(sent.status())) {
       result.set_outcome(absl::IsNotFound(sent.status()) ? v1::READ_OUTCOME_MISSING
                                                          : v1::READ_OUTCOME_DAMAGED);
@@ -89,9 +85,7 @@ class ReadHandler final : public Handler {
           ReadStoredPiece(*pack, read.offset_bytes, read.form, out.first(read.form.length_bytes)));
       return read.form;
     }
-    RETURN_IF_ERROR(reader_.Read(read, out, [&](int64_t offset_bytes, MutableBytes stored) {
-      return ReadPackBytes(*pack, offset_bytes, stored);
-    }));
+    RETURN_IF_ERROR(ReadElements(*pack, read, reader_, out));
     PieceForm form{static_cast<uint32_t>(out.size()),
                    read.region ? Digest::Of(out) : read.form.digest};
     if (!compress) return form;

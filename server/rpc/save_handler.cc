@@ -110,6 +110,7 @@ class SaveHandler final : public Handler {
 
   absl::Status Complete(v1::AssignmentPage& page) {
     page.mutable_plan_fingerprint()->assign(plan_->fingerprint.encoded());
+    page.set_attempt(save_->attempt());
     ASSIGN_OR_RETURN(const std::vector<std::string> servers, roster_.Serving());
     const size_t first = Number(save_->terms().id) % servers.size() + seat_.rank;
     for (size_t i = 0; i < servers.size(); ++i)
@@ -181,6 +182,7 @@ class SaveHandler final : public Handler {
     seat_.rank = static_cast<int>(join.member().rank());
     seat_.request_id = join.request_id();
     seat_.process = presence_->process();
+    seat_.last_attempt = join.attempt();
     seat_.labels = {join.labels().begin(), join.labels().end()};
     seat_.timeout = join.timeout_ms() == 0
                         ? kDefaultTimeout
@@ -232,6 +234,7 @@ class SaveHandler final : public Handler {
     RETURN_IF_ERROR(assignment_->AddReport(page));
     if (!page.last()) return absl::OkStatus();
     RETURN_IF_ERROR(caller_.Require(Right::kWrite, save_->terms().name.project()));
+    RETURN_IF_ERROR(store_.ledger.Settle());  // A record in doubt may condemn its packs.
     ASSIGN_OR_RETURN(std::optional<RankReport> report,
                      assignment_->Check(store_.catalog, store_.contents));
     if (!report) {

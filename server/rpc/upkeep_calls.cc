@@ -154,7 +154,7 @@ Methods UpkeepMethods() {
   return {{"Collect", Streaming(Traffic::kLongWork, Collect)},
           {"Verify", Streaming(Traffic::kLongWork, Verify)},
           {"GetTensorStats", Streaming(Traffic::kLongWork, GetTensorStats)},
-          {"GetStatus", Streaming(Traffic::kControl, GetStatus)},
+          {"GetStatus", Streaming(Traffic::kQuery, GetStatus)},
           {"Abort", Unary(Abort)}};
 }
 

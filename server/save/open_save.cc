@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/digest.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "server/base/logging.h"
@@ -30,8 +31,8 @@ std::string Disagreement(const SaveTerms& a, const SaveTerms& b) {
 
 }  // namespace
 
-OpenSave::OpenSave(SaveTerms terms, const SaveSteps& steps, const Attempts& attempts,
-                   Leases& leases, const Clock& clock)
+OpenSave::OpenSave(SaveTerms terms, const SaveSteps& steps, Attempts& attempts, Leases& leases,
+                   const Clock& clock)
     : terms_(std::move(terms)),
       steps_(steps),
       attempts_(attempts),
@@ -73,6 +74,7 @@ bool OpenSave::Join(const Seat& seat, const SaveTerms& terms) {
   rank.seat = &seat;
   rank.request_id = seat.request_id;
   rank.process = seat.process;
+  rank.last_attempt = seat.last_attempt;
   rank.labels = seat.labels;
   rank.task_given = false;
   return true;
@@ -90,6 +92,19 @@ bool OpenSave::IsLeftOver(const Seat& seat, const SaveTerms& terms) const {
   }
   if (phase_ == Phase::kCommitting) return true;
   return conflicts && std::ranges::none_of(ranks_, [](const auto& it) { return it.second.seat; });
+}
+
+bool OpenSave::IdentifyAttempt() {
+  std::string incarnations;
+  for (const auto& [number, rank] : ranks_) incarnations += BigEndian(rank.process->incarnation());
+  attempt_ = FromBigEndian(Sha256(incarnations).substr(0, 8));
+  bool is_one = true;
+  for (const auto& [number, rank] : ranks_) {
+    if (rank.last_attempt == 0 || rank.last_attempt == attempt_) continue;
+    attempts_.Retire(*rank.process);
+    is_one = false;
+  }
+  return is_one;
 }
 
 void OpenSave::DropRetired() {
@@ -158,6 +173,7 @@ void OpenSave::SubmitPlan(const Seat& seat, std::shared_ptr<const KnownPlan> pla
     }
     rank->plan = std::move(plan);
     if (++ready_ < terms_.world_size) return;
+    if (!IdentifyAttempt()) return DropRetired();
     Enter(Phase::kPlanning);
     for (const auto& [number, each] : ranks_) locals.push_back(each.plan);
   }

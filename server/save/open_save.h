@@ -29,6 +29,7 @@ struct Seat {
   int rank = 0;
   uint64_t request_id = 0;
   std::shared_ptr<const Process> process;
+  uint64_t last_attempt = 0;  // As in JoinSave.
   std::map<std::string, std::string> labels;
   absl::Duration timeout;
   Waker wake;
@@ -41,9 +42,11 @@ class OpenSave {
   struct Heartbeat {};
   using News = std::variant<Nothing, Heartbeat, Task, SaveOutcome, absl::Status>;
 
-  OpenSave(SaveTerms terms, const SaveSteps& steps, const Attempts& attempts, Leases& leases,
+  OpenSave(SaveTerms terms, const SaveSteps& steps, Attempts& attempts, Leases& leases,
            const Clock& clock);
 
+  // Set before any rank has a task.
+  uint64_t attempt() const { return attempt_; }
   const SaveTerms& terms() const { return terms_; }
 
   // False if this is what is left of an earlier save with the same id, which a new one should
@@ -78,6 +81,7 @@ class OpenSave {
     const Seat* seat = nullptr;  // Null while disconnected.
     uint64_t request_id = 0;
     std::shared_ptr<const Process> process;
+    uint64_t last_attempt = 0;  // As in JoinSave.
     std::map<std::string, std::string> labels;
     absl::Time left_at;
     bool heartbeat_due = false;
@@ -91,6 +95,8 @@ class OpenSave {
   Rank* Find(const Seat& seat) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   bool IsLeftOver(const Seat& seat, const SaveTerms& terms) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // Returns whether the ranks, which have all joined, are of one attempt.
+  bool IdentifyAttempt() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void DropRetired() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void DropPlan(Rank& rank) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Assign(const std::map<int, std::shared_ptr<const RankPlan>>& tasks)
@@ -103,9 +109,10 @@ class OpenSave {
 
   const SaveTerms terms_;
   const SaveSteps& steps_;
-  const Attempts& attempts_;
+  Attempts& attempts_;
   const Clock& clock_;
   const absl::Time opened_at_;
+  std::atomic<uint64_t> attempt_ = 0;
 
   mutable Mutex mu_;
   std::optional<Lease> lease_ ABSL_GUARDED_BY(mu_);  // On the save's packs.

@@ -13,7 +13,7 @@ namespace shardkeep {
 // Thread-safe.
 class Saves {
  public:
-  Saves(const SaveSteps& steps, const Catalog& catalog, Ledger& ledger, const Attempts& attempts,
+  Saves(const SaveSteps& steps, const Catalog& catalog, Ledger& ledger, Attempts& attempts,
         Leases& leases, const Clock& clock)
       : steps_(steps),
         catalog_(catalog),
@@ -36,7 +36,7 @@ class Saves {
   const SaveSteps steps_;
   const Catalog& catalog_;
   Ledger& ledger_;
-  const Attempts& attempts_;
+  Attempts& attempts_;
   Leases& leases_;
   const Clock& clock_;
 

@@ -10,6 +10,37 @@
 #include "shardkeep/v1/storage.pb.h"
 
 namespace shardkeep {
+namespace {
+
+class Uncached final : public ReadableFile {
+ public:
+  explicit Uncached(const ReadableFile& file) : file_(file) {}
+
+  int64_t size_bytes() const override { return file_.size_bytes(); }
+  absl::Status ReadAt(int64_t offset_bytes, MutableBytes out) const override {
+    return file_.ReadOnce(offset_bytes, out);
+  }
+
+ private:
+  const ReadableFile& file_;
+};
+
+absl::Status ReadPackBytes(const ReadableFile& pack, int64_t offset_bytes, MutableBytes out) {
+  const absl::Status read = pack.ReadAt(offset_bytes, out);
+  if (read.ok() || absl::IsUnavailable(read) || absl::IsNotFound(read)) return read;
+  return Damaged("{}", Message(read));
+}
+
+// Runs `read`, and if that finds damage, runs it again past any cache, which may be all that is
+// bad.
+absl::Status ConfirmingDamage(const ReadableFile& pack,
+                              absl::FunctionRef<absl::Status(const ReadableFile&)> read) {
+  if (absl::Status first = read(pack); !absl::IsDataLoss(first)) return first;
+  pack.DropCache();
+  return read(Uncached(pack));
+}
+
+}  // namespace
 
 absl::StatusOr<PackIndex> PackIndex::Read(BlobStore& blobs, std::string_view project, PackId id) {
   const std::string name = PackName(project, id);
@@ -119,18 +150,23 @@ absl::StatusOr<PackIndex> PackWriter::Seal() && {
   return std::move(index_);
 }
 
-absl::Status ReadPackBytes(const ReadableFile& pack, int64_t offset_bytes, MutableBytes out) {
-  const absl::Status read = pack.ReadAt(offset_bytes, out);
-  if (read.ok() || absl::IsUnavailable(read) || absl::IsNotFound(read)) return read;
-  return Damaged("{}", Message(read));
-}
-
 absl::Status ReadStoredPiece(const ReadableFile& pack, int64_t offset_bytes, const PieceForm& form,
                              MutableBytes stored) {
-  RETURN_IF_ERROR(ReadPackBytes(pack, offset_bytes, stored));
-  if (form.codec == Codec::kNone) return DecodePiece(form, stored, stored);
-  const std::shared_ptr<std::byte[]> elements = TakeFrameBuffer();
-  return DecodePiece(form, stored, {elements.get(), form.decoded_bytes});
+  return ConfirmingDamage(pack, [&](const ReadableFile& file) {
+    RETURN_IF_ERROR(ReadPackBytes(file, offset_bytes, stored));
+    if (form.codec == Codec::kNone) return DecodePiece(form, stored, stored);
+    const std::shared_ptr<std::byte[]> elements = TakeFrameBuffer();
+    return DecodePiece(form, stored, {elements.get(), form.decoded_bytes});
+  });
+}
+
+absl::Status ReadElements(const ReadableFile& pack, const PieceRead& read, ElementReader& reader,
+                          MutableBytes out) {
+  return ConfirmingDamage(pack, [&](const ReadableFile& file) {
+    return reader.Read(read, out, [&](int64_t offset_bytes, MutableBytes stored) {
+      return ReadPackBytes(file, offset_bytes, stored);
+    });
+  });
 }
 
 }  // namespace shardkeep

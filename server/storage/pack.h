@@ -20,6 +20,9 @@ class PackIndex;
 class PackRecord;
 }  // namespace v1
 
+class ElementReader;
+struct PieceRead;
+
 struct PackedPiece {
   PieceId id;
   int64_t offset_bytes = 0;
@@ -86,12 +89,14 @@ class PackWriter {
   int64_t appended_bytes_ = 0;
 };
 
-// DATA_LOSS if the bytes are cut short or unreadable, and NOT_FOUND if the pack has been deleted.
-// UNAVAILABLE says nothing about them.
-absl::Status ReadPackBytes(const ReadableFile& pack, int64_t offset_bytes, MutableBytes out);
+// Both check the piece. They are DATA_LOSS if it is cut short, unreadable or fails its digest, and
+// NOT_FOUND if the pack has been deleted. UNAVAILABLE says nothing about it.
 
-// Reads a piece as it is stored, and checks it. `stored` has its length. Errors are as above.
+// Reads a piece as it is stored. `stored` has its length.
 absl::Status ReadStoredPiece(const ReadableFile& pack, int64_t offset_bytes, const PieceForm& form,
                              MutableBytes stored);
+// Reads the wanted elements of a piece.
+absl::Status ReadElements(const ReadableFile& pack, const PieceRead& read, ElementReader& reader,
+                          MutableBytes out);
 
 }  // namespace shardkeep

@@ -5,6 +5,7 @@
 #include "common/limits.h"
 #include "common/status.h"
 #include "server/base/logging.h"
+#include "server/base/threads.h"
 #include "server/storage/blob_names.h"
 
 namespace shardkeep {
@@ -13,6 +14,7 @@ namespace {
 // So packs take at most 1.25 times their live bytes, and a byte is rewritten for each quarter byte
 // freed at worst.
 constexpr double kSparseBelow = 0.8;
+constexpr size_t kDeletionsAtOnce = 128;
 
 }  // namespace
 
@@ -52,7 +54,7 @@ absl::StatusOr<Collection> Collector::Run(Reach reach, bool dry_run, const Pace&
   RETURN_IF_ERROR(CondemnEmptyPacks(pass));
   // Before compaction, which needs room.
   if (!dry_run && (reach == Reach::kEverything || !pass.manifests.empty())) {
-    RETURN_IF_ERROR(DeleteCondemned());
+    RETURN_IF_ERROR(DeleteCondemned(pace));
   }
   RETURN_IF_ERROR(CompactSparsePacks(pass, pace));
   return pass.result;
@@ -206,7 +208,7 @@ absl::Status Collector::CompactSparsePacks(Pass& pass, const Pace& pace) {
         pass.dry_run ? live_bytes : Compact(merged, blobs_, catalog_, ledger_, inspector_, pace);
     if (absl::IsDataLoss(new_bytes.status())) continue;
     RETURN_IF_ERROR(new_bytes.status());
-    if (!pass.dry_run) RETURN_IF_ERROR(DeleteCondemned());
+    if (!pass.dry_run) RETURN_IF_ERROR(DeleteCondemned(pace));
     pass.result.freed_bytes += std::max<int64_t>(0, size_bytes - *new_bytes);
     pass.result.moved_bytes += live_bytes;
     pass.result.deleted_packs += std::ssize(merged);
@@ -214,10 +216,16 @@ absl::Status Collector::CompactSparsePacks(Pass& pass, const Pace& pace) {
   return absl::OkStatus();
 }
 
-absl::Status Collector::DeleteCondemned() {
+absl::Status Collector::DeleteCondemned(const Pace& pace) {
   ASSIGN_OR_RETURN(const std::vector<std::string> condemned, catalog_.CondemnedBlobs());
-  for (const std::string& name : condemned) RETURN_IF_ERROR(blobs_.Delete(name));
-  return ledger_.ForgetCondemned(condemned);
+  for (std::span<const std::string> left = condemned; !left.empty();) {
+    const std::span<const std::string> some = left.first(std::min(left.size(), kDeletionsAtOnce));
+    RETURN_IF_ERROR(RunOverlapped(some.size(), [&](size_t i) { return blobs_.Delete(some[i]); }));
+    RETURN_IF_ERROR(ledger_.ForgetCondemned(some));
+    RETURN_IF_ERROR(pace(0));
+    left = left.subspan(some.size());
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace shardkeep

@@ -70,7 +70,7 @@ class Collector {
   absl::Status CondemnEmptyPacks(Pass& pass);
   absl::Status NoteIfSparse(v1::PackRecord pack, PieceSets live, Pass& pass);
   absl::Status CompactSparsePacks(Pass& pass, const Pace& pace);
-  absl::Status DeleteCondemned();
+  absl::Status DeleteCondemned(const Pace& pace);
   absl::StatusOr<Collection> Run(Reach reach, bool dry_run, const Pace& pace)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 

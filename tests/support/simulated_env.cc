@@ -93,7 +93,7 @@ class SimulatedEnv final : public rocksdb::EnvWrapper {
                          const EnvOptions&) override {
     if (FileExists(path).ok()) disk_.Remove(path).IgnoreError();
     auto file = disk_.Create(path);
-    if (file.ok()) *out = std::make_unique<Output>(*std::move(file));
+    if (file.ok()) *out = std::make_unique<Output>(std::move(*file));
     return Translate(file.status());
   }
   Status NewDirectory(const std::string& path, std::unique_ptr<rocksdb::Directory>* out) override {
@@ -141,7 +141,7 @@ class SimulatedEnv final : public rocksdb::EnvWrapper {
   template <typename File>
   Status OpenInput(const std::string& path, std::unique_ptr<File>* out) {
     auto file = disk_.Open(path);
-    if (file.ok()) *out = std::make_unique<Input>(*std::move(file));
+    if (file.ok()) *out = std::make_unique<Input>(std::move(*file));
     return Translate(file.status());
   }
 
