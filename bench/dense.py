@@ -34,7 +34,10 @@ def raw_write(folder: Path) -> Sample:
 @contextlib.contextmanager
 def bare_grpc_server() -> Iterator[int]:
     """It has the server's allocator. Its client has the C library's, as a trainer does."""
-    environment = os.environ | {"LD_PRELOAD": "libjemalloc.so.2"}
+    environment = os.environ | {
+        "LD_PRELOAD": "libjemalloc.so.2",
+        "MALLOC_CONF": "oversize_threshold:0,narenas:1,lg_extent_max_active_fit:20",
+    }
     command = [PROGRAMS / "bench-raw", "grpc-serve"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
         try:

@@ -2,6 +2,7 @@
 #include <sys/resource.h>
 
 #include <csignal>
+#include <cstdlib>
 #include <filesystem>
 #include <fstream>
 
@@ -149,6 +150,8 @@ absl::Status Run(const Invocation& asked) {
 }  // namespace shardkeep
 
 int main(int argc, char** argv) {
+  // With this on, gRPC 1.51 ignores its limit on a connection's read buffer.
+  setenv("GRPC_EXPERIMENTS", "-tcp_read_chunks", /*replace=*/0);
   const auto parsed = shardkeep::ParseCommandLine(argc, argv);
   if (const int* exit_code = std::get_if<int>(&parsed)) return *exit_code;
   const absl::Status status = shardkeep::Run(std::get<shardkeep::Invocation>(parsed));

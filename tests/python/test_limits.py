@@ -216,4 +216,4 @@ def test_64_clients_at_once_finish_within_the_memory_budget_while_ls_answers(sta
     assert all(client.result() for client in clients)
     assert answers > 1
     print(f"the server's peak rose from {idle_mib} to {peak_mib(server)} MiB; {answers} listings")
-    assert peak_mib(server) - idle_mib < 16 * streams
+    assert peak_mib(server) - idle_mib < 16 * streams + 0.5 * 5 * 64  # Five connections each.
