@@ -79,7 +79,8 @@ def test_the_wheel_needs_nothing_but_the_c_and_cpp_runtimes(venv, wheel, tmp_pat
         if not path.startswith(str(venv))
     }
     assert "libc" in outside
-    assert outside <= {"libc", "libm", "libgcc_s", "libstdc++", "libz", "libatomic"}
+    glibc = {"libc", "libm", "libpthread", "libresolv"}
+    assert outside <= glibc | {"libgcc_s", "libstdc++", "libz", "libatomic"}
 
 
 def test_the_wheels_server_reaches_a_bucket(venv, wheel, bucket, tmp_path):
