@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -93,14 +94,23 @@ def pki(tmp_path_factory):
     return issue_all(tmp_path_factory.mktemp("pki"))
 
 
-@pytest.fixture(scope="session")
-def seaweed(tmp_path_factory):
-    if not find_weed():
-        pytest.skip(MISSING)
+@pytest.fixture(scope="session", autouse=True)
+def starting_seaweed(request, tmp_path_factory):
+    """It idles for a quarter of a minute at its start, so it does that behind the earlier tests."""
+    if not any("seaweed" in it.fixturenames for it in request.session.items) or not find_weed():
+        yield None
+        return
     root = tmp_path_factory.mktemp("seaweed")
-    with Seaweed(root) as seaweed:
-        yield seaweed
-    shutil.rmtree(root / "data")
+    with ThreadPoolExecutor() as pool:
+        yield (starting := pool.submit(Seaweed, root))
+    if not starting.exception():
+        starting.result().stop()
+        shutil.rmtree(root / "data")
+
+
+@pytest.fixture(scope="session")
+def seaweed(starting_seaweed):
+    return starting_seaweed.result() if starting_seaweed else pytest.skip(MISSING)
 
 
 @pytest.fixture

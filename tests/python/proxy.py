@@ -16,12 +16,16 @@ class Proxy:
         self.flowing.set()
         self.passed_bytes = {"up": 0, "down": 0}
         self.faults = []
-        self._server_port = int(server.address.rpartition(":")[2])
+        self.point_at(server)
         self._sockets = []
         self._lock = threading.RLock()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
+
+    def point_at(self, server):
+        """For new connections."""
+        self._server_port = int(server.address.rpartition(":")[2])
 
     def once(self, direction, condition, action):
         """Calls `action(chunk)` before the first chunk that meets `condition` is passed on.

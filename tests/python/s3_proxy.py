@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import threading
+import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -96,6 +97,18 @@ class S3Proxy(Service):
         """Has `action(request)` answer one request. The fault stays in `faults` until then."""
         self.faults.append((method, folder, action))
 
+    def hold(self, method, folder):
+        """Gives two events: one says that a request is being held, and the other lets it go on."""
+        held, release = threading.Event(), threading.Event()
+
+        def wait(request):
+            held.set()
+            release.wait(60)
+            return self.forward(request)
+
+        self.once(method, folder, wait)
+        return held, release
+
     def seen(self, method, folder):
         return [it for it in self.requests if it.matches(method, folder)]
 
@@ -104,6 +117,7 @@ class S3Proxy(Service):
 
     def come_back(self):
         self.usual = self.forward
+        time.sleep(0.05)  # A server that has just given up fails requests at once for a moment.
 
     def answer(self, request):
         with self._lock:

@@ -2,13 +2,17 @@
 
 import json
 import os
+import shlex
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import shardkeep
 from compare import assert_same
+from namespaces import unshare
 from observations import scrape
 from random_weights import MIB, assert_holds, weights
 from seaweed import ROOT, environment
@@ -140,6 +144,16 @@ def test_the_cache_stays_under_its_cap(start_on_bucket, bucket):
     assert scrape(server)["disk_cache_lookups_total miss"] > 0
 
 
+def test_a_disk_smaller_than_the_cap_evicts_and_goes_on(start_on_bucket, tmp_path):
+    (data := tmp_path / "server/data").mkdir(parents=True)
+    small = unshare("--mount", f"mount -t tmpfs -o size=64m tmpfs {shlex.quote(str(data))}")
+    store = connect(start_on_bucket(under=small))
+    for step in range(6):
+        store.save(f"run/step-{step}", weights(16, seed=step))
+    for step in range(6):
+        assert_holds(store, f"run/step-{step}", weights(16, seed=step))
+
+
 def test_the_cache_serves_what_was_written_and_what_was_read_before(start_on_bucket, s3_proxy):
     server = start_on_bucket(via=s3_proxy)
     store, state = connect(server), weights(16)
@@ -176,6 +190,19 @@ def test_a_damaged_cache_still_gives_the_right_data(start_on_bucket, damage):
                 os.pwrite(cache.fileno(), b"rot", offset)
     assert_holds(store, "run/a", state)
     assert scrape(server)["disk_cache_lookups_total miss"] > 0
+    assert store.status().damaged_pieces == 0
+
+
+def test_a_cache_that_keeps_failing_is_not_taken_for_damage(start_on_bucket):
+    server = start_on_bucket()
+    store = connect(server)
+    store.save("run/a", weights(16))
+    with ThreadPoolExecutor() as pool:
+        verifying = pool.submit(lambda: [store.verify().damage for _ in range(5)])
+        while not verifying.done():
+            os.truncate(server.data_dir / "cache", 0)
+            time.sleep(0.0002)
+    assert verifying.result() == [[]] * 5
     assert store.status().damaged_pieces == 0
 
 

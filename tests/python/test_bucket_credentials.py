@@ -1,7 +1,9 @@
 """Each source of the keys that requests to the bucket are signed with."""
 
 import re
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timezone
 from urllib.parse import parse_qsl
 
@@ -23,6 +25,8 @@ class Sts(Service):
     def __init__(self, proxy):
         self.life_seconds = 3600
         self.refusal = None
+        self.answering = threading.Event()
+        self.answering.set()
         self.asked = []
         self.used = []
         self._issued = {}
@@ -38,6 +42,7 @@ class Sts(Service):
 
     def answer(self, request):
         self.asked.append(dict(parse_qsl(request.body.decode())))
+        self.answering.wait(120)
         if self.refusal:
             return self.refusal
         key, secret, session, expiry = self.issue()
@@ -94,8 +99,8 @@ def assert_works(server):
     [
         (KEYS | {"AWS_SECRET_ACCESS_KEY": "hush-hush"}, "SignatureDoesNotMatch"),
         (KEYS | {"AWS_ACCESS_KEY_ID": "unknown"}, "InvalidAccessKeyId"),
-        ({"AWS_ACCESS_KEY_ID": ACCESS_KEY}, "secret access key"),
-        ({"AWS_SHARED_CREDENTIALS_FILE": "absent"}, "no AWS credentials"),
+        ({"AWS_ACCESS_KEY_ID": ACCESS_KEY}, "AWS_SECRET_ACCESS_KEY"),
+        ({"AWS_SHARED_CREDENTIALS_FILE": "absent"}, "AWS_ACCESS_KEY_ID"),
     ],
     ids=["wrong secret", "wrong key", "half", "none"],
 )
@@ -187,6 +192,27 @@ def test_a_web_identity_is_renewed_with_the_newest_token(
     assert_works(server)
     assert (len(sts.asked), sts.used[-1][0]) == (asked, f"ASIA{asked - 1}")
     assert ".jwt" not in server.log.read_text()
+
+
+@pytest.mark.slow
+def test_a_stalled_renewal_does_not_hold_up_requests_while_the_keys_are_good(
+    start_on_bucket, s3_proxy, sts, web_identity
+):
+    sts.life_seconds = 24
+    server = start_on_bucket(via=s3_proxy, env=environment(web_identity))
+    sts.answering.clear()
+
+    def work_until_it_asks():
+        wait_until(lambda: assert_works(server) or sts.asked[1:], "it asks again")
+
+    with ThreadPoolExecutor() as pool:
+        try:
+            pool.submit(work_until_it_asks)
+            wait_until(lambda: sts.asked[1:], "it asks again")
+            shardkeep.connect(server.address, timeout=5).save("other/a", {"step": 1})
+            assert {key for key, _ in sts.used} == {"ASIA0"}
+        finally:
+            sts.answering.set()
 
 
 def test_a_refused_web_identity_is_reported(refusal, bucket, s3_proxy, sts, web_identity):

@@ -2,16 +2,21 @@
 
 import base64
 import dataclasses
+import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
+import numpy as np
 import pytest
 
 import shardkeep
-from observations import scrape
+from observations import events, scrape
 from random_weights import assert_holds, weights
+from ranks import results
 from s3_proxy import Reply, error
 from seaweed import environment
+from servers import wait_until
 from wire import Code, Wire, reason
 
 A, B = weights(4, seed=1), weights(4, seed=2)
@@ -140,6 +145,65 @@ def test_a_record_left_in_doubt_by_an_outage_is_settled(
     assert names == ["run/a", "run/b"] or (fate != "landed" and names == ["run/b"])
     assert store.status().read_only_reason == ""
     assert names_in_the_bucket() == names
+
+
+def test_a_save_does_not_commit_a_pack_whose_condemnation_is_in_doubt(
+    start_on_bucket, s3_proxy, names_in_the_bucket
+):
+    array, request = np.arange(12, dtype=np.int32), {"request_id": 7}
+    first = start_on_bucket(name="first")
+    wire = Wire(first.address)
+    save, task = wire.assigned("run/a", array, **request)
+    report = wire.fulfil(task, [array])
+    first.kill()
+
+    condemned = threading.Event()
+
+    def lose_the_condemnation(request):
+        if request.matches("PUT", "log/") and b"packs/" in request.body:
+            s3_proxy.forward(request)
+            s3_proxy.go_down()
+            return condemned.set()
+        return s3_proxy.forward(request)
+
+    s3_proxy.usual = lose_the_condemnation
+    server = start_on_bucket(*IMPATIENT, "--lease-seconds", "0.5", via=s3_proxy)
+    assert condemned.wait(60)
+    wait_until(lambda: events(server, "cannot collect"), "it has given up")
+    wire = Wire(server.address)
+    with pytest.raises(grpc.RpcError, match="object store"):
+        wire.assigned("run/a", array, **request)
+    s3_proxy.come_back()
+    save, _ = wire.assigned("run/a", array, **request)
+    save.send({"report": report})
+    again = next(save.pages("assignment"))
+    assert again.lost_packs == [report.pieces[0].pack_id]
+    wire.finish(save, again, array)
+    wire.ask("Collect")
+    assert names_in_the_bucket() == ["run/a"]
+
+
+def test_listing_works_while_many_saves_wait_for_the_bucket(start_on_bucket, s3_proxy):
+    server = start_on_bucket(via=s3_proxy)
+    store, release = connect(server), threading.Event()
+    store.save("run/a", {"step": 0})
+
+    def stall_commits(request):
+        if not request.matches("PUT", "packs/"):
+            release.wait(60)
+        return s3_proxy.forward(request)
+
+    s3_proxy.requests.clear()
+    s3_proxy.usual = stall_commits
+    with ThreadPoolExecutor(24) as pool:
+        saves = [pool.submit(store.save, f"other/{i}", {"step": i}) for i in range(24)]
+        try:
+            wait_until(lambda: len(s3_proxy.requests) > 24, "they wait")
+            listed = shardkeep.connect(server.address, timeout=10).list("run")
+        finally:
+            release.set()
+    assert [it.name for it in listed] == ["run/a"]
+    assert len(results(saves)) == len(store.list("other")) == 24
 
 
 def test_an_outage_fails_calls_clearly_and_loses_nothing(

@@ -230,6 +230,17 @@ def test_a_data_server_of_another_bucket_is_refused(cluster, start_server, seawe
     assert cluster.members() == []
 
 
+def test_a_data_server_of_a_namesake_on_another_endpoint_is_refused(cluster, bucket, s3_proxy):
+    names = [it.prefix.rpartition("/")[2] for it in (bucket, bucket.seaweed.new_prefix())]
+
+    def divert(request):
+        request.target = request.target.replace(*names)
+        return s3_proxy.forward_changed(request)
+
+    s3_proxy.usual = divert
+    assert "--s3-endpoint" in cluster.refusal_of(via=s3_proxy)
+
+
 def test_a_role_without_what_it_needs_does_not_start(refusal, bucket, cluster):
     catalog = "--catalog", cluster.catalog.address
     assert "--object-store" in refusal("--role", "catalog")

@@ -1,7 +1,7 @@
 """A catalog that has been replaced can neither commit nor delete a live pack."""
 
+import contextlib
 import signal
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import shardkeep
+from proxy import Proxy
 from random_weights import assert_holds, weights
+from seaweed import KEYS, environment
 from servers import wait_until
 from wire import Code, Wire
 
@@ -40,6 +42,7 @@ def replace(start_on_bucket):
 def assert_refused(change, server):
     with pytest.raises(grpc.RpcError) as raised:
         change(Wire(server.address))
+    assert raised.value.code() == Code.UNAVAILABLE
     assert TAKEN_OVER in raised.value.details()
 
 
@@ -63,14 +66,7 @@ def test_a_paused_catalog_changes_nothing_when_it_wakes(old, start_on_bucket, s3
 
 
 def test_a_record_that_was_already_on_its_way_is_refused(old, start_on_bucket, s3_proxy):
-    held, release = threading.Event(), threading.Event()
-
-    def hold(request):
-        held.set()
-        release.wait(60)
-        return s3_proxy.forward(request)
-
-    s3_proxy.once("PUT", "log/", hold)
+    held, release = s3_proxy.hold("PUT", "log/")
     with ThreadPoolExecutor() as pool:
         committing = pool.submit(assert_refused, CHANGES["commit"], old)
         assert held.wait(60)
@@ -79,6 +75,40 @@ def test_a_record_that_was_already_on_its_way_is_refused(old, start_on_bucket, s
         committing.result()
     assert s3_proxy.seen("PUT", "log/")[-1].status == 412
     assert_unharmed(start_on_bucket, s3_proxy)
+
+
+def test_a_save_under_way_moves_to_the_successor(old, start_on_bucket, s3_proxy):
+    held, release = s3_proxy.hold("PUT", "packs/")
+    with contextlib.closing(Proxy(old)) as address, ThreadPoolExecutor() as pool:
+        saving = pool.submit(shardkeep.connect(address.address, timeout=60).save, "run/new", NEW)
+        assert held.wait(60)
+        address.point_at(start_on_bucket(name="new"))
+        release.set()
+        saving.result()
+    assert TAKEN_OVER in old.log.read_text()
+    assert_unharmed(start_on_bucket, s3_proxy)
+
+
+def test_a_start_that_fails_does_not_fence_the_running_catalog(start_on_bucket, refusal, bucket):
+    running = start_on_bucket(name="running")
+    log = bucket.sizes("log/")
+    refusal(*bucket.flags(), listen=running.address, env=environment())
+    refusal(*bucket.flags(), "--metrics-listen", running.address, env=environment())
+    refusal(*bucket.flags(), "--tls-cert", "absent", "--tls-key", "absent", env=environment())
+    assert bucket.sizes("log/") == log
+    assert Wire(running.address).put("run/a", W).name == "run/a"
+
+
+def test_a_private_server_ignores_the_bucket_of_the_environment(
+    bucket, tmp_path, monkeypatch, s3_proxy
+):
+    variables = {"SHARDKEEP_OBJECT_STORE": bucket.url, "SHARDKEEP_S3_ENDPOINT": s3_proxy.endpoint}
+    for name, value in environment(KEYS | variables).items():
+        monkeypatch.setenv(name, value)
+    with shardkeep.connect(tmp_path / "ckpts") as store:
+        store.save("run/a", OLD)
+    assert s3_proxy.requests == []
+    assert list(tmp_path.glob("ckpts/packs/*"))
 
 
 @pytest.mark.slow
