@@ -6,6 +6,7 @@ import importlib
 import json
 import os
 import platform
+import sys
 import warnings
 from pathlib import Path
 
@@ -45,6 +46,7 @@ def main() -> None:
         parser.error(f"there is no suite {unknown.pop()!r}")
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
 
+    sys.stdout.reconfigure(line_buffering=True)
     print("| Work | What | Median | Range | Target |\n|---|---|---|---|---|")
     rows = []
     for suite in arguments.suites or SUITES:

@@ -66,7 +66,7 @@ def load(folder: Path, addresses: dict[str, str], server_pid: int, rounds: int) 
     drop_cache(folder / "tcp")
     before = process_figure(server_pid, "io", "read_bytes")
     dist.barrier()
-    received = torch.tensor(stores["TCP"].load("run/1", state).received_bytes)
+    received = torch.tensor(stores["TCP"].load("run/1", state).bytes)
     dist.all_reduce(received)
     read = process_figure(server_pid, "io", "read_bytes") - before
     rows = [

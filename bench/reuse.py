@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-import torch
 from bench.contenders import Dcp
 from bench.harness import (
     GIB,
@@ -48,8 +47,7 @@ def run(rounds: int) -> Iterator[Row]:
         yield Row(results.work, "sent or stored beyond what changed", "%", extra, at_most=1)
 
         def read(_: int) -> None:
-            one = torch.empty(2048, 4096, dtype=torch.bfloat16)
-            shardkeep.connect(server.address).load("run/base", dict.fromkeys(frozen, one))
+            shardkeep.connect(server.address).load("run/base", frozen)
 
         def disk_reads() -> float:
             drop_cache(server.folder)

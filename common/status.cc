@@ -17,6 +17,10 @@ constexpr char kReasonPayload[] = "shardkeep/reason";
 constexpr char kRanksPayload[] = "shardkeep/ranks";
 std::string KeyPayload(size_t index) { return fmt::format("shardkeep/key/{}", index); }
 
+// Not from a std::string: Clang 18 and GCC, which built Abseil, mangle that constructor
+// differently.
+absl::Cord Payload(absl::string_view text) { return absl::Cord(text); }
+
 constexpr size_t kMaxListed = 64;
 
 absl::StatusCode CodeFor(Reason reason) {
@@ -67,14 +71,14 @@ void CheckFailed(const char* condition, const char* file, int line) {
 absl::Status MakeError(absl::StatusCode code, std::string_view message, const ErrorInfo& info) {
   absl::Status status(code, {message.data(), message.size()});
   if (info.reason != Reason::kUnspecified) {
-    status.SetPayload(kReasonPayload, absl::Cord(std::to_string(static_cast<int>(info.reason))));
+    status.SetPayload(kReasonPayload, Payload(std::to_string(static_cast<int>(info.reason))));
   }
   if (!info.ranks.empty()) {
     const auto listed = absl::MakeConstSpan(info.ranks).subspan(0, kMaxListed);
-    status.SetPayload(kRanksPayload, absl::Cord(absl::StrJoin(listed, ",")));
+    status.SetPayload(kRanksPayload, Payload(absl::StrJoin(listed, ",")));
   }
   for (size_t i = 0; i < info.keys.size() && i < kMaxListed; ++i) {
-    status.SetPayload(KeyPayload(i), absl::Cord(info.keys[i]));
+    status.SetPayload(KeyPayload(i), Payload(info.keys[i]));
   }
   return status;
 }

@@ -28,6 +28,7 @@ ExitCode Main(const std::string& program, const std::vector<std::string>& words)
   CatchInterrupts();
   setenv("GRPC_VERBOSITY", "NONE", /*replace=*/0);  // Its errors reach the user in ours.
   std::signal(SIGXFSZ, SIG_IGN);  // A file past `ulimit -f` fails like one on a full disk.
+  std::signal(SIGPIPE, SIG_DFL);  // The wheel's launcher leaves it ignored.
   Outcome outcome = Run(program, words);
   if (outcome.ok() && std::ferror(stdout) != 0) {
     outcome = absl::InternalError("cannot write to standard output");
