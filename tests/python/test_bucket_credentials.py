@@ -195,21 +195,20 @@ def test_a_web_identity_is_renewed_with_the_newest_token(
 
 
 @pytest.mark.slow
-def test_a_stalled_renewal_does_not_hold_up_requests_while_the_keys_are_good(
+def test_a_stalled_renewal_holds_up_no_other_request_while_the_keys_are_good(
     start_on_bucket, s3_proxy, sts, web_identity
 ):
     sts.life_seconds = 24
     server = start_on_bucket(via=s3_proxy, env=environment(web_identity))
+    store = shardkeep.connect(server.address, timeout=60)
+    store.save("run/a", {"step": 1})
     sts.answering.clear()
-
-    def work_until_it_asks():
-        wait_until(lambda: assert_works(server) or sts.asked[1:], "it asks again")
-
     with ThreadPoolExecutor() as pool:
         try:
-            pool.submit(work_until_it_asks)
-            wait_until(lambda: sts.asked[1:], "it asks again")
-            shardkeep.connect(server.address, timeout=5).save("other/a", {"step": 1})
+            pool.submit(wait_until, lambda: store.read("run/a") and sts.asked[1:], "it renews")
+            wait_until(lambda: sts.asked[1:], "one request waits for new keys")
+            sts.used.clear()
+            assert store.read("run/a", timeout=5) == {"step": 1}
             assert {key for key, _ in sts.used} == {"ASIA0"}
         finally:
             sts.answering.set()
