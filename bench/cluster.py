@@ -13,12 +13,12 @@ from pathlib import Path
 from unittest import mock
 
 from bench.contenders import Ours
-from bench.harness import GIB, TCP_ONLY, Row, Server, State, interleave, scratch, weights
+from bench.harness import MIB, TCP_ONLY, Row, Server, State, interleave, scratch, weights
 from bench.links import shell
 from tests.python.seaweed import MISSING, Prefix, Seaweed, environment, find_weed
 
-# Slow enough that three links, and not this machine's processors, are the limit.
-MEGABITS = 400
+# Slow enough that three links, and not the processors or SeaweedFS, are the limit.
+MEGABITS = 200
 BACK, FRONT = "198.18.78", "198.18.79"  # Set aside for benchmarks by RFC 2544.
 STORE_IP = f"{BACK}.1"
 
@@ -90,7 +90,7 @@ def cluster(
 
 
 def compare(folder: Path, rounds: int) -> Iterator[Row]:
-    state = weights(64, (2048, 4096))
+    state = weights(32, (2048, 4096))
     with Network() as network:
         store_host = network.add_store_host()
         hosts = [network.add_data_host(number) for number in range(4)]
@@ -101,8 +101,8 @@ def compare(folder: Path, rounds: int) -> Iterator[Row]:
         ):
             for work, a, b in ("Save", three.save, one.save), ("Load", three.load, one.load):
                 contenders = {"3 data servers": a, "1 data server": b}
-                results = interleave(f"{work} 1 GiB, {MEGABITS} Mbit/s each", rounds, contenders)
-                yield from (row for row in results.rates(GIB) if row.unit == "GB/s")
+                results = interleave(f"{work} 512 MiB, {MEGABITS} Mbit/s", rounds, contenders)
+                yield from (row for row in results.rates(512 * MIB) if row.unit == "GB/s")
                 yield results.speedup(*contenders, 2.5)
 
 
