@@ -27,11 +27,11 @@ constexpr int64_t kShareBytes = kGiB / kStreams;
 constexpr int64_t kBlocks = kShareBytes / kPieceBytes;
 
 // Incompressible, and already faulted in.
-std::byte* Memory() {
-  auto* words = new (std::align_val_t{4096}) uint64_t[kGiB / 8];
+std::byte* Memory(std::byte* memory = new (std::align_val_t{4096}) std::byte[kGiB]) {
+  auto* words = reinterpret_cast<uint64_t*>(memory);
   for (int64_t i = 0, salt = RandomId(); i < kGiB / 8; ++i)
     words[i] = (i ^ salt) * 0x9e3779b97f4a7c15;
-  return reinterpret_cast<std::byte*>(words);
+  return memory;
 }
 
 double OnStreams(const std::function<void(int stream)>& work) {
@@ -51,7 +51,7 @@ void Transfer(auto call, const OwnedFd& file, std::byte* memory, int64_t bytes) 
 }
 
 double Disk(const std::string& path, bool writing) {
-  std::byte* memory = Memory();
+  std::byte* memory = Memory(AllocateHugePages(kGiB).release());
   return OnStreams([&](int stream) {
     const OwnedFd file(open((path + std::to_string(stream)).c_str(),
                             O_DIRECT | (writing ? O_WRONLY | O_CREAT | O_EXCL : O_RDONLY), 0600));

@@ -1,5 +1,6 @@
 #include "common/bytes.h"
 
+#include <sys/mman.h>
 #include <sys/random.h>
 
 #include <new>
@@ -12,6 +13,8 @@
 namespace shardkeep {
 namespace {
 
+constexpr std::align_val_t kAlignment{kHugePageBytes};
+
 class FrameBuffers {
  public:
   std::byte* Take() {
@@ -23,7 +26,7 @@ class FrameBuffers {
         return buffer;
       }
     }
-    return static_cast<std::byte*>(::operator new(kMaxFrameBytes, kAlignment));
+    return AllocateHugePages(kMaxFrameBytes).release();
   }
 
   void Release(std::byte* buffer) {
@@ -31,13 +34,12 @@ class FrameBuffers {
     if (idle_.size() < kMaxIdle) {
       idle_.push_back(buffer);
     } else {
-      ::operator delete(buffer, kAlignment);
+      FreeHugePages()(buffer);
     }
   }
 
  private:
-  static constexpr size_t kMaxIdle = 16;
-  static constexpr std::align_val_t kAlignment{4096};
+  static constexpr size_t kMaxIdle = 32;
 
   Mutex mu_;
   std::vector<std::byte*> idle_ ABSL_GUARDED_BY(mu_);
@@ -61,6 +63,14 @@ uint64_t RandomId() {
   uint64_t id = 0;
   while (id == 0) CHECK(getentropy(&id, sizeof id) == 0);
   return id;
+}
+
+void FreeHugePages::operator()(std::byte* memory) const { ::operator delete(memory, kAlignment); }
+
+HugePages AllocateHugePages(size_t bytes) {
+  void* memory = ::operator new(bytes, kAlignment);
+  madvise(memory, bytes / kHugePageBytes * kHugePageBytes, MADV_HUGEPAGE);
+  return HugePages(static_cast<std::byte*>(memory));
 }
 
 std::shared_ptr<std::byte[]> TakeFrameBuffer() {

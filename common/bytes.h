@@ -35,8 +35,17 @@ uint64_t FromBigEndian(std::string_view bytes);
 // From the operating system, so that forked processes draw differently. Never 0.
 uint64_t RandomId();
 
-// A page-aligned buffer of kMaxFrameBytes, not cleared. Released buffers are kept for reuse, up to
-// a bound, because faulting in fresh pages costs as much as the copy that fills them.
+// Memory for direct I/O, not cleared. It is on huge pages if the kernel agrees: a disk takes each
+// as one segment, where small pages are 512.
+inline constexpr size_t kHugePageBytes = 2 << 20;
+struct FreeHugePages {
+  void operator()(std::byte* memory) const;
+};
+using HugePages = std::unique_ptr<std::byte[], FreeHugePages>;
+HugePages AllocateHugePages(size_t bytes);
+
+// Such memory, of kMaxFrameBytes. Released buffers are kept for reuse, up to a bound, because
+// faulting in fresh pages costs as much as the copy that fills them.
 std::shared_ptr<std::byte[]> TakeFrameBuffer();
 
 }  // namespace shardkeep

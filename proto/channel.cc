@@ -47,7 +47,6 @@ std::shared_ptr<grpc::Channel> Dial(const Destination& destination,
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, silence_ms * 2 / 5);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, silence_ms * 3 / 5);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  if (getenv("CCHUNK")) arguments.SetInt(GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE, atoi(getenv("CCHUNK")));
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
   if (const std::string& other = destination.certified_as; !other.empty()) {
     arguments.SetSslTargetNameOverride(other.substr(0, other.rfind(':')));

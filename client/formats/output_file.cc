@@ -23,18 +23,18 @@ void OutputFile::SetDirect(bool direct) {
 
 absl::Status OutputFile::Append(Bytes bytes) {
   while (!bytes.empty()) {
-    const size_t count = std::min(bytes.size(), sizeof(Buffer) - buffered_bytes_);
-    CopyBytes(bytes.first(count), buffer_->bytes.data() + buffered_bytes_);
+    const size_t count = std::min(bytes.size(), kBufferBytes - buffered_bytes_);
+    CopyBytes(bytes.first(count), buffer_.get() + buffered_bytes_);
     bytes = bytes.subspan(count);
     buffered_bytes_ += count;
     size_bytes_ += static_cast<int64_t>(count);
-    if (buffered_bytes_ == sizeof(Buffer)) RETURN_IF_ERROR(Flush());
+    if (buffered_bytes_ == kBufferBytes) RETURN_IF_ERROR(Flush());
   }
   return absl::OkStatus();
 }
 
 absl::Status OutputFile::Flush() {
-  Bytes bytes = Bytes(buffer_->bytes).first(std::exchange(buffered_bytes_, 0));
+  Bytes bytes(buffer_.get(), std::exchange(buffered_bytes_, 0));
   while (!bytes.empty()) {
     const ssize_t count = write(file_.number(), bytes.data(), bytes.size());
     if (count >= 0) {

@@ -4,9 +4,7 @@
 // passing them through the page cache is slower and evicts what others are using.
 #pragma once
 
-#include <array>
 #include <cstdint>
-#include <memory>
 
 #include "absl/status/statusor.h"
 #include "client/formats/paths.h"
@@ -28,9 +26,7 @@ class OutputFile {
   int64_t size_bytes() const { return size_bytes_; }
 
  private:
-  struct alignas(4096) Buffer {
-    std::array<std::byte, 8 * kMiB> bytes;
-  };
+  static constexpr size_t kBufferBytes = 8 * kMiB;
 
   OutputFile(Path path, OwnedFd file) : path_(std::move(path)), file_(std::move(file)) {}
   void SetDirect(bool direct);
@@ -39,7 +35,7 @@ class OutputFile {
   Path path_;
   OwnedFd file_;
   bool direct_ = false;
-  std::unique_ptr<Buffer> buffer_ = std::make_unique_for_overwrite<Buffer>();
+  HugePages buffer_ = AllocateHugePages(kBufferBytes);
   size_t buffered_bytes_ = 0;
   int64_t size_bytes_ = 0;
 };

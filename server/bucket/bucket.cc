@@ -89,7 +89,8 @@ absl::StatusOr<std::unique_ptr<Bucket>> Bucket::Open(const BucketOptions& option
                                   metrics);
 }
 
-Bucket::Bucket(const BucketOptions& options, const std::string& name, std::string prefix, Metrics& metrics)
+Bucket::Bucket(const BucketOptions& options, const std::string& name, std::string prefix,
+               Metrics& metrics)
     : url_(options.url),
       region_(RegionOf(options)),
       root_(RootOf(options, name)),

@@ -31,7 +31,8 @@ class Bucket {
   // Makes no request.
   static absl::StatusOr<std::unique_ptr<Bucket>> Open(const BucketOptions& options,
                                                       Metrics& metrics);
-  Bucket(const BucketOptions& options, const std::string& name, std::string prefix, Metrics& metrics);
+  Bucket(const BucketOptions& options, const std::string& name, std::string prefix,
+         Metrics& metrics);
 
   // ALREADY_EXISTS only if another call made it. After Reason::kObjectStore the object may exist,
   // or appear later.

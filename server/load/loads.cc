@@ -16,10 +16,9 @@ constexpr int kMaxRanksShown = 65'536;
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Loads::Reader>> Loads::Open(const CheckpointName& name,
-                                                           const v1::OpenLoad& open,
-                                                           const std::shared_ptr<const Process>& process,
-                                                           Waker wake) {
+absl::StatusOr<std::unique_ptr<Loads::Reader>> Loads::Open(
+    const CheckpointName& name, const v1::OpenLoad& open,
+    const std::shared_ptr<const Process>& process, Waker wake) {
   const absl::Time began = clock_.Steady();
   auto reader = std::make_unique<Reader>(*this);
   reader->wake_ = std::move(wake);

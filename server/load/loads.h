@@ -59,7 +59,8 @@ class Loads {
       : contents_(contents), metrics_(metrics), clock_(clock) {}
 
   absl::StatusOr<std::unique_ptr<Reader>> Open(const CheckpointName& name, const v1::OpenLoad& open,
-                                               const std::shared_ptr<const Process>& process, Waker wake);
+                                               const std::shared_ptr<const Process>& process,
+                                               Waker wake);
 
   // Forgets the loads whose missing ranks have had their time.
   void Tick();

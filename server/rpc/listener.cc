@@ -69,8 +69,7 @@ void Configure(grpc::ServerBuilder& builder) {
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
   // Every connection, even an idle one, holds a buffer of this size. The default is 4 MiB.
-  builder.AddChannelArgument(GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE,
-                             getenv("SCHUNK") ? atoi(getenv("SCHUNK")) : 256 * 1024);
+  builder.AddChannelArgument(GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE, 256 * 1024);
   // Two servers on one port would each get some of a job's ranks.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   // Notice hosts that vanish, and let clients do the same.

@@ -25,12 +25,6 @@ constexpr std::string_view kTemporaryFolder = "tmp";
 constexpr int64_t kPackBytes = 128 * kMiB;
 constexpr int64_t kBallastBytes = 8 * kMiB;
 
-// Whole pages can go to the disk from where they are.
-bool IsWorthNoCopy(Bytes bytes) {
-  return bytes.size() >= kMiB &&
-         (reinterpret_cast<uintptr_t>(bytes.data()) | bytes.size()) % kPageAlignment == 0;
-}
-
 int64_t ReserveBytes(const Space& space) { return std::min(512 * kMiB, space.capacity_bytes / 16); }
 
 class LocalBlobStore final : public BlobStore {
@@ -97,18 +91,14 @@ class LocalBlobStore final : public BlobStore {
 
     ~Writer() override { store_.files_.Remove(temporary_).IgnoreError(); }
 
+    // Even aligned bytes are copied, which costs less than writing from small pages.
     absl::Status Append(Bytes bytes) override {
-      if (IsWorthNoCopy(bytes) && buffered_bytes_ % kPageAlignment == 0) {
-        RETURN_IF_ERROR(Flush());
-        RETURN_IF_ERROR(store_.MakeRoom(need_, std::ssize(bytes)));
-        return file_->Append(bytes);
-      }
       while (!bytes.empty()) {
-        const size_t taken = std::min<size_t>(bytes.size(), kMaxFrameBytes - buffered_bytes_);
+        const size_t taken = std::min<size_t>(bytes.size(), kHugePageBytes - buffered_bytes_);
         CopyBytes(bytes.first(taken), buffer_.get() + buffered_bytes_);
         buffered_bytes_ += taken;
         bytes = bytes.subspan(taken);
-        if (buffered_bytes_ == kMaxFrameBytes) RETURN_IF_ERROR(Flush());
+        if (buffered_bytes_ == kHugePageBytes) RETURN_IF_ERROR(Flush());
       }
       return absl::OkStatus();
     }
