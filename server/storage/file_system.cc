@@ -78,6 +78,7 @@ class Posix final : public FileSystem {
     ASSIGN_OR_RETURN(Descriptor file, Descriptor::Open(path, O_RDONLY));
     struct stat info{};
     RETURN_IF_ERROR(Checked(fstat(file.get(), &info), "examine", path));
+    posix_fadvise(file.get(), 0, 0, POSIX_FADV_SEQUENTIAL);  // Doubles the read-ahead.
     return std::make_unique<PosixReadableFile>(std::move(file), info.st_size);
   }
 
