@@ -39,9 +39,9 @@ def size_of(state: State) -> int:
 
 
 @contextlib.contextmanager
-def far_server(folder: Path, shaping: str | None) -> Iterator[Server]:
+def far_server(shaping: str | None) -> Iterator[Server]:
     """A server in a namespace of its own, with a queueing discipline on both ends of its link."""
-    name = f"sk{os.getpid()}{folder.name}"
+    name = f"sk{os.getpid()}"
     shell(f"ip netns add {name}")
     try:
         shell(f"ip link add {name} mtu 9000 type veth peer name far mtu 9000 netns {name}")
@@ -50,7 +50,11 @@ def far_server(folder: Path, shaping: str | None) -> Iterator[Server]:
             shell(f"ip {where} link set {device} up")
             if shaping:
                 shell(f"tc {where} qdisc add dev {device} root {shaping}")
-        with Server(folder, "--insecure", host=FAR, under=["ip", "netns", "exec", name]) as server:
+        there = ["ip", "netns", "exec", name]
+        with (
+            scratch() as folder,
+            Server(folder / "far", "--insecure", host=FAR, under=there) as server,
+        ):
             yield server
     finally:
         subprocess.run(["ip", "link", "delete", name], check=False)
@@ -75,10 +79,10 @@ def tls(folder: Path, rounds: int) -> Iterator[Row]:
             )
 
 
-def delay(folder: Path, rounds: int) -> Iterator[Row]:
+def delay(rounds: int) -> Iterator[Row]:
     state = weights(64, (2048, 4096))
     for link, shaping in ("no delay", None), ("10 ms", "netem delay 5ms limit 100000"):
-        with far_server(folder / "d", shaping) as server:
+        with far_server(shaping) as server:
             ours = Ours(server, state)
             for work, call in ("save", ours.save), ("load", ours.load):
                 rates = interleave(f"1 GiB over a link, {link}", rounds, {work: call}).rates(
@@ -98,9 +102,9 @@ def codec(folder: Path, state: State, rounds: int) -> Iterator[Row]:
     yield Row(work, "decode and check, one core", "GB/s", [size / 1e9 / it[1] for it in runs], 1)
 
 
-def slow_links(folder: Path, state: State, rounds: int) -> Iterator[Row]:
+def slow_links(state: State, rounds: int) -> Iterator[Row]:
     for gigabits in 1, 4, 16:
-        with far_server(folder / "s", f"tbf rate {gigabits}gbit burst 2mb latency 20ms") as server:
+        with far_server(f"tbf rate {gigabits}gbit burst 2mb latency 20ms") as server:
             ours = Ours(server, state)
             contenders = {"compressed": partial(ours.save, compress=True), "plain": ours.save}
             results = interleave(f"Save over {gigabits} Gbit/s", min(rounds, 3), contenders)
@@ -113,7 +117,7 @@ def run(rounds: int) -> Iterator[Row]:
     with scratch() as folder:
         yield from codec(folder, model, rounds)
         yield from tls(folder, rounds)
-        for suite in slow_links(folder, model, rounds), delay(folder, rounds):
+        for suite in slow_links(model, rounds), delay(rounds):
             try:
                 yield from suite
             except subprocess.CalledProcessError as error:

@@ -58,5 +58,5 @@ def run(_rounds: int) -> Iterator[Row]:
             yield from many_async_saves(server)
         state = {"t": torch.arange(HUGE_BYTES // 8)}
         for path, flags in ("TCP", [TCP_ONLY]), ("same host", []):
-            with Server(folder / "huge", *flags) as server:
+            with Server(folder / path, *flags) as server:
                 yield from huge_tensor(server, path, state)

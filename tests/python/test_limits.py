@@ -125,7 +125,9 @@ def test_every_limit_is_documented_and_tried():
     sources = [it for name in ("common", "proto", "server") for it in ROOT.glob(f"{name}/**/*.cc")]
     text = "".join(it.read_text() for it in sources if not it.stem.endswith("_test"))
     enforced = set(re.findall(r'CheckLimit\(\s*"([^"]+)"', text))
-    enforced = {it for it in enforced if not re.search("steps|token|data servers|address|bucket", it)}
+    enforced = {
+        it for it in enforced if not re.search("steps|token|data servers|address|bucket", it)
+    }
     assert enforced == set(LIMITS) == {*QUICK, *HEAVY}
 
 
