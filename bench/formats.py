@@ -82,8 +82,8 @@ def exports(rounds: int, server: Server, state: State, hf: Path) -> Iterator[Row
         shutil.rmtree(hf, ignore_errors=True)
         return command("export", "run/tiles", hf, "--format=hf", "--max-shard-size=1GiB")
 
-    def theirs() -> Sample:
-        """Into the same files as ours, with a thread for each core. It does not sync them."""
+    def theirs(sync: bool = False) -> Sample:
+        """Into the same files as ours, with a thread for each core. Only we sync by default."""
         weight_map = json.loads((hf / "model.safetensors.index.json").read_text())["weight_map"]
         numbers = {key: int(name.split("-")[1]) for key, name in weight_map.items()}
         threads = len(os.sched_getaffinity(0))
@@ -91,13 +91,17 @@ def exports(rounds: int, server: Server, state: State, hf: Path) -> Iterator[Row
         sample = timed(
             lambda: consolidate_safetensors_files(str(parts), str(out), numbers, threads)
         )
+        if sync:
+            sample = Sample(sample.seconds + timed(os.sync).seconds)
         shutil.rmtree(out)
         return sample
 
-    results = interleave("Export 4 GiB as hf", rounds, {"Shardkeep": ours, "DCP": theirs})
+    contenders = {"Shardkeep": ours, "DCP": theirs, "DCP and a sync": lambda: theirs(sync=True)}
+    results = interleave("Export 4 GiB as hf", rounds, contenders)
     shutil.rmtree(parts)
     yield from results.rates(TENSORS * TENSOR_MIB * MIB)
     yield results.speedup("Shardkeep", "DCP", at_least=2)
+    yield results.speedup("Shardkeep", "DCP and a sync")
     yield Row(results.work, "peak memory of the command", "MiB", command.peaks_mib, at_most=512)
 
 

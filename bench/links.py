@@ -1,4 +1,4 @@
-"""TLS, a link with delay, and compression on slow links. The links need root, for namespaces."""
+"""TLS, a link with delay, and compression on slow links, which need root."""
 
 import contextlib
 import os
@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 from bench.contenders import Ours
+from bench.delay_line import DelayLine
 from bench.harness import (
     MIB,
     TCP_ONLY,
@@ -39,7 +40,7 @@ def size_of(state: State) -> int:
 
 
 @contextlib.contextmanager
-def far_server(shaping: str | None) -> Iterator[Server]:
+def far_server(shaping: str) -> Iterator[Server]:
     """A server in a namespace of its own, with a queueing discipline on both ends of its link."""
     name = f"sk{os.getpid()}"
     shell(f"ip netns add {name}")
@@ -48,8 +49,7 @@ def far_server(shaping: str | None) -> Iterator[Server]:
         for where, device, address in ("", name, NEAR), (f"-n {name}", "far", FAR):
             shell(f"ip {where} address add {address}/30 dev {device}")
             shell(f"ip {where} link set {device} up")
-            if shaping:
-                shell(f"tc {where} qdisc add dev {device} root {shaping}")
+            shell(f"tc {where} qdisc add dev {device} root {shaping}")
         there = ["ip", "netns", "exec", name]
         with (
             scratch() as folder,
@@ -79,16 +79,20 @@ def tls(folder: Path, rounds: int) -> Iterator[Row]:
             )
 
 
-def delay(rounds: int) -> Iterator[Row]:
+def delay(folder: Path, rounds: int) -> Iterator[Row]:
     state = weights(64, (2048, 4096))
-    for link, shaping in ("no delay", None), ("10 ms", "netem delay 5ms limit 100000"):
-        with far_server(shaping) as server:
-            ours = Ours(server, state)
-            for work, call in ("save", ours.save), ("load", ours.load):
-                rates = interleave(f"1 GiB over a link, {link}", rounds, {work: call}).rates(
-                    size_of(state)
-                )
-                yield next(rates)
+    with (
+        Server(folder / "delay", TCP_ONLY) as server,
+        DelayLine(server.address, 0.01) as long_line,
+        DelayLine(server.address, 0) as short_line,
+    ):
+        far = Ours(server, state, shardkeep.connect(long_line.address))
+        near = Ours(server, state, shardkeep.connect(short_line.address))
+        for work, a, b in ("Save", far.save, near.save), ("Load", far.load, near.load):
+            contenders = {"10 ms": a, "no delay": b}
+            results = interleave(f"{work} 1 GiB through a relay", rounds, contenders)
+            yield from (row for row in results.rates(size_of(state)) if row.unit == "GB/s")
+            yield results.speedup(*contenders)
 
 
 def codec(folder: Path, state: State, rounds: int) -> Iterator[Row]:
@@ -117,8 +121,8 @@ def run(rounds: int) -> Iterator[Row]:
     with scratch() as folder:
         yield from codec(folder, model, rounds)
         yield from tls(folder, rounds)
-        for suite in slow_links(model, rounds), delay(rounds):
-            try:
-                yield from suite
-            except subprocess.CalledProcessError as error:
-                print(f"Skipped a link: {' '.join(error.cmd)}: {error.stderr!r}", file=sys.stderr)
+        yield from delay(folder, rounds)
+        try:
+            yield from slow_links(model, rounds)
+        except subprocess.CalledProcessError as error:
+            print(f"Skipped a link: {' '.join(error.cmd)}: {error.stderr!r}", file=sys.stderr)

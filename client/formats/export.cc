@@ -1,5 +1,6 @@
 #include "client/formats/export.h"
 
+#include <future>
 #include <limits>
 
 #include "absl/strings/str_replace.h"
@@ -105,12 +106,11 @@ absl::StatusOr<std::vector<Output>> PlanOutputs(Checkpoint& checkpoint,
   return outputs;
 }
 
-absl::StatusOr<int64_t> Write(const Output& output, const Path& path, WindowReader& reader) {
+absl::StatusOr<OutputFile> Write(const Output& output, const Path& path, WindowReader& reader) {
   ASSIGN_OR_RETURN(OutputFile file, OutputFile::Create(path));
   RETURN_IF_ERROR(file.Append(AsBytes(output.text)));
   RETURN_IF_ERROR(reader.Stream(output.slices, [&](Bytes bytes) { return file.Append(bytes); }));
-  RETURN_IF_ERROR(file.Close());
-  return file.size_bytes();
+  return file;
 }
 
 }  // namespace
@@ -165,10 +165,14 @@ absl::StatusOr<ExportReport> Export(const Client& client, std::string_view name,
                    StageExport(options.format, path, report.files, options.force));
 
   WindowReader reader(*checkpoint, options.call, progress, total_bytes);
+  std::future<absl::Status> closed;  // Each file is synced while the next is written.
   for (const Output& output : outputs) {
-    ASSIGN_OR_RETURN(const int64_t bytes, Write(output, staged->PathOf(output.name), reader));
-    report.bytes += bytes;
+    ASSIGN_OR_RETURN(OutputFile file, Write(output, staged->PathOf(output.name), reader));
+    report.bytes += file.size_bytes();
+    if (closed.valid()) RETURN_IF_ERROR(closed.get());
+    closed = std::async(std::launch::async, &OutputFile::Close, std::move(file));
   }
+  if (closed.valid()) RETURN_IF_ERROR(closed.get());
   if (auto note = reader.OverflowNote()) report.notes.push_back(*std::move(note));
   RETURN_IF_ERROR(staged->Publish());
   return report;
