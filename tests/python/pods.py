@@ -152,8 +152,11 @@ class Pod:
         return False
 
     def wait_until_ready(self):
-        wait_until(lambda: self.process.poll() is not None or self.passes("startup"), "it starts")
-        assert self.passes("readiness") and self.passes("liveness"), self.log.read_text()
+        def is_up():
+            return self.passes("readiness") and self.passes("liveness")
+
+        wait_until(lambda: self.process.poll() is not None or is_up(), "it starts")
+        assert is_up(), self.log.read_text()
 
     def finish(self, seconds):
         assert self.process.wait(seconds) == 0, self.log.read_text()

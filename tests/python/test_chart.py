@@ -171,7 +171,7 @@ def install(cluster, *settings):
 
 def replace(pod):
     pod.delete()
-    assert not any(map(pod.passes, ["startup", "readiness", "liveness"]))
+    assert not any(map(pod.passes, ["readiness", "liveness"]))
     pod.start()
     pod.wait_until_ready()
 

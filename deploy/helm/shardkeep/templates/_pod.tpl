@@ -67,11 +67,7 @@ spec:
       ports:
         - {name: grpc, containerPort: 7070}
         - {name: metrics, containerPort: 9070}
-      # The port opens once the catalog is made, which from a bucket can take minutes.
-      startupProbe:
-        tcpSocket: {port: 7070}
-        periodSeconds: 2
-        failureThreshold: 900
+      # Both ports open before the catalog is rebuilt, so there is no need for a startup probe.
       readinessProbe:
         {{- if $values.tls.secret }}
         # The kubelet's gRPC probe cannot speak TLS.
