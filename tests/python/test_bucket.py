@@ -182,11 +182,10 @@ def test_a_damaged_cache_still_gives_the_right_data(start_on_bucket, damage):
     store, state = connect(server), weights(16)
     store.save("run/a", state)
     with (server.data_dir / "cache").open("r+b", buffering=0) as cache:
-        end = os.lseek(cache.fileno(), os.lseek(cache.fileno(), 0, os.SEEK_DATA), os.SEEK_HOLE)
         if damage == "cut short":
             cache.truncate(0)
         else:
-            for offset in range(os.lseek(cache.fileno(), 0, os.SEEK_DATA), end, MIB):
+            for offset in range(0, os.fstat(cache.fileno()).st_size, MIB):
                 os.pwrite(cache.fileno(), b"rot", offset)
     assert_holds(store, "run/a", state)
     assert scrape(server)["disk_cache_lookups_total miss"] > 0
