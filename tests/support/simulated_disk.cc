@@ -183,7 +183,7 @@ absl::Status SimulatedDisk::Do(const Step& step, const std::function<absl::Statu
 
 std::shared_ptr<SimulatedDisk::Node> SimulatedDisk::Find(const std::string& path) const {
   if (path.size() <= kRoot.size()) return path == kRoot ? root_ : nullptr;
-  const std::shared_ptr<Node> parent = Find(ParentOf(path));
+  std::shared_ptr<Node> parent = Find(ParentOf(path));
   if (parent == nullptr || path.ends_with('/')) return parent;
   const auto found = parent->entries.find(NameOf(path));
   return found == parent->entries.end() ? nullptr : found->second;
