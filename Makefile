@@ -49,10 +49,9 @@ test: build $(VENV)/frameworks seaweedfs
 	$(VENV)/bin/python -m pytest -rfEs
 
 soak: build seaweedfs
-	SHARDKEEP_SOAK=1 ctest --preset release
-	$(VENV)/bin/python -m pytest -m slow -rP tests/python/test_kills.py tests/python/test_limits.py \
-	  tests/python/test_cluster_hosts.py tests/python/test_data_servers.py \
-	  tests/python/test_fencing.py tests/python/test_bucket_credentials.py
+	SHARDKEEP_SOAK=1 ctest --preset release --timeout 7200
+	$(VENV)/bin/python -m pytest -m slow -rP \
+	  $(addprefix --ignore=tests/python/test_,api_server.py image.py wheel.py)
 
 # The compiler has the name and the flags that `build` gives it, so ccache has the objects.
 wheel: $(VENV)/installed

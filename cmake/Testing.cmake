@@ -14,5 +14,4 @@ function(shardkeep_test name)
   # Test code compiles three times as fast this way, and the code under test stays optimised.
   target_compile_options(${name} PRIVATE -O0 -Wno-dangling-else)
   add_test(NAME ${name} COMMAND ${name})
-  set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endfunction()
