@@ -25,7 +25,7 @@ Call::Call(const Method& method, Lane& lane, const Serving& serving,
            std::shared_ptr<const void> keep)
     : keep_(std::move(keep)), method_(method), lane_(lane), serving_(serving) {}
 
-void* Call::Tag(Completion note) {
+void* Call::Tag(Completion::Function note) {
   return new Completion([self = shared_from_this(), note = std::move(note)](bool ok) {
     const MutexLock lock(self->mu_);
     note(ok);

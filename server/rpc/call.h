@@ -9,6 +9,7 @@
 #include <grpcpp/support/async_stream.h>
 #include <grpcpp/support/byte_buffer.h>
 
+#include <atomic>
 #include <memory>
 #include <optional>
 
@@ -18,7 +19,21 @@
 namespace shardkeep {
 
 // Every tag on the completion queue is one of these, run once and then deleted.
-using Completion = std::function<void(bool ok)>;
+class Completion {
+ public:
+  using Function = std::function<void(bool ok)>;
+
+  explicit Completion(Function function) : function_(std::move(function)) { made_ = true; }
+
+  void operator()(bool ok) const {
+    if (made_) function_(ok);
+  }
+
+ private:
+  const Function function_;
+  // The queue orders these two already, but where ThreadSanitizer cannot see it.
+  std::atomic<bool> made_ = false;
+};
 
 // What all the calls of one listener share.
 struct Serving {
@@ -47,7 +62,7 @@ class Call final : public Lane::Occupant, public std::enable_shared_from_this<Ca
 
   void Begin();
   // A tag that runs `note` under the lock, and then has the call looked at.
-  void* Tag(Completion note);
+  void* Tag(Completion::Function note);
   void Wake() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Drive();
   Turn NextTurn(bool waiting);
