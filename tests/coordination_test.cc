@@ -195,7 +195,8 @@ TEST_F(Coordination, AnOverwriteIsACompareAndSwap) {
   Must(server_.Save("run/a", first_));
   EXPECT_THAT(server_.Save("run/a", first_), Fails(StatusCode::kAlreadyExists, "run/a"));
   Pause pause;
-  auto slow = Start(NoisyState({5}), {.overwrite = true}, &pause);
+  const State third = NoisyState({5});
+  auto slow = Start(third, {.overwrite = true}, &pause);
   pause.AwaitReached();
   EXPECT_EQ(Must(server_.Read("run/a")), first_);
   Must(server_.Save("run/a", second_, {.overwrite = true}));
