@@ -28,7 +28,9 @@ def main(source: str, target: str) -> None:
     axes = figure.subplots()
     bars = axes.barh(list(BARS), [ratio - 1 for ratio in ratios], left=1)
     axes.bar_label(bars, [f"{ratio:.3g}x" for ratio in ratios], padding=3)
-    axes.set(xscale="log", xlim=(1, 2 * max(ratios)), xlabel="Times as fast as DCP on a local disk")
+    axes.set(
+        xscale="log", xlim=(0.7, 2 * max(ratios)), xlabel="Times as fast as DCP on a local disk"
+    )
     axes.xaxis.set_major_formatter("{x:g}")
     axes.minorticks_off()
     axes.invert_yaxis()
