@@ -26,10 +26,11 @@ def main(source: str, target: str) -> None:
     ratios = [medians[key] for key in BARS.values()]
     figure = Figure(figsize=(7, 3.2), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh(list(BARS), [ratio - 1 for ratio in ratios], left=1)
-    axes.bar_label(bars, [f"{ratio:.3g}x" for ratio in ratios], padding=3)
+    bars = axes.barh(list(BARS), ratios)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.bar_label(bars, [f"{ratio:.3g}x" for ratio in ratios], padding=5)
     axes.set(
-        xscale="log", xlim=(0.7, 2 * max(ratios)), xlabel="Times as fast as DCP on a local disk"
+        xscale="log", xlim=(0.3, 2 * max(ratios)), xlabel="Times as fast as DCP on a local disk"
     )
     axes.xaxis.set_major_formatter("{x:g}")
     axes.minorticks_off()
