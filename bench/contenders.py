@@ -23,6 +23,8 @@ class Ours:
         return timed(lambda: self.store.load("run/1", self.state), self.server)
 
     def load_cold(self) -> Sample:
+        """Of a new checkpoint, since the server remembers what has been read."""
+        self.save()
         drop_cache(self.server.folder)
         return self.load()
 
@@ -56,5 +58,6 @@ class Dcp:
         return timed(lambda: dcp.load(self.state, checkpoint_id=self.folder))
 
     def load_cold(self) -> Sample:
+        self.save()
         drop_cache(self.folder)
         return self.load()

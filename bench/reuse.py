@@ -11,6 +11,7 @@ from bench.harness import (
     Row,
     Sample,
     Server,
+    clear,
     drop_cache,
     interleave,
     process_figure,
@@ -47,9 +48,11 @@ def run(rounds: int) -> Iterator[Row]:
         yield Row(results.work, "sent or stored beyond what changed", "%", extra, at_most=1)
 
         def read(_: int) -> None:
-            shardkeep.connect(server.address).load("run/base", frozen)
+            shardkeep.connect(server.address).load("cold/1", frozen)
 
         def disk_reads() -> float:
+            clear(store, "cold")
+            store.save("cold/1", frozen)
             drop_cache(server.folder)
             before = process_figure(server.pid, "io", "read_bytes")
             with ThreadPoolExecutor(READERS) as pool:

@@ -2,7 +2,7 @@
 add_library(shardkeep_store STATIC
   access/access.cc access/tokens.cc base/logging.cc base/threads.cc
   storage/blob_names.cc storage/descriptor.cc storage/file_system.cc storage/local_blob_store.cc
-  storage/pack.cc storage/record.cc
+  storage/pack.cc storage/read_history.cc storage/record.cc
   bucket/aws_keys.cc bucket/block_cache.cc bucket/bucket.cc bucket/bucket_blob_store.cc
   bucket/http.cc
   planner/layout.cc planner/manifest.cc planner/merge_entries.cc planner/plan_cache.cc
@@ -43,6 +43,7 @@ if(NOT SKBUILD)
 endif()
 
 shardkeep_test(server_test
-  SOURCES catalog/ledger_test.cc planner/reconcile_test.cc LIBRARIES shardkeep_testing)
+  SOURCES catalog/ledger_test.cc planner/reconcile_test.cc storage/read_history_test.cc
+  LIBRARIES shardkeep_testing)
 shardkeep_test(blob_store_test
   SOURCES bucket/block_cache_test.cc storage/blob_store_test.cc LIBRARIES shardkeep_testing)

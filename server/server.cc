@@ -128,8 +128,8 @@ absl::Status Server::BecomeCatalog(const ServerOptions& options) {
   ASSIGN_OR_RETURN(const ClusterTerms terms, TermsOf(options, *store_->blobs));
   roster_ = std::make_unique<Roster>(terms, options.role == Role::kBoth, store_->clock);
   if (options.role == Role::kBoth) own_link_ = LinkInProcess(*store_, *roster_);
-  roles_.emplace(
-      Roles{*store_->metrics, *store_->blobs, store_.get(), roster_.get(), own_link_.get()});
+  roles_.emplace(Roles{*store_->metrics, *store_->blobs, read_history_, store_.get(), roster_.get(),
+                       own_link_.get()});
   return absl::OkStatus();
 }
 
@@ -139,8 +139,10 @@ absl::Status Server::BecomeDataServer(const ServerOptions& options) {
                                                     data_metrics_));
   ASSIGN_OR_RETURN(const ClusterTerms terms, TermsOf(options, *data_blobs_));
   ASSIGN_OR_RETURN(remote_link_, RemoteLink::Create(options.catalog, identity, terms));
-  roles_.emplace(
-      Roles{.metrics = data_metrics_, .blobs = *data_blobs_, .link = remote_link_.get()});
+  roles_.emplace(Roles{.metrics = data_metrics_,
+                       .blobs = *data_blobs_,
+                       .read_history = read_history_,
+                       .link = remote_link_.get()});
   return absl::OkStatus();
 }
 

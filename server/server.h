@@ -8,6 +8,7 @@
 #include "server/cluster/catalog_link.h"
 #include "server/exporter.h"
 #include "server/rpc/listener.h"
+#include "server/storage/read_history.h"
 #include "server/store_options.h"
 #include "server/upkeep/background.h"
 
@@ -61,6 +62,7 @@ class Server {
   std::unique_ptr<BlobStore> data_blobs_;
   std::unique_ptr<RemoteLink> remote_link_;
 
+  ReadHistory read_history_;
   std::optional<Roles> roles_;
   std::unique_ptr<Exporter> exporter_;
   std::unique_ptr<Listener> listener_;

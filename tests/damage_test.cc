@@ -1,4 +1,7 @@
 // Flips bits in, cuts short and removes every kind of stored file.
+#include <filesystem>
+#include <fstream>
+
 #include "server/storage/record.h"
 #include "server/store.h"
 #include "server/upkeep/verify.h"
@@ -189,6 +192,19 @@ TEST_F(RottenPiece, FoundInTheMiddleOfASaveIsSentAfterAll) {
   };
   EXPECT_EQ(Must(server_.client().Save("run/c", entries)).sent_bytes, 1000);
   EXPECT_EQ(Must(server_.Read("run/c")), state_);
+}
+
+TEST(RottenLargePiece, FailsADirectReadAndACachedOne) {
+  TestServer server({.listen = {.same_host = false}});
+  const State state = NoisyState({1, 2, 3}, kPieceBytes - 1);
+  Must(server.Save("run/a", state));
+  const std::filesystem::directory_iterator pack(server.directory() + "/packs");
+  std::fstream(pack->path())
+      .seekp(kPieceBytes + 7)
+      .put(static_cast<char>(~state.at("t1").bytes[8]));
+  for (int reads = 0; reads < 2; ++reads) {
+    EXPECT_THAT(server.Read("run/a"), Fails(Reason::kDamaged, "'t1' fails its checksum"));
+  }
 }
 
 TEST(LostPack, IsNoticedByTheNextSave) {

@@ -11,12 +11,49 @@
 #include "server/rpc/simple_calls.h"
 #include "server/storage/blob_names.h"
 #include "server/storage/pack.h"
+#include "server/storage/read_history.h"
 #include "shardkeep/v1/data.pb.h"
 
 namespace shardkeep {
 namespace {
 
 constexpr size_t kMaxOpenPacks = 16;
+
+using Buffer = std::shared_ptr<std::byte[]>;
+
+// The bytes of one reply: most end to end in one frame buffer, and some in buffers of their own.
+class Payload {
+ public:
+  MutableBytes Room(size_t bytes) {
+    if (!common_) buffers_->push_back(common_ = TakeFrameBuffer());
+    return {common_.get() + filled_bytes_, bytes};
+  }
+
+  void AddFromRoom(size_t bytes) {
+    const Bytes part = Room(bytes);
+    filled_bytes_ += bytes;
+    if (!parts_.empty() && std::to_address(parts_.back().end()) == part.data()) {
+      parts_.back() = {parts_.back().data(), parts_.back().size() + bytes};
+    } else {
+      parts_.push_back(part);
+    }
+  }
+
+  void Add(Bytes bytes, Buffer buffer) {
+    parts_.push_back(bytes);
+    buffers_->push_back(std::move(buffer));
+  }
+
+  Outbound After(const v1::ReadResponse& response) && {
+    return Encode(response, std::move(parts_), std::move(buffers_));
+  }
+
+ private:
+  std::shared_ptr<std::vector<Buffer>> buffers_ = std::make_shared<std::vector<Buffer>>();
+  Buffer common_;
+  size_t filled_bytes_ = 0;
+  std::vector<Bytes> parts_;
+};
 
 class ReadHandler final : public Handler {
  public:
@@ -38,20 +75,15 @@ class ReadHandler final : public Handler {
     may_compress_ = std::ranges::count(request.accepted_codecs(), v1::CODEC_SPLIT_ZSTD) > 0;
 
     v1::ReadResponse response;
-    const std::shared_ptr<std::byte[]> payload = TakeFrameBuffer();
+    Payload payload;
     int64_t wanted_bytes = 0;
-    size_t filled_bytes = 0;
     for (const v1::PieceRead& asked : request.reads()) {
       ASSIGN_OR_RETURN(const PieceRead read, FromProto(asked));
       wanted_bytes += read.wanted_bytes;
       RETURN_IF_ERROR(CheckLimit("bytes in a request", wanted_bytes, kMaxFrameBytes));
-      v1::ReadResult& result = *response.add_results();
-      RETURN_IF_ERROR(
-          Answer(read, MutableBytes(payload.get() + filled_bytes, read.wanted_bytes), result));
-      filled_bytes += result.sent().length_bytes();
+      RETURN_IF_ERROR(Answer(read, payload, *response.add_results()));
     }
-    context_.roles.metrics.sent_bytes += filled_bytes;
-    response_ = Encode(response, {Bytes(payload.get(), filled_bytes)}, payload);
+    response_ = std::move(payload).After(response);
     return absl::OkStatus();
   }
 
@@ -61,9 +93,9 @@ class ReadHandler final : public Handler {
   }
 
  private:
-  absl::Status Answer(const PieceRead& read, MutableBytes out, v1::ReadResult& result) {
+  absl::Status Answer(const PieceRead& read, Payload& payload, v1::ReadResult& result) {
     ASSIGN_OR_RETURN(const PackId pack, PackId::Decode(read.pack_id));
-    const absl::StatusOr<PieceForm> sent = Produce(pack, read, out);
+    const absl::StatusOr<PieceForm> sent = Produce(pack, read, payload);
     if (absl::IsNotFound(sent.status()) || absl::IsDataLoss(sent.status())) {
       result.set_outcome(absl::IsNotFound(sent.status()) ? v1::READ_OUTCOME_MISSING
                                                          : v1::READ_OUTCOME_DAMAGED);
@@ -73,28 +105,48 @@ class ReadHandler final : public Handler {
     RETURN_IF_ERROR(sent.status());
     result.set_outcome(v1::READ_OUTCOME_OK);
     ToProto(*sent, result.mutable_sent());
+    context_.roles.metrics.sent_bytes += sent->length_bytes;
     return absl::OkStatus();
   }
 
-  // Puts what is to be sent at the start of `out`. What was saved compressed travels compressed.
-  absl::StatusOr<PieceForm> Produce(PackId id, const PieceRead& read, MutableBytes out) {
+  // Adds what is to be sent to `payload`. What was saved compressed travels compressed.
+  absl::StatusOr<PieceForm> Produce(PackId id, const PieceRead& read, Payload& payload) {
     ASSIGN_OR_RETURN(const ReadableFile* pack, Open(id));
     const bool compress = may_compress_ && read.form.codec != Codec::kNone;
-    if (compress && !read.region) {
-      RETURN_IF_ERROR(
-          ReadStoredPiece(*pack, read.offset_bytes, read.form, out.first(read.form.length_bytes)));
+    if (!read.region && (compress || read.form.codec == Codec::kNone)) {
+      RETURN_IF_ERROR(AddAsStored(id, *pack, read, payload));
       return read.form;
     }
+    const MutableBytes out = payload.Room(read.wanted_bytes);
     RETURN_IF_ERROR(ReadElements(*pack, read, reader_, out));
     PieceForm form{static_cast<uint32_t>(out.size()),
                    read.region ? Digest::Of(out) : read.form.digest};
-    if (!compress) return form;
-    const std::shared_ptr<std::byte[]> room = TakeFrameBuffer();
-    const Bytes encoded = Compress(reader_.word_bytes(), out, {room.get(), kPieceBytes});
-    if (encoded.empty()) return form;
-    CopyBytes(encoded, out.data());
-    return PieceForm{static_cast<uint32_t>(encoded.size()), form.digest, Codec::kSplitZstd,
-                     form.decoded_bytes};
+    const Buffer room = compress ? TakeFrameBuffer() : nullptr;
+    const Bytes encoded =
+        compress ? Compress(reader_.word_bytes(), out, {room.get(), kPieceBytes}) : Bytes();
+    if (!encoded.empty()) {
+      CopyBytes(encoded, out.data());
+      form = {static_cast<uint32_t>(encoded.size()), form.digest, Codec::kSplitZstd,
+              form.decoded_bytes};
+    }
+    payload.AddFromRoom(form.length_bytes);
+    return form;
+  }
+
+  absl::Status AddAsStored(PackId id, const ReadableFile& pack, const PieceRead& read,
+                           Payload& payload) const {
+    if (context_.roles.read_history.NoteRead(id, read.offset_bytes, read.form.length_bytes)) {
+      const Buffer buffer = TakeFrameBuffer();
+      if (const auto stored =
+              ReadStoredPieceDirect(pack, read.offset_bytes, read.form, buffer.get())) {
+        payload.Add(*stored, buffer);
+        return absl::OkStatus();
+      }
+    }
+    RETURN_IF_ERROR(
+        ReadStoredPiece(pack, read.offset_bytes, read.form, payload.Room(read.form.length_bytes)));
+    payload.AddFromRoom(read.form.length_bytes);
+    return absl::OkStatus();
   }
 
   absl::StatusOr<const ReadableFile*> Open(PackId id) {

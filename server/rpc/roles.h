@@ -7,6 +7,7 @@ namespace shardkeep {
 
 class BlobStore;
 class CatalogLink;
+class ReadHistory;
 class Roster;
 struct Store;
 
@@ -14,6 +15,7 @@ struct Store;
 struct Roles {
   Metrics& metrics;
   BlobStore& blobs;
+  ReadHistory& read_history;
   // Both are null on a data server.
   Store* store = nullptr;
   Roster* roster = nullptr;

@@ -59,6 +59,18 @@ class PosixReadableFile final : public ReadableFile {
     return file_.ReadAt(offset_bytes, out);
   }
 
+  std::optional<Bytes> ReadDirect(int64_t offset_bytes, size_t length_bytes,
+                                  MutableBytes room) const override {
+    const absl::StatusOr<Descriptor> direct = Descriptor::Open(file_.path(), O_RDONLY | O_DIRECT);
+    if (!direct.ok()) return std::nullopt;
+    const size_t lead_bytes = offset_bytes % kPageAlignment;
+    const size_t pages_bytes = WholePages(lead_bytes + length_bytes);
+    CHECK(pages_bytes <= room.size());
+    const ssize_t got = pread(direct->get(), room.data(), pages_bytes, offset_bytes - lead_bytes);
+    if (std::cmp_less(got, lead_bytes + length_bytes)) return std::nullopt;
+    return room.subspan(lead_bytes, length_bytes);
+  }
+
   void DropCache() const override { posix_fadvise(file_.get(), 0, 0, POSIX_FADV_DONTNEED); }
   int descriptor() const override { return file_.get(); }
 

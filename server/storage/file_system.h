@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,10 @@
 namespace shardkeep {
 
 inline constexpr size_t kPageAlignment = 4096;
+
+constexpr size_t WholePages(size_t bytes) {
+  return (bytes + kPageAlignment - 1) / kPageAlignment * kPageAlignment;
+}
 
 class WritableFile {
  public:
@@ -35,6 +40,12 @@ class ReadableFile {
   // The same, for bytes that are not worth caching.
   virtual absl::Status ReadOnce(int64_t offset_bytes, MutableBytes out) const {
     return ReadAt(offset_bytes, out);
+  }
+  // Reads from the disk straight into `room`, and returns where in it the bytes lie. `room` is
+  // page-aligned, with two pages to spare. If that cannot be done, for any reason, use ReadAt.
+  virtual std::optional<Bytes> ReadDirect(int64_t /*offset_bytes*/, size_t /*length_bytes*/,
+                                          MutableBytes /*room*/) const {
+    return std::nullopt;
   }
   // Drops any cached copy, so that the next read shows what is really stored.
   virtual void DropCache() const {}

@@ -31,6 +31,15 @@ absl::Status ReadPackBytes(const ReadableFile& pack, int64_t offset_bytes, Mutab
   return Damaged("{}", Message(read));
 }
 
+absl::Status CheckStored(const PieceForm& form, Bytes stored) {
+  if (form.codec == Codec::kNone) {
+    return Digest::Of(stored) == form.digest ? absl::OkStatus()
+                                             : Damaged("a piece fails its checksum");
+  }
+  const std::shared_ptr<std::byte[]> elements = TakeFrameBuffer();
+  return DecodePiece(form, stored, {elements.get(), form.decoded_bytes});
+}
+
 // Runs `read`, and if that finds damage, runs it again past any cache, which may be all that is
 // bad.
 absl::Status ConfirmingDamage(const ReadableFile& pack,
@@ -154,10 +163,16 @@ absl::Status ReadStoredPiece(const ReadableFile& pack, int64_t offset_bytes, con
                              MutableBytes stored) {
   return ConfirmingDamage(pack, [&](const ReadableFile& file) {
     RETURN_IF_ERROR(ReadPackBytes(file, offset_bytes, stored));
-    if (form.codec == Codec::kNone) return DecodePiece(form, stored, stored);
-    const std::shared_ptr<std::byte[]> elements = TakeFrameBuffer();
-    return DecodePiece(form, stored, {elements.get(), form.decoded_bytes});
+    return CheckStored(form, stored);
   });
+}
+
+std::optional<Bytes> ReadStoredPieceDirect(const ReadableFile& pack, int64_t offset_bytes,
+                                           const PieceForm& form, std::byte* frame_buffer) {
+  static_assert(kPieceBytes + 2 * kPageAlignment <= kMaxFrameBytes);
+  const std::optional<Bytes> stored =
+      pack.ReadDirect(offset_bytes, form.length_bytes, {frame_buffer, kMaxFrameBytes});
+  return stored && CheckStored(form, *stored).ok() ? stored : std::nullopt;
 }
 
 absl::Status ReadElements(const ReadableFile& pack, const PieceRead& read, ElementReader& reader,

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -98,5 +99,10 @@ absl::Status ReadStoredPiece(const ReadableFile& pack, int64_t offset_bytes, con
 // Reads the wanted elements of a piece.
 absl::Status ReadElements(const ReadableFile& pack, const PieceRead& read, ElementReader& reader,
                           MutableBytes out);
+
+// Reads a piece as it is stored, past the page cache, into a frame buffer, and checks it. Nothing
+// leaves it to the functions above, which find out why.
+std::optional<Bytes> ReadStoredPieceDirect(const ReadableFile& pack, int64_t offset_bytes,
+                                           const PieceForm& form, std::byte* frame_buffer);
 
 }  // namespace shardkeep
