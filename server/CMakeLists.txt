@@ -18,7 +18,7 @@ add_library(shardkeep_store STATIC
 target_link_libraries(shardkeep_store
   PUBLIC shardkeep_proto
   PRIVATE shardkeep_warnings RocksDB::rocksdb-shared nlohmann_json::nlohmann_json OpenSSL::Crypto
-          CURL::libcurl pugixml::pugixml ZLIB::ZLIB)
+          CURL::libcurl pugixml::pugixml PkgConfig::deflate)
 
 add_library(shardkeep_serving STATIC
   cluster/catalog_link.cc cluster/roster.cc
@@ -43,7 +43,8 @@ if(NOT SKBUILD)
 endif()
 
 shardkeep_test(server_test
-  SOURCES catalog/ledger_test.cc planner/reconcile_test.cc storage/read_history_test.cc
+  SOURCES catalog/ledger_test.cc planner/reconcile_test.cc storage/file_system_test.cc
+          storage/read_history_test.cc
   LIBRARIES shardkeep_testing)
 shardkeep_test(blob_store_test
   SOURCES bucket/block_cache_test.cc storage/blob_store_test.cc LIBRARIES shardkeep_testing)

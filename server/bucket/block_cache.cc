@@ -3,9 +3,26 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "common/status.h"
+#include "server/storage/file_system.h"
 
 namespace shardkeep {
+namespace {
+
+// Enough for a client's streams, and what is read ahead for them.
+constexpr size_t kBlocksInMemory = 20;
+// With more at once the disk is behind the bucket, and the page cache takes up the difference.
+constexpr int kDirectWrites = 8;
+
+absl::Status WriteAt(const Descriptor& file, int64_t offset_bytes, Bytes bytes) {
+  errno = ENOSPC;  // Which is what a short write means.
+  const ssize_t written = pwrite(file.get(), bytes.data(), bytes.size(), offset_bytes);
+  return written == std::ssize(bytes) ? absl::OkStatus() : ErrnoError("write", file.path());
+}
+
+}  // namespace
 
 BlockCache::Block::~Block() {
   const MutexLock lock(cache_.free_mu_);
@@ -13,19 +30,20 @@ BlockCache::Block::~Block() {
 }
 
 absl::Status BlockCache::Block::Write(int64_t offset_bytes, Bytes bytes) const {
-  const Descriptor& file = cache_.file_;
-  errno = ENOSPC;  // Which is what a short write means.
-  const ssize_t written =
-      pwrite(file.get(), bytes.data(), bytes.size(), slot_ * kBlockBytes + offset_bytes);
-  return written == std::ssize(bytes) ? absl::OkStatus() : ErrnoError("write", file.path());
+  return WriteAt(cache_.file_, slot_ * kBlockBytes + offset_bytes, bytes);
 }
 
 absl::Status BlockCache::Block::Read(int64_t offset_bytes, MutableBytes out) const {
-  return cache_.file_.ReadAt(slot_ * kBlockBytes + offset_bytes, out);
+  const std::shared_ptr<std::byte[]> memory = memory_;
+  if (!memory) return cache_.file_.ReadAt(slot_ * kBlockBytes + offset_bytes, out);
+  CopyBytes({memory.get() + offset_bytes, out.size()}, out.data());
+  return absl::OkStatus();
 }
 
 BlockCache::BlockCache(Descriptor file, int64_t capacity_bytes, Metrics& metrics)
-    : file_(std::move(file)), metrics_(metrics) {
+    : file_(std::move(file)),
+      direct_(Descriptor::Open(file_.path(), O_WRONLY | O_DIRECT)),
+      metrics_(metrics) {
   for (int64_t slot = capacity_bytes / kBlockBytes; slot-- > 0;) free_.push_back(slot);
 }
 
@@ -83,24 +101,62 @@ void BlockCache::EndTurn(const Key& key) {
 }
 
 absl::Status BlockCache::Read(const Key& key, int64_t block_bytes, int64_t offset_bytes,
-                              MutableBytes out,
-                              absl::FunctionRef<absl::Status(MutableBytes)> fetch) {
+                              MutableBytes out, const Fetch& fetch) {
   if (const std::shared_ptr<const Block> block = FindOrTakeTurn(key)) {
     ++metrics_.disk_cache_hits;
     return block->Read(offset_bytes, out);
   }
+  ASSIGN_OR_RETURN(const std::shared_ptr<std::byte[]> memory, Fill(key, block_bytes, fetch));
+  CopyBytes({memory.get() + offset_bytes, out.size()}, out.data());
+  return absl::OkStatus();
+}
+
+void BlockCache::ReadAhead(const Key& key, int64_t block_bytes, Fetch fetch) {
+  const MutexLock lock(mu_);
+  if (reading_ahead_ == kAheadThreads || index_.contains(key) || !fetching_.insert(key).second) {
+    return;
+  }
+  ++reading_ahead_;
+  ahead_.Run([this, key, block_bytes, fetch = std::move(fetch)] {
+    Fill(key, block_bytes, fetch).IgnoreError();  // Whoever wants it will try again.
+    const MutexLock done(mu_);
+    --reading_ahead_;
+  });
+}
+
+absl::StatusOr<std::shared_ptr<std::byte[]>> BlockCache::Fill(const Key& key, int64_t block_bytes,
+                                                              const Fetch& fetch) {
   ++metrics_.disk_cache_misses;
-  const auto buffer = std::make_unique_for_overwrite<std::byte[]>(block_bytes);
-  const MutableBytes whole(buffer.get(), block_bytes);
-  absl::Status fetched = fetch(whole);
-  if (fetched.ok()) {
-    CopyBytes(whole.subspan(offset_bytes, out.size()), out.data());
-    // A full or failing disk only costs the next reader a fetch.
-    std::shared_ptr<const Block> block = Allocate();
-    if (block && block->Write(0, whole).ok()) Insert(key, std::move(block));
+  const std::shared_ptr<std::byte[]> memory = AllocateHugePages(kBlockBytes);
+  const MutableBytes pages(memory.get(), WholePages(block_bytes));
+  std::ranges::fill(pages.subspan(block_bytes), std::byte{});
+  const absl::Status fetched = fetch(pages.first(block_bytes));
+  // A full or failing disk only costs the next reader a fetch.
+  const std::shared_ptr<const Block> block = fetched.ok() ? Allocate() : nullptr;
+  if (block) {
+    block->memory_ = memory;
+    Insert(key, block);
   }
   EndTurn(key);
-  return fetched;
+  RETURN_IF_ERROR(fetched);
+  if (block) WriteOut(key, block, pages);
+  return memory;
+}
+
+void BlockCache::WriteOut(const Key& key, const std::shared_ptr<const Block>& block, Bytes pages) {
+  const bool direct = ++writes_ <= kDirectWrites && direct_.ok();
+  const bool written = WriteAt(direct ? *direct_ : file_, block->slot_ * kBlockBytes, pages).ok();
+  --writes_;
+  const MutexLock lock(mu_);
+  if (written) {
+    in_memory_.push_back(block);
+    if (in_memory_.size() <= kBlocksInMemory) return;
+    if (const auto oldest = in_memory_.front().lock()) oldest->memory_.store(nullptr);
+    in_memory_.pop_front();
+  } else if (const auto found = index_.find(key); found != index_.end()) {
+    recency_.erase(found->second);
+    index_.erase(found);
+  }
 }
 
 }  // namespace shardkeep

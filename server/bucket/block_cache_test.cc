@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <thread>
 
 #include "absl/time/clock.h"
@@ -53,6 +54,18 @@ TEST_F(CacheOfTwoBlocks, NeverGivesAwayABlockInUseAndStillReadsWhenFull) {
   EXPECT_EQ(byte, "x");
 }
 
+TEST_F(CacheOfTwoBlocks, FetchesAheadOnceAndForgetsAFailure) {
+  const auto fill = [](MutableBytes whole) {
+    std::ranges::fill(whole, std::byte{'x'});
+    return absl::OkStatus();
+  };
+  for (int i = 0; i < 3; ++i) cache_.ReadAhead({"a", 0}, 100, fill);
+  cache_.ReadAhead({"b", 0}, 100, [](MutableBytes) { return absl::UnavailableError("down"); });
+  EXPECT_EQ(Read('a'), 'x');
+  EXPECT_EQ(Read('b'), 'b');
+  EXPECT_EQ(metrics_.disk_cache_misses, 3);
+}
+
 TEST_F(CacheOfTwoBlocks, KeepsNothingOfAFailedFetch) {
   std::string byte(1, '\0');
   EXPECT_FALSE(cache_
@@ -60,6 +73,26 @@ TEST_F(CacheOfTwoBlocks, KeepsNothingOfAFailedFetch) {
                          [](MutableBytes) { return absl::UnavailableError("down"); })
                    .ok());
   EXPECT_EQ(Read('a'), 'a');
+}
+
+TEST(BlockCache, ServesMoreBlocksThanItKeepsInMemory) {
+  constexpr int kBlocks = 40;
+  const std::string path = fmt::format("{}cache-{:x}", testing::TempDir(), RandomId());
+  Metrics metrics;
+  BlockCache cache(Must(Descriptor::Open(path, O_RDWR | O_CREAT)),
+                   kBlocks * BlockCache::kBlockBytes, metrics);
+  std::filesystem::remove(path);
+  for (int i = 0; i < 2 * kBlocks; ++i) {
+    const std::string block(4090 + i % kBlocks, static_cast<char>('A' + i % kBlocks));
+    std::string end(10, '\0');
+    ASSERT_OK(cache.Read({"a", i % kBlocks}, block.size(), block.size() - 10, AsMutableBytes(end),
+                         [&](MutableBytes whole) {
+                           CopyBytes(AsBytes(block), whole.data());
+                           return absl::OkStatus();
+                         }));
+    EXPECT_EQ(end, block.substr(0, 10));
+  }
+  EXPECT_EQ(metrics.disk_cache_misses, kBlocks);
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 #include "server/bucket/bucket_blob_store.h"
 
 #include <fcntl.h>
-#include <zlib.h>
+#include <libdeflate.h>
 
 #include <algorithm>
 #include <filesystem>
@@ -24,11 +24,14 @@ constexpr int64_t kPackBytes = 32 * kMiB;
 constexpr int64_t kBlockBytes = BlockCache::kBlockBytes;
 // Most records fit in this, so one request opens a blob and reads its record.
 constexpr int64_t kTailBytes = 16 * kKiB;
+// One GET at a time is bound by its latency. This is how far ahead a reader's next blocks are asked
+// for: as a multiple of what it has read in a row, and at most.
+constexpr int64_t kAheadFactor = 4;
+constexpr int64_t kMaxAheadBytes = 3 * kBlockBytes;
 
 uint32_t ExtendCrc(uint32_t crc, Bytes bytes) {
-  // Given a null pointer, zlib starts afresh.
-  if (bytes.empty()) return crc;
-  return crc32_z(crc, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
+  // Given a null pointer, it starts afresh.
+  return bytes.empty() ? crc : libdeflate_crc32(crc, bytes.data(), bytes.size());
 }
 
 // Calls `use(number, offset within that block, part)` for each block that `bytes` would lie in.
@@ -112,10 +115,10 @@ class Object final : public ReadableFile {
 
   absl::Status ReadAt(int64_t offset_bytes, MutableBytes out) const override {
     RETURN_IF_ERROR(CheckRange(offset_bytes, out));
+    ReadAhead(offset_bytes, offset_bytes + std::ssize(out));
     return ForEachBlock(offset_bytes, out, [&](int64_t number, int64_t at, MutableBytes part) {
-      const int64_t start_bytes = number * kBlockBytes;
-      return cache_.Read({name_, number}, std::min(kBlockBytes, size_bytes() - start_bytes), at,
-                         part, [&](MutableBytes whole) { return ReadOnce(start_bytes, whole); });
+      return cache_.Read({name_, number}, BlockBytes(number), at, part,
+                         [&](MutableBytes whole) { return ReadOnce(number * kBlockBytes, whole); });
     });
   }
 
@@ -129,6 +132,25 @@ class Object final : public ReadableFile {
   void DropCache() const override { cache_.Forget(name_); }
 
  private:
+  int64_t BlockBytes(int64_t number) const {
+    return std::min(kBlockBytes, size_bytes() - number * kBlockBytes);
+  }
+
+  void ReadAhead(int64_t start_bytes, int64_t end_bytes) const {
+    if (run_end_bytes_.exchange(end_bytes) != start_bytes) run_start_bytes_ = start_bytes;
+    const int64_t ahead_bytes =
+        std::min(kAheadFactor * (end_bytes - run_start_bytes_), kMaxAheadBytes);
+    const int64_t horizon_bytes =
+        std::min(end_bytes + ahead_bytes, size_bytes() - std::ssize(tail_.bytes));
+    for (int64_t number = start_bytes / kBlockBytes + 1; number * kBlockBytes < horizon_bytes;
+         ++number) {
+      cache_.ReadAhead({name_, number}, BlockBytes(number),
+                       [&bucket = bucket_, name = name_, number](MutableBytes whole) {
+                         return bucket.GetRange(name, number * kBlockBytes, whole);
+                       });
+    }
+  }
+
   absl::Status CheckRange(int64_t offset_bytes, MutableBytes out) const {
     const bool inside = offset_bytes >= 0 && offset_bytes <= size_bytes() - std::ssize(out);
     return inside ? absl::OkStatus() : Damaged("{} is cut short", name_);
@@ -138,6 +160,9 @@ class Object final : public ReadableFile {
   BlockCache& cache_;
   const std::string name_;
   const Bucket::Tail tail_;
+  // The latest reads that followed one another.
+  mutable std::atomic<int64_t> run_start_bytes_ = 0;
+  mutable std::atomic<int64_t> run_end_bytes_ = 0;
 };
 
 class BucketBlobStore final : public BlobStore {

@@ -93,23 +93,6 @@ TEST_P(Blobs, GiveAnyRangeAndNothingPastTheEnd) {
   }
 }
 
-TEST_P(Blobs, AreReadDirectlyAtAnyOffsetOrNotAtAll) {
-  const std::string noise = Noise(3 * kMiB + 5);
-  ASSERT_OK(Put("packs/a", noise));
-  const std::unique_ptr<ReadableFile> file = Must(blobs_->Open("packs/a"));
-  const HugePages memory = AllocateHugePages(kHugePageBytes);
-  const MutableBytes room(memory.get(), kMiB + 2 * kPageAlignment);
-  if (!file->ReadDirect(0, kMiB, room)) GTEST_SKIP() << "there is no direct I/O here";
-  for (const int64_t at : {0L, 1L, 4095L, 4096L, 2 * kMiB + 5}) {
-    for (const int64_t bytes : {1L, kMiB - 1, kMiB}) {
-      const Bytes got = file->ReadDirect(at, bytes, room).value_or(Bytes());
-      EXPECT_TRUE(AsText(got) == noise.substr(at, bytes)) << bytes << " at " << at;
-    }
-  }
-  EXPECT_FALSE(file->ReadDirect(2 * kMiB + 6, kMiB, room));
-  EXPECT_FALSE(file->ReadDirect(90 * kMiB, kMiB, room));
-}
-
 TEST_P(Blobs, AreAbsentUntilCommitted) {
   std::unique_ptr<BlobWriter> writer = Must(blobs_->Create("packs/a", Need::kOrdinary));
   ASSERT_OK(writer->Append(AsBytes(Noise(5 * kMiB))));

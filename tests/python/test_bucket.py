@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import subprocess
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -174,6 +175,25 @@ def test_the_cache_serves_what_was_written_and_what_was_read_before(start_on_buc
     warm = scrape(server)
     assert warm["disk_cache_lookups_total miss"] == cold["disk_cache_lookups_total miss"] > 0
     assert warm["disk_cache_lookups_total hit"] > cold["disk_cache_lookups_total hit"]
+
+
+def test_blocks_are_fetched_ahead_of_their_reader_and_only_once(start_on_bucket, s3_proxy):
+    server = start_on_bucket(via=s3_proxy)
+    store, state = connect(server), weights(6)  # Few enough pieces for one stream and one pack.
+    store.save("run/a", state)
+    server.kill()
+    server.start()
+    together = threading.Barrier(2, timeout=30)
+
+    def answer(request):
+        if request.matches("GET", "packs/") and not request.headers["range"].startswith("bytes=-"):
+            starts.append(request.headers["range"].partition("-")[0])
+            together.wait()
+        return s3_proxy.forward(request)
+
+    starts, s3_proxy.usual = [], answer
+    assert_holds(store, "run/a", state)
+    assert sorted(starts) == ["bytes=0", f"bytes={4 * MIB}"]
 
 
 @pytest.mark.parametrize("damage", ["overwritten", "cut short"])
