@@ -7,5 +7,5 @@ target_link_libraries(shardkeep_formats
   PRIVATE shardkeep_warnings nlohmann_json::nlohmann_json)
 
 shardkeep_test(formats_test
-  SOURCES export_plan_test.cc json_test.cc staged_output_test.cc
+  SOURCES export_plan_test.cc json_test.cc output_file_test.cc staged_output_test.cc
   LIBRARIES shardkeep_formats)

@@ -17,6 +17,8 @@ struct Output {
   std::string name;
   std::string text;
   std::vector<Slice> slices;
+
+  int64_t bytes() const { return std::ssize(text) + BytesOf(slices); }
 };
 
 absl::StatusOr<LayoutOptions> LayoutFor(const ExportOptions& options) {
@@ -106,10 +108,16 @@ absl::StatusOr<std::vector<Output>> PlanOutputs(Checkpoint& checkpoint,
   return outputs;
 }
 
-absl::StatusOr<OutputFile> Write(const Output& output, const Path& path, WindowReader& reader) {
-  ASSIGN_OR_RETURN(OutputFile file, OutputFile::Create(path));
-  RETURN_IF_ERROR(file.Append(AsBytes(output.text)));
-  RETURN_IF_ERROR(reader.Stream(output.slices, [&](Bytes bytes) { return file.Append(bytes); }));
+// It is left to be closed.
+absl::StatusOr<std::unique_ptr<OutputFile>> Write(const Output& output, const Path& path,
+                                                  WindowReader& reader) {
+  ASSIGN_OR_RETURN(std::unique_ptr<OutputFile> file,
+                   OutputFile::Create(path, output.bytes(), kWindowBytes));
+  RETURN_IF_ERROR(file->Append(AsBytes(output.text)));
+  for (const std::vector<Slice>& window : CutIntoWindows<Slice>(output.slices)) {
+    RETURN_IF_ERROR(file->Append(BytesOf(window),
+                                 [&](MutableBytes part) { return reader.LoadInto(window, part); }));
+  }
   return file;
 }
 
@@ -167,8 +175,9 @@ absl::StatusOr<ExportReport> Export(const Client& client, std::string_view name,
   WindowReader reader(*checkpoint, options.call, progress, total_bytes);
   std::future<absl::Status> closed;  // Each file is synced while the next is written.
   for (const Output& output : outputs) {
-    ASSIGN_OR_RETURN(OutputFile file, Write(output, staged->PathOf(output.name), reader));
-    report.bytes += file.size_bytes();
+    ASSIGN_OR_RETURN(std::unique_ptr<OutputFile> file,
+                     Write(output, staged->PathOf(output.name), reader));
+    report.bytes += output.bytes();
     if (closed.valid()) RETURN_IF_ERROR(closed.get());
     closed = std::async(std::launch::async, &OutputFile::Close, std::move(file));
   }

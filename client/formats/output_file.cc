@@ -8,39 +8,81 @@
 #include "common/status.h"
 
 namespace shardkeep {
+namespace {
 
-absl::StatusOr<OutputFile> OutputFile::Create(const Path& path) {
-  OwnedFd file(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
-  if (!file.is_open()) return FileError(path, "create", errno);
-  OutputFile output(path, std::move(file));
-  output.SetDirect(true);
-  return output;
+constexpr int64_t kBlockBytes = 4096;
+
+// A file system may refuse, and then the page cache serves.
+void SetDirect(const OwnedFd& file, bool direct) {
+  fcntl(file.number(), F_SETFL, direct ? O_DIRECT : 0);
 }
 
-void OutputFile::SetDirect(bool direct) {
-  direct_ = fcntl(file_.number(), F_SETFL, direct ? O_DIRECT : 0) == 0 && direct;
+}  // namespace
+
+OutputFile::OutputFile(Path path, OwnedFd file, int64_t size_bytes, int64_t max_part_bytes)
+    : path_(std::move(path)),
+      file_(std::move(file)),
+      size_bytes_(size_bytes),
+      max_part_bytes_(max_part_bytes),
+      buffer_bytes_(std::min(size_bytes, max_part_bytes) + kBlockBytes) {
+  for (Buffer& buffer : buffers_) buffer.memory = AllocateHugePages(buffer_bytes_);
+}
+
+absl::StatusOr<std::unique_ptr<OutputFile>> OutputFile::Create(const Path& path, int64_t size_bytes,
+                                                               int64_t max_part_bytes) {
+  OwnedFd file(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  if (!file.is_open()) return FileError(path, "create", errno);
+  // Any other failure is of a file system that cannot reserve space, or will recur in a write.
+  if (fallocate(file.number(), 0, 0, size_bytes) != 0 && (errno == ENOSPC || errno == EDQUOT)) {
+    return FileError(path, "write", errno);
+  }
+  SetDirect(file, true);
+  return std::unique_ptr<OutputFile>(
+      new OutputFile(path, std::move(file), size_bytes, max_part_bytes));
+}
+
+absl::Status OutputFile::Append(int64_t bytes, absl::FunctionRef<absl::Status(MutableBytes)> fill) {
+  CHECK(bytes <= max_part_bytes_ && flushed_bytes_ + buffered_bytes_ + bytes <= size_bytes_);
+  if (buffered_bytes_ + bytes > buffer_bytes_) RETURN_IF_ERROR(Flush());
+  const MutableBytes part(buffers_[0].memory.get() + buffered_bytes_, bytes);
+  buffered_bytes_ += bytes;
+  return fill(part);
 }
 
 absl::Status OutputFile::Append(Bytes bytes) {
   while (!bytes.empty()) {
-    const size_t count = std::min(bytes.size(), kBufferBytes - buffered_bytes_);
-    CopyBytes(bytes.first(count), buffer_.get() + buffered_bytes_);
-    bytes = bytes.subspan(count);
-    buffered_bytes_ += count;
-    size_bytes_ += static_cast<int64_t>(count);
-    if (buffered_bytes_ == kBufferBytes) RETURN_IF_ERROR(Flush());
+    RETURN_IF_ERROR(Append(std::min(std::ssize(bytes), max_part_bytes_), [&](MutableBytes part) {
+      CopyBytes(bytes.first(part.size()), part.data());
+      bytes = bytes.subspan(part.size());
+      return absl::OkStatus();
+    }));
   }
   return absl::OkStatus();
 }
 
 absl::Status OutputFile::Flush() {
-  Bytes bytes(buffer_.get(), std::exchange(buffered_bytes_, 0));
+  const Bytes buffered(buffers_[0].memory.get(), buffered_bytes_);
+  const Bytes blocks = buffered.first(buffered_bytes_ / kBlockBytes * kBlockBytes);
+  buffers_[0].written =
+      std::async(std::launch::async, &OutputFile::WriteAt, this, flushed_bytes_, blocks);
+  flushed_bytes_ += std::ssize(blocks);
+  buffered_bytes_ -= std::ssize(blocks);
+
+  std::ranges::rotate(buffers_, buffers_.begin() + 1);
+  RETURN_IF_ERROR(buffers_[0].Wait());
+  CopyBytes(buffered.subspan(blocks.size()), buffers_[0].memory.get());
+  return absl::OkStatus();
+}
+
+absl::Status OutputFile::WriteAt(int64_t offset, Bytes bytes) const {
+  bool may_be_direct = true;
   while (!bytes.empty()) {
-    const ssize_t count = write(file_.number(), bytes.data(), bytes.size());
+    const ssize_t count = pwrite(file_.number(), bytes.data(), bytes.size(), offset);
     if (count >= 0) {
       bytes = bytes.subspan(count);
-    } else if (errno == EINVAL && direct_) {  // It wants another alignment.
-      SetDirect(false);
+      offset += count;
+    } else if (errno == EINVAL && std::exchange(may_be_direct, false)) {
+      SetDirect(file_, false);  // It wants another alignment.
     } else if (errno != EINTR) {
       return FileError(path_, "write", errno);
     }
@@ -49,11 +91,13 @@ absl::Status OutputFile::Flush() {
 }
 
 absl::Status OutputFile::Close() {
-  SetDirect(false);
+  CHECK(flushed_bytes_ + buffered_bytes_ == size_bytes_);
   RETURN_IF_ERROR(Flush());
-  if (fsync(file_.number()) != 0) return FileError(path_, "write", errno);
-  file_.Close();
-  return absl::OkStatus();
+  for (Buffer& buffer : buffers_) RETURN_IF_ERROR(buffer.Wait());
+  SetDirect(file_, false);
+  RETURN_IF_ERROR(WriteAt(flushed_bytes_, Bytes(buffers_[0].memory.get(), buffered_bytes_)));
+  buffers_ = {};
+  return fsync(file_.number()) == 0 ? absl::OkStatus() : FileError(path_, "write", errno);
 }
 
 }  // namespace shardkeep

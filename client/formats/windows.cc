@@ -1,7 +1,5 @@
 #include "client/formats/windows.h"
 
-#include <future>
-
 #include "client/formats/paths.h"
 #include "common/cast.h"
 #include "common/status.h"
@@ -24,32 +22,26 @@ WindowReader::WindowReader(Checkpoint& checkpoint, CallOptions call, Progress pr
 
 absl::StatusOr<Bytes> WindowReader::Load(std::span<const Slice> slices) {
   const int64_t bytes = BytesOf(slices);
-  if (std::ssize(loading_) < bytes) loading_ = std::vector<std::byte>(bytes);
+  if (std::ssize(loaded_) < bytes) loaded_ = std::vector<std::byte>(bytes);
+  const MutableBytes out = MutableBytes(loaded_).first(bytes);
+  RETURN_IF_ERROR(LoadInto(slices, out));
+  return Bytes(out);
+}
+
+absl::Status WindowReader::LoadInto(std::span<const Slice> slices, MutableBytes out) {
   std::vector<LoadTarget> targets;
-  std::byte* place = loading_.data();
+  std::byte* place = out.data();
   for (const Slice& slice : slices) {
     if (!slice.box.empty()) targets.push_back(TargetFor(slice, place));
     place += slice.bytes();
   }
   if (!targets.empty()) RETURN_IF_ERROR(checkpoint_.Load(targets, call_).status());
 
-  done_bytes_ += bytes;
+  done_bytes_ += std::ssize(out);
   if (progress_) progress_(done_bytes_, total_bytes_);
   // A window can load too quickly for the client to ask.
   if (call_.keep_going && !call_.keep_going(done_bytes_)) return absl::CancelledError("cancelled");
-  return Bytes(loading_).first(bytes);
-}
-
-absl::Status WindowReader::Stream(std::span<const Slice> slices,
-                                  const std::function<absl::Status(Bytes)>& consume) {
-  std::future<absl::Status> consumed;  // Its destructor waits.
-  for (const std::vector<Slice>& window : CutIntoWindows(slices)) {
-    ASSIGN_OR_RETURN(const Bytes bytes, Load(window));
-    if (consumed.valid()) RETURN_IF_ERROR(consumed.get());
-    loading_.swap(consuming_);
-    consumed = std::async(std::launch::async, std::cref(consume), bytes);
-  }
-  return consumed.valid() ? consumed.get() : absl::OkStatus();
+  return absl::OkStatus();
 }
 
 LoadTarget WindowReader::TargetFor(const Slice& slice, std::byte* place) {

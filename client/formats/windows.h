@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <optional>
 #include <set>
 #include <span>
@@ -69,10 +68,8 @@ class WindowReader {
   // The bytes of `slices`, one after another. They last until the next call.
   absl::StatusOr<Bytes> Load(std::span<const Slice> slices);
 
-  // Passes the same bytes to `consume` a window at a time, while the next window loads. It is
-  // called on another thread, never twice at once, and not after this returns.
-  absl::Status Stream(std::span<const Slice> slices,
-                      const std::function<absl::Status(Bytes)>& consume);
+  // The same into `out`, which has their size.
+  absl::Status LoadInto(std::span<const Slice> slices, MutableBytes out);
 
   // A note for the user if conversion turned any finite number into an infinity.
   std::optional<std::string> OverflowNote();
@@ -85,8 +82,7 @@ class WindowReader {
   const Progress progress_;
   const int64_t total_bytes_;
   int64_t done_bytes_ = 0;
-  std::vector<std::byte> loading_;
-  std::vector<std::byte> consuming_;
+  std::vector<std::byte> loaded_;
   Mutex mu_;
   std::set<std::string> overflowed_ ABSL_GUARDED_BY(mu_);
 };
