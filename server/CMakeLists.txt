@@ -1,6 +1,6 @@
 # The store: everything but the network and the background threads.
 add_library(shardkeep_store STATIC
-  access/access.cc access/tokens.cc base/logging.cc base/threads.cc
+  access/access.cc access/tokens.cc base/logging.cc base/setting_lines.cc base/threads.cc
   storage/blob_names.cc storage/descriptor.cc storage/file_system.cc storage/local_blob_store.cc
   storage/pack.cc storage/read_history.cc storage/record.cc
   bucket/aws_keys.cc bucket/block_cache.cc bucket/bucket.cc bucket/bucket_blob_store.cc

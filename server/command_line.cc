@@ -7,11 +7,10 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
-#include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "proto/credentials.h"
+#include "server/base/setting_lines.h"
 #include "server/base/version.h"
 
 namespace shardkeep {
@@ -57,16 +56,14 @@ void ApplyLine(CLI::App& app, absl::string_view line, std::set<std::string>& see
 void ApplyConfigFile(CLI::App& app, const std::string& path) {
   const absl::StatusOr<std::string> text = ReadCredentialFile(path);
   if (!text.ok()) throw CLI::ConfigError(std::string(text.status().message()));
-  if (text->find('\0') != std::string::npos) {
-    throw CLI::ConfigError(Quote(path) + " is not UTF-8 text");
+  const absl::StatusOr<std::vector<SettingLine>> lines = SettingLines(*text);
+  if (!lines.ok()) {
+    throw CLI::ConfigError(Quote(path) + ": " + std::string(lines.status().message()));
   }
   std::set<std::string> seen;
-  int number = 0;
-  for (absl::string_view line : absl::StrSplit(absl::StripPrefix(*text, "\xEF\xBB\xBF"), '\n')) {
-    ++number;
-    line = absl::StripAsciiWhitespace(line);
+  for (const auto& [number, line] : *lines) {
     try {
-      if (!line.empty() && line.front() != '#') ApplyLine(app, line, seen);
+      ApplyLine(app, line, seen);
     } catch (const CLI::ParseError& error) {
       throw CLI::ConfigError(fmt::format("{}: line {}: {}", Quote(path), number, error.what()));
     }

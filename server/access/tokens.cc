@@ -11,6 +11,7 @@
 #include "common/names.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "server/base/setting_lines.h"
 
 namespace shardkeep {
 namespace {
@@ -58,14 +59,9 @@ absl::StatusOr<Grant> ParseGrant(absl::string_view line) {
 std::string_view RightName(Right right) { return kRightNames.at(static_cast<size_t>(right)); }
 
 absl::StatusOr<std::vector<Grant>> ParseTokenFile(std::string_view text) {
-  if (text.find('\0') != std::string_view::npos) return InvalidArgument("it is not UTF-8 text");
+  ASSIGN_OR_RETURN(const std::vector<SettingLine> lines, SettingLines(text));
   std::vector<Grant> grants;
-  int number = 0;
-  for (absl::string_view line :
-       absl::StrSplit(absl::StripPrefix({text.data(), text.size()}, "\xEF\xBB\xBF"), '\n')) {
-    ++number;
-    line = absl::StripAsciiWhitespace(line);
-    if (line.empty() || line.front() == '#') continue;
+  for (const auto& [number, line] : lines) {
     absl::StatusOr<Grant> grant = ParseGrant(line);
     if (!grant.ok()) return Annotate(grant.status(), fmt::format("line {}", number));
     grants.push_back(*std::move(grant));

@@ -11,6 +11,7 @@
 #include "common/text.h"
 #include "proto/credentials.h"
 #include "server/base/logging.h"
+#include "server/base/setting_lines.h"
 
 namespace shardkeep {
 namespace {
@@ -37,11 +38,11 @@ absl::StatusOr<AwsKeys> Checked(AwsKeys keys, std::string_view source) {
 }  // namespace
 
 absl::StatusOr<AwsKeys> ParseAwsProfile(std::string_view text, std::string_view profile) {
-  if (text.find('\0') != std::string_view::npos) return InvalidArgument("it is not UTF-8 text");
+  ASSIGN_OR_RETURN(const std::vector<SettingLine> lines, SettingLines(text));
   std::map<std::string, std::map<std::string, std::string>, std::less<>> profiles;
   std::string section;
-  const absl::string_view unmarked = absl::StripPrefix({text.data(), text.size()}, "\xEF\xBB\xBF");
-  for (absl::string_view line : absl::StrSplit(unmarked, absl::ByAnyChar("\r\n"))) {
+  for (const SettingLine& whole : lines) {
+    absl::string_view line = whole.text;
     for (const char* comment : {" #", "\t#", " ;", "\t;"})
       line = line.substr(0, line.find(comment));
     line = absl::StripAsciiWhitespace(line);

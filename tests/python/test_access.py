@@ -273,10 +273,11 @@ def test_the_file_is_reloaded_and_a_bad_edit_keeps_the_earlier_tokens(start_serv
     "text",
     [
         "\ufeff" + line("t", "write a,b").replace("\n", "\r\n"),
+        "# Trainers\r" + line("t", "write a,b").replace("\n", "\r"),
         "# Trainers\n\n\t" + line("t", "WRITE\t b , a ").replace("sha256", "SHA256").rstrip("\n"),
         line("t", "read a") + line("t", "write b"),
     ],
-    ids=["Windows", "typed", "two grants"],
+    ids=["Windows", "CR alone", "typed", "two grants"],
 )
 def test_a_token_file_as_people_save_it_gives_the_same_rights(start_server, tmp_path, text):
     (tmp_path / "tokens").write_bytes(text.encode())
@@ -297,6 +298,7 @@ def test_a_token_file_as_people_save_it_gives_the_same_rights(start_server, tmp_
         (line("t", "read a # note").encode(), "* alone"),
         (line("t", "read a,").encode(), "* alone"),
         (line("t", "read *").encode("utf-16"), "not UTF-8"),
+        (line("t", "read a,\u00a0b").encode(), "line 1: it has a no-break space"),
     ],
 )
 def test_a_bad_token_file_is_refused_by_line_and_not_added_to(refusal, tmp_path, text, words):

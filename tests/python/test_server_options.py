@@ -69,6 +69,8 @@ def test_a_flag_wins_over_its_variable_and_that_over_the_file(serve, tmp_path, m
     ("text", "directory"),
     [
         ("\ufeff# Shardkeep\r\n\r\ndata-dir = a\r\n", "a"),
+        ("# Shardkeep\rdata-dir = a\r", "a"),
+        ("# Pasted\u00a0text\ndata-dir = a # and\u00a0more", "a"),
         ("\tDATA_DIR=my data, too  # where", "my data, too"),
         ("data-dir = run#1", "run#1"),
         ('data-dir = "a #b" # where', "a #b"),
@@ -100,6 +102,7 @@ def test_a_config_file_as_people_type_it_means_what_it_says(serve, tmp_path, tex
         (b"insecure = perhaps", "insecure"),
         (b"log-level = loud", "loud"),
         ("cache-mib = 1".encode("utf-16"), "not UTF-8"),
+        ("#\r\ndata-dir =\u00a0a".encode(), "line 2: it has a no-break space"),
     ],
 )
 def test_a_bad_config_file_is_refused_with_the_cause(refusal, tmp_path, text, words):

@@ -1,0 +1,21 @@
+// The lines of a settings file, however the operator's editor saved it.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace shardkeep {
+
+struct SettingLine {
+  int number;        // From 1.
+  std::string text;  // Without the space around it.
+};
+
+// Leaves out blank lines and those that start with #. Refuses a no-break space, which comes with
+// text pasted from a web page: it may be a separator or part of a value.
+absl::StatusOr<std::vector<SettingLine>> SettingLines(std::string_view text);
+
+}  // namespace shardkeep
