@@ -41,12 +41,15 @@ void ApplyLine(CLI::App& app, absl::string_view line, std::set<std::string>& see
   if (equals == absl::string_view::npos) throw CLI::ConfigError("expected flag = value");
   const std::string name = absl::StrReplaceAll(
       absl::AsciiStrToLower(absl::StripAsciiWhitespace(line.substr(0, equals))), {{"_", "-"}});
+  const std::string value = ValueOf(absl::StripAsciiWhitespace(line.substr(equals + 1)));
+  if (const absl::Status spaced = CheckSpaces(name + value); !spaced.ok()) {
+    throw CLI::ConfigError(std::string(spaced.message()));
+  }
   CLI::Option* option = app.get_option_no_throw("--" + name);
   if (option == nullptr || !option->get_configurable()) {
     throw CLI::ConfigError("there is no setting " + Quote(name));
   }
   if (!seen.insert(name).second) throw CLI::ConfigError(name + " is set twice");
-  const std::string value = ValueOf(absl::StripAsciiWhitespace(line.substr(equals + 1)));
   if (value.empty()) throw CLI::ConfigError(name + " has no value");
   if (option->count() == 0) option->add_result(value)->run_callback();
 }

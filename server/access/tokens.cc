@@ -26,6 +26,7 @@ std::string TakeWord(absl::string_view& line) {
 }
 
 absl::StatusOr<Grant> ParseGrant(absl::string_view line) {
+  RETURN_IF_ERROR(CheckSpaces({line.data(), line.size()}));
   Grant grant{.name = TakeWord(line)};
   const std::string hash = absl::AsciiStrToLower(TakeWord(line));
   const std::string right = absl::AsciiStrToLower(TakeWord(line));

@@ -17,13 +17,14 @@ absl::StatusOr<std::vector<SettingLine>> SettingLines(std::string_view text) {
   for (absl::string_view line : absl::StrSplit(plain, absl::ByAnyChar("\r\n"))) {
     ++number;
     line = absl::StripAsciiWhitespace(line);
-    if (line.empty() || line.front() == '#') continue;
-    if (line.find("\u00A0") < line.find(" #")) {
-      return InvalidArgument("line {}: it has a no-break space; type an ordinary one", number);
-    }
-    lines.push_back({number, std::string(line)});
+    if (!line.empty() && line.front() != '#') lines.push_back({number, std::string(line)});
   }
   return lines;
+}
+
+absl::Status CheckSpaces(std::string_view setting) {
+  if (setting.find("\u00A0") == std::string_view::npos) return absl::OkStatus();
+  return InvalidArgument("it has a no-break space; type an ordinary one");
 }
 
 }  // namespace shardkeep

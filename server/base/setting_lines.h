@@ -14,8 +14,11 @@ struct SettingLine {
   std::string text;  // Without the space around it.
 };
 
-// Leaves out blank lines and those that start with #. Refuses a no-break space, which comes with
-// text pasted from a web page: it may be a separator or part of a value.
+// Leaves out blank lines and those that start with #.
 absl::StatusOr<std::vector<SettingLine>> SettingLines(std::string_view text);
+
+// Refuses a no-break space, which comes with pasted text, and may be a separator or part of a
+// value.
+absl::Status CheckSpaces(std::string_view setting);
 
 }  // namespace shardkeep

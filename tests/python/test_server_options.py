@@ -70,7 +70,7 @@ def test_a_flag_wins_over_its_variable_and_that_over_the_file(serve, tmp_path, m
     [
         ("\ufeff# Shardkeep\r\n\r\ndata-dir = a\r\n", "a"),
         ("# Shardkeep\rdata-dir = a\r", "a"),
-        ("# Pasted\u00a0text\ndata-dir = a # and\u00a0more", "a"),
+        ("# Pasted\u00a0text\ndata-dir = a\t# and\u00a0more", "a"),
         ("\tDATA_DIR=my data, too  # where", "my data, too"),
         ("data-dir = run#1", "run#1"),
         ('data-dir = "a #b" # where', "a #b"),
