@@ -3,10 +3,12 @@
 namespace shardkeep {
 
 bool ReadHistory::NoteRead(PackId pack, int64_t offset_bytes, int64_t length_bytes) {
-  if (length_bytes < kLargeBytes || wanted_twice_.Find(pack.save)) return false;
+  // Compacted packs are of no save, and have nothing to do with each other.
+  const PackId group = pack.save == SaveId{} ? pack : PackId{pack.save};
+  if (length_bytes < kLargeBytes || wanted_twice_.Find(group)) return false;
   const auto stretches = packs_.Insert(pack, std::make_shared<Stretches>(), sizeof(Stretches));
   if (!stretches->read.at(offset_bytes / kLargeBytes).test_and_set()) return true;
-  wanted_twice_.Insert(pack.save, std::make_shared<std::monostate>(), 0);
+  wanted_twice_.Insert(group, std::make_shared<std::monostate>(), 0);
   return false;
 }
 

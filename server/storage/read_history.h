@@ -33,7 +33,7 @@ class ReadHistory {
   };
 
   LruCache<PackId, Stretches> packs_{8 * kMiB};  // Most of a terabyte.
-  LruCache<SaveId, std::monostate> wanted_twice_{1 * kMiB};
+  LruCache<PackId, std::monostate> wanted_twice_{1 * kMiB};
 };
 
 }  // namespace shardkeep

@@ -20,5 +20,14 @@ TEST(ReadHistory, ASaveIsCachedFromTheFirstPieceThatIsWantedTwice) {
   EXPECT_TRUE(history.NoteRead({SaveId{2}, 1}, 100, kMiB));
 }
 
+TEST(ReadHistory, CompactedPacksAreJudgedOneByOne) {
+  ReadHistory history;
+  const PackId first{SaveId{}, 1};
+  EXPECT_TRUE(history.NoteRead(first, 0, kMiB));
+  EXPECT_FALSE(history.NoteRead(first, 0, kMiB));
+  EXPECT_FALSE(history.NoteRead(first, kMiB, kMiB));
+  EXPECT_TRUE(history.NoteRead({SaveId{}, 2}, 0, kMiB));
+}
+
 }  // namespace
 }  // namespace shardkeep
