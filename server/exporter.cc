@@ -77,7 +77,9 @@ void AddActivity(const Metrics& counted, Scrape& scrape) {
                "Attempts that were repeated.");
   scrape.Total("object_store_failures", counted.object_store_failures,
                "Requests that were given up.");
-  scrape.Begin("disk_cache_lookups_total", MetricType::Counter, "Reads of a bucket's packs.")
+  scrape
+      .Begin("disk_cache_lookups_total", MetricType::Counter,
+             "Blocks fetched from the bucket, and reads that fetched none.")
       .Add(counted.disk_cache_hits, {{"outcome", "hit"}})
       .Add(counted.disk_cache_misses, {{"outcome", "miss"}});
   scrape.Begin("saves_total", MetricType::Counter, "Saves that have ended.")

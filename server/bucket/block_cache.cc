@@ -34,10 +34,20 @@ absl::Status BlockCache::Block::Write(int64_t offset_bytes, Bytes bytes) const {
 }
 
 absl::Status BlockCache::Block::Read(int64_t offset_bytes, MutableBytes out) const {
-  const std::shared_ptr<std::byte[]> memory = memory_;
-  if (!memory) return cache_.file_.ReadAt(slot_ * kBlockBytes + offset_bytes, out);
-  CopyBytes({memory.get() + offset_bytes, out.size()}, out.data());
+  const std::shared_ptr<std::byte[]> copy = memory();
+  if (!copy) return cache_.file_.ReadAt(slot_ * kBlockBytes + offset_bytes, out);
+  CopyBytes({copy.get() + offset_bytes, out.size()}, out.data());
   return absl::OkStatus();
+}
+
+std::shared_ptr<std::byte[]> BlockCache::Block::memory() const {
+  const MutexLock lock(mu_);
+  return memory_;
+}
+
+void BlockCache::Block::SetMemory(std::shared_ptr<std::byte[]> memory) const {
+  const MutexLock lock(mu_);
+  memory_ = std::move(memory);
 }
 
 BlockCache::BlockCache(Descriptor file, int64_t capacity_bytes, Metrics& metrics)
@@ -134,7 +144,7 @@ absl::StatusOr<std::shared_ptr<std::byte[]>> BlockCache::Fill(const Key& key, in
   // A full or failing disk only costs the next reader a fetch.
   const std::shared_ptr<const Block> block = fetched.ok() ? Allocate() : nullptr;
   if (block) {
-    block->memory_ = memory;
+    block->SetMemory(memory);
     Insert(key, block);
   }
   EndTurn(key);
@@ -151,7 +161,7 @@ void BlockCache::WriteOut(const Key& key, const std::shared_ptr<const Block>& bl
   if (written) {
     in_memory_.push_back(block);
     if (in_memory_.size() <= kBlocksInMemory) return;
-    if (const auto oldest = in_memory_.front().lock()) oldest->memory_.store(nullptr);
+    if (const auto oldest = in_memory_.front().lock()) oldest->SetMemory(nullptr);
     in_memory_.pop_front();
   } else if (const auto found = index_.find(key); found != index_.end()) {
     recency_.erase(found->second);

@@ -51,9 +51,13 @@ class BlockCache {
    private:
     friend BlockCache;
 
+    std::shared_ptr<std::byte[]> memory() const;
+    void SetMemory(std::shared_ptr<std::byte[]> memory) const;
+
     BlockCache& cache_;
     const int64_t slot_;
-    mutable std::atomic<std::shared_ptr<std::byte[]>> memory_;  // A copy, or null.
+    mutable Mutex mu_;
+    mutable std::shared_ptr<std::byte[]> memory_ ABSL_GUARDED_BY(mu_);  // A copy, or null.
   };
 
   BlockCache(Descriptor file, int64_t capacity_bytes, Metrics& metrics);
