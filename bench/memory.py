@@ -1,9 +1,9 @@
-"""What saves and loads cost in memory. Needs 14 GiB of it, for DCP's sake, and 10 of disk."""
+"""What saves and loads cost in memory. Needs 14 GiB of it, for DCP's sake, and 5 of disk."""
 
-import ctypes
+import multiprocessing
 import os
-import shutil
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +15,6 @@ from bench.harness import (
     Row,
     Server,
     State,
-    clear,
     process_figure,
     scratch,
     weights,
@@ -23,6 +22,7 @@ from bench.harness import (
 
 import shardkeep
 
+DENSE, HUGE = "1 GiB", "4.25 GiB"
 HUGE_BYTES = 4352 * MIB
 WARM_UP_SAVES, ASYNC_SAVES = 50, 200
 
@@ -35,39 +35,46 @@ def forget_peak(pid: int) -> None:
     Path(f"/proc/{pid}/clear_refs").write_text("5")
 
 
-def added_mib(work: Callable[[], object]) -> list[float]:
-    """What `work` adds to this process at its peak."""
-    ctypes.CDLL(None).malloc_trim(0)  # Or it would reuse what earlier work freed.
+def make_state(size: str) -> State:
+    return weights(64, (2048, 4096)) if size == DENSE else {"t": torch.arange(HUGE_BYTES // 8)}
+
+
+def _added_mib(size: str, verb: str, place: str | Path) -> float:
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
+    state = make_state(size)
+    if isinstance(place, Path):
+        work = partial(getattr(dcp, verb), state, checkpoint_id=place, no_dist=True)
+    else:
+        work = partial(getattr(shardkeep.connect(place), verb), "run/1", state)
     forget_peak(os.getpid())
     before = mib(os.getpid(), "VmRSS")
     work()
-    return [mib(os.getpid(), "VmHWM") - before]
+    return mib(os.getpid(), "VmHWM") - before
 
 
-def our_peaks(server: Server, what: str, state: State) -> Iterator[Row]:
-    store = shardkeep.connect(server.address)
-    for call in store.save, store.load:
-        forget_peak(server.pid)
-        work = f"{call.__name__.title()} {what}"
-        added = added_mib(partial(call, "run/1", state))
-        yield Row(work, "the client adds", "MiB", added, at_most=256)
-        yield Row(work, "the server's peak", "MiB", [server.peak_mib()], at_most=512)
-    clear(store, "run")
+def added_mib(size: str, verb: str, place: str | Path) -> list[float]:
+    """What a save or load adds to a new process, which has no buffers left from other work.
+
+    `place` is our server's address, or DCP's folder.
+    """
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return [pool.apply(_added_mib, (size, verb, place))]
 
 
-def dcp_peaks(folder: Path, what: str, state: State) -> Iterator[Row]:
-    for name, call in ("Save", dcp.save), ("Load", dcp.load):
-        added = added_mib(partial(call, state, checkpoint_id=folder))
-        yield Row(f"{name} {what}", "DCP adds", "MiB", added)
-    shutil.rmtree(folder)
-
-
-def peaks(what: str, state: State) -> Iterator[Row]:
+def peaks(size: str) -> Iterator[Row]:
+    for path, flags in ("TCP", [TCP_ONLY]), ("same host", []):
+        with scratch() as folder, Server(folder / "store", *flags) as server:
+            for verb in "save", "load":
+                forget_peak(server.pid)
+                work, added = (
+                    f"{verb.title()} {size}, {path}",
+                    added_mib(size, verb, server.address),
+                )
+                yield Row(work, "the client adds", "MiB", added, at_most=256)
+                yield Row(work, "the server's peak", "MiB", [server.peak_mib()], at_most=512)
     with scratch() as folder:
-        for path, flags in ("TCP", [TCP_ONLY]), ("same host", []):
-            with Server(folder / path, *flags) as server:
-                yield from our_peaks(server, f"{what}, {path}", state)
-        yield from dcp_peaks(folder / "dcp", what, state)
+        for verb in "save", "load":
+            yield Row(f"{verb.title()} {size}", "DCP adds", "MiB", added_mib(size, verb, folder))
 
 
 def many_async_saves(server: Server) -> Iterator[Row]:
@@ -95,5 +102,5 @@ def many_async_saves(server: Server) -> Iterator[Row]:
 def run(_rounds: int) -> Iterator[Row]:
     with scratch() as folder, Server(folder / "async", TCP_ONLY) as server:
         yield from many_async_saves(server)
-    yield from peaks("1 GiB", weights(64, (2048, 4096)))
-    yield from peaks("4.25 GiB", {"t": torch.arange(HUGE_BYTES // 8)})
+    yield from peaks(DENSE)
+    yield from peaks(HUGE)
