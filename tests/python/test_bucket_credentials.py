@@ -125,7 +125,10 @@ def test_the_variables_come_first_and_carry_a_session_and_a_region(
     [
         (f"[default]\n{PAIR}", None),
         (f"\ufeff[default]\n{PAIR}".replace("\n", "\r\n"), None),
-        (f"# Ours\n\n[default] ; main\n;\u00a0\n{PAIR.replace(' = ', '=')}#{WRONG_PAIR[:25]}", None),
+        (
+            f"# Ours\n\n[default] ; main\n;\u00a0\n{PAIR.replace(' = ', '=')}#{WRONG_PAIR[:25]}",
+            None,
+        ),
         (f"[default]\n{PAIR.replace('aws_access_key_id', 'AWS_ACCESS_KEY_ID')}".rstrip(), None),
         (f"[default]\n{WRONG_PAIR}[team]\nregion = x\n{PAIR}[team-2]\n{WRONG_PAIR}", "team"),
     ],
