@@ -11,7 +11,7 @@ import torch
 import shardkeep
 from seaweed import KEYS, environment
 from servers import program, wait_until
-from tools import ROOT, tool
+from tools import ROOT, promtool, tool
 
 DEPLOY = ROOT / "deploy"
 
@@ -65,7 +65,7 @@ def test_systemd_has_no_complaint_about_the_unit(tmp_path):
 
 
 def test_the_alerts_fire_when_they_should():
-    subprocess.run([tool("promtool"), "test", "rules", ROOT / "tests/alerts.yml"], check=True)
+    subprocess.run([promtool(), "test", "rules", ROOT / "tests/alerts.yml"], check=True)
 
 
 def test_prometheus_parses_the_queries_of_the_dashboard(tmp_path):
@@ -76,4 +76,4 @@ def test_prometheus_parses_the_queries_of_the_dashboard(tmp_path):
     ]
     text = json.dumps({"groups": [{"name": "dashboard", "rules": rules}]})
     (tmp_path / "rules.yml").write_text(text.replace("$__rate_interval", "1m"))
-    subprocess.run([tool("promtool"), "check", "rules", tmp_path / "rules.yml"], check=True)
+    subprocess.run([promtool(), "check", "rules", tmp_path / "rules.yml"], check=True)
