@@ -137,7 +137,7 @@ void BlockCache::ReadAhead(const Key& key, int64_t block_bytes, Fetch fetch) {
 absl::StatusOr<std::shared_ptr<std::byte[]>> BlockCache::Fill(const Key& key, int64_t block_bytes,
                                                               const Fetch& fetch) {
   ++metrics_.disk_cache_misses;
-  const std::shared_ptr<std::byte[]> memory = AllocateHugePages(kBlockBytes);
+  std::shared_ptr<std::byte[]> memory = AllocateHugePages(kBlockBytes);
   const MutableBytes pages(memory.get(), WholePages(block_bytes));
   std::ranges::fill(pages.subspan(block_bytes), std::byte{});
   const absl::Status fetched = fetch(pages.first(block_bytes));
