@@ -36,9 +36,12 @@ TEST_P(FailingStep, IsNeverAcknowledged) {
     ASSERT_OK(server.Save("run/a", before.at("run/a")));
     int steps = 0;
     std::optional<Kind> failed;
+    bool read_only = false;
     disk.SetHook([&](const SimulatedDisk::Step& step) {
       if (steps++ != doomed && !(failed && fault.lasting)) return absl::OkStatus();
       if (!failed) failed = step.kind;
+      read_only |= step.kind == Kind::kSyncDirectory ||
+                   (step.kind == Kind::kSync && !absl::IsResourceExhausted(fault.error));
       return fault.error;
     });
     const absl::Status saved =
@@ -49,8 +52,6 @@ TEST_P(FailingStep, IsNeverAcknowledged) {
     // Only the removal of a temporary name can fail without harm.
     EXPECT_TRUE(!saved.ok() || failed == Kind::kRemove);
     failures += saved.ok() ? 0 : 1;
-    const bool read_only = failed == Kind::kSyncDirectory ||
-                           (failed == Kind::kSync && !absl::IsResourceExhausted(fault.error));
     EXPECT_EQ(Is(saved, Reason::kReadOnly), read_only) << saved;
     EXPECT_EQ(Must(server.admin().Status()).read_only_reason.empty(), !read_only);
     const States& shown = saved.ok() ? after : before;

@@ -58,7 +58,7 @@ TEST_F(Logged, ALaterServerStopsAnEarlierOneEvenAfterSnapshots) {
     ASSERT_OK(later.Maintain());
   }
   const auto is_fenced = Fails(absl::StatusCode::kUnavailable, "another server");
-  EXPECT_THAT(server_.client().Delete("r/1", {absl::Milliseconds(200)}), is_fenced);
+  EXPECT_THAT(server_.store().checkpoints.Delete(*CheckpointName::Parse("r/1"), 1), is_fenced);
   EXPECT_THAT(server_.store().collector->Collect(Collector::Reach::kEverything, false, FullSpeed),
               is_fenced);
   EXPECT_THAT(Names(), ElementsAre("r/1"));

@@ -3,6 +3,7 @@
 It imports only the standard library, so that the benchmarks can use it too.
 """
 
+import atexit
 import contextlib
 import hashlib
 import hmac
@@ -62,10 +63,17 @@ def authorization(method, target, headers, key=ACCESS_KEY, secret=SECRET_KEY, re
     )
 
 
+_reservations = contextlib.ExitStack()
+atexit.register(_reservations.close)
+
+
 def free_ports(host, count):
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server((host, 0))) for _ in range(count)]
-        return [it.getsockname()[1] for it in sockets]
+    """They stay bound, so that only a program that asks for one by number can listen on it."""
+    sockets = [_reservations.enter_context(socket.socket()) for _ in range(count)]
+    for it in sockets:
+        it.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        it.bind((host, 0))
+    return [it.getsockname()[1] for it in sockets]
 
 
 class Seaweed(contextlib.AbstractContextManager):

@@ -1,10 +1,11 @@
 """Runs the programs in examples/."""
 
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
+
+from seaweed import free_ports
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -19,8 +20,7 @@ def python(*arguments, cwd=None):
 
 
 def torchrun(ranks, *arguments):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    (port,) = free_ports("127.0.0.1", 1)
     options = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
     python("-m", "torch.distributed.run", *options, *arguments)
 

@@ -16,12 +16,15 @@ import churn
 import shardkeep
 from servers import program, wait_until
 
+# It lets collection run between the kills.
+SHORT_LEASE = "--lease-seconds", "0.05"
+
 
 def kill_the_server(server, chance, tally):
     server.kill()
     tally["server kills"] += 1
     if chance.random() < 0.2:
-        command = [program("shardkeep-server"), "--data-dir", server.data_dir]
+        command = [program("shardkeep-server"), "--data-dir", server.data_dir, *SHORT_LEASE]
         starting = subprocess.Popen(
             [*command, "--listen", server.address], stderr=subprocess.DEVNULL
         )
@@ -58,8 +61,7 @@ def test_kills_lose_nothing_and_leak_nothing(start_server, rounds):
     print(f"SHARDKEEP_SEED={seed}")
     chance = random.Random(seed)
     tally = Counter()
-    # A short lease lets collection run between the kills.
-    server = start_server("--lease-seconds", "0.05", same_host=True)
+    server = start_server(*SHORT_LEASE, same_host=True)
     store = shardkeep.connect(server.address, timeout=120)
     store.save("kills/first", churn.state_of(0))
 

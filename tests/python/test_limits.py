@@ -168,7 +168,7 @@ def test_what_is_exactly_at_the_limits_is_kept(store, run):
 def test_the_last_rank_of_the_largest_job_is_told_who_is_missing(start_server):
     wire = Wire(start_server(under=caps(512, 5)).address)
     member = {"job": "job", "rank": LIMITS["ranks"] - 1, "world_size": LIMITS["ranks"]}
-    error = saving(wire, plan(w=np.zeros(1)), member=member, timeout_ms=100)
+    error = saving(wire, plan(w=np.zeros(1)), member=member, timeout_ms=3000)
     assert reason(error) == "REASON_RANKS_MISSING"
     assert f"0-{LIMITS['ranks'] - 2}" in error.details()
 

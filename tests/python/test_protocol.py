@@ -111,6 +111,7 @@ def test_sigterm_lets_a_save_under_way_commit_and_takes_no_new_one(own_server):
     wire = Wire(own_server.address)
     assert health(wire) == "SERVING"
     save, task = wire.assigned("run/a", SMALL)
+    slower, _ = wire.assigned("other/a", SMALL)
     own_server.process.terminate()
     wait_until(lambda: health(wire) == "NOT_SERVING", "it says that it is stopping")
     with pytest.raises(grpc.RpcError) as caught:
@@ -118,6 +119,7 @@ def test_sigterm_lets_a_save_under_way_commit_and_takes_no_new_one(own_server):
     assert caught.value.code() == Code.UNAVAILABLE
 
     assert wire.finish(save, task, SMALL).name == "run/a"
+    slower.close()
     assert own_server.process.wait(timeout=20) == 0
     own_server.start()
     assert Wire(own_server.address).names("run") == ["run/a"]
