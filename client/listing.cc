@@ -34,6 +34,7 @@ absl::Status Listing::Add(const v1::ListingPage& page) {
     StoredEntry& stored = entries_.emplace_back();
     ASSIGN_OR_RETURN(stored.entry, FromProto(listed.entry()));
     if (listed.has_owner()) stored.owner = listed.owner();
+    if (listed.has_holder()) stored.holder = listed.holder();
     stored.replicas_differ = listed.replicas_differ();
     ids_.push_back(listed.id());
   }

@@ -1,12 +1,14 @@
-// Between projects, a copy is a save whose shards fetch from a load. One rank saves everything. If
-// the source holds state that differs by rank, a thread stands in for each other rank and saves
-// just that.
+// Between projects, a copy is a save whose shards fetch from a load. One rank saves everything,
+// unless the source holds state that differs by rank. Then a thread stands in for each rank and
+// lists the keys that it held, and the lowest holder of a tensor saves all of it.
 #include "client/operations/copy.h"
 
 #include <algorithm>
 #include <deque>
 #include <future>
 
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "client/formats/windows.h"
 #include "common/bytes.h"
 #include "common/limits.h"
@@ -24,6 +26,27 @@ constexpr int kMaxStandIns = 1024;
 constexpr size_t kBatchesHeld = 12;
 
 bool DiffersByRank(const StoredEntry& stored) { return stored.owner || stored.replicas_differ; }
+
+// Values under keys of their own are kept apart too, where that does not cost the whole copy.
+int StandIns(const Checkpoint& source) {
+  const int world_size = source.info().world_size;
+  const auto needs_them = [&](const StoredEntry& stored) {
+    return DiffersByRank(stored) ||
+           (stored.holder && stored.entry.kind == EntryKind::kValue && world_size <= kMaxStandIns);
+  };
+  return std::ranges::any_of(source.entries(), needs_them) ? world_size : 1;
+}
+
+// A tie needs one rank to save both of its tensors.
+void DropSplitTies(std::vector<SaveEntry>& state) {
+  absl::flat_hash_set<std::string_view> saved;
+  for (const SaveEntry& it : state) {
+    if (!it.shards.empty()) saved.insert(it.entry.key);
+  }
+  for (SaveEntry& it : state) {
+    if (it.shards.empty() || !saved.contains(it.entry.tied_to)) it.entry.tied_to.clear();
+  }
+}
 
 // Lets a save's threads take turns at one open checkpoint. A save goes through its shards in order,
 // so small ones are loaded many at a time, ahead of being asked for.
@@ -106,12 +129,17 @@ class Relay {
   std::deque<Batch*> held_ ABSL_GUARDED_BY(mu_);
 };
 
-absl::StatusOr<SaveResult> CopyRank(const Client& client, const CheckpointInfo& source,
+// The source as a lone reader sees it: with shards, and with each key's lowest holder.
+struct Original {
+  CheckpointInfo info;
+  absl::flat_hash_map<std::string_view, const StoredEntry*> entries = {};
+};
+
+absl::StatusOr<SaveResult> CopyRank(const Client& client, const Original& original,
                                     std::string_view destination, const SaveOptions& options) {
-  const bool is_first = options.member.rank == 0;
-  auto opened = client.Open(
-      source.name,
-      {.member = options.member, .call = {.timeout = options.call.timeout}, .shards = is_first});
+  const CheckpointInfo& source = original.info;
+  auto opened = client.Open(source.name,
+                            {.member = options.member, .call = {.timeout = options.call.timeout}});
   if (opened.ok() && (*opened)->info().version != source.version) {
     opened = Error(absl::StatusCode::kAborted, "{} was overwritten meanwhile", source.name);
   }
@@ -121,9 +149,20 @@ absl::StatusOr<SaveResult> CopyRank(const Client& client, const CheckpointInfo& 
   }
   Relay relay(**opened, options.call.timeout);
   std::vector<SaveEntry> state;
-  for (const StoredEntry& stored : (*opened)->entries()) {
-    if (is_first || DiffersByRank(stored)) state.push_back(relay.Describe(stored));
+  const int rank = options.member.rank;
+  const bool alone = options.member.world_size == 1;
+  for (const StoredEntry& own : (*opened)->entries()) {
+    if (!alone && own.holder.value_or(rank) != rank) continue;
+    const StoredEntry& whole = *original.entries.at(own.entry.key);
+    if (DiffersByRank(own) || own.entry.kind == EntryKind::kValue) {
+      state.push_back(relay.Describe(own));
+    } else if (alone || whole.holder.value_or(0) == rank) {
+      state.push_back(relay.Describe(whole));
+    } else if (own.entry.kind == EntryKind::kTensor) {
+      state.push_back({own.entry, {}});
+    }
   }
+  DropSplitTies(state);
   return client.Save(destination, state, options);
 }
 
@@ -131,9 +170,12 @@ absl::StatusOr<CheckpointInfo> CopyBetweenProjects(const Client& client, std::st
                                                    std::string_view destination, bool overwrite,
                                                    const CallOptions& call,
                                                    const Progress& progress) {
-  ASSIGN_OR_RETURN(const std::unique_ptr<Checkpoint> whole, client.Open(source, {.call = call}));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Checkpoint> whole,
+                   client.Open(source, {.call = call, .shards = true}));
   const CheckpointInfo& info = whole->info();
-  const int world_size = std::ranges::any_of(whole->entries(), DiffersByRank) ? info.world_size : 1;
+  Original original{info};
+  for (const StoredEntry& stored : whole->entries()) original.entries[stored.entry.key] = &stored;
+  const int world_size = StandIns(*whole);
   RETURN_IF_ERROR(CheckLimit("ranks with state of their own, for a copy between projects",
                              world_size, kMaxStandIns));
   SaveOptions options{
@@ -146,11 +188,12 @@ absl::StatusOr<CheckpointInfo> CopyBetweenProjects(const Client& client, std::st
   // The ranks share one outcome, so the first speaks for all. Destroying these waits for them.
   std::vector<std::future<absl::StatusOr<SaveResult>>> others;
   for (options.member.rank = 1; options.member.rank < world_size; ++options.member.rank) {
-    others.push_back(std::async(std::launch::async, CopyRank, client, info, destination, options));
+    others.push_back(std::async(std::launch::async, CopyRank, client, std::cref(original),
+                                destination, options));
   }
   options.member.rank = 0;
   options.call = WithProgress(call, progress, info.logical_bytes);
-  ASSIGN_OR_RETURN(SaveResult saved, CopyRank(client, info, destination, options));
+  ASSIGN_OR_RETURN(SaveResult saved, CopyRank(client, original, destination, options));
   return std::move(saved.checkpoint);
 }
 

@@ -34,6 +34,7 @@ size_t ListingPages::AddEntry(uint32_t id, v1::ListingPage* page) {
   out.set_id(id);
   ToProto(entry.entry, out.mutable_entry());
   if (entry.owner) out.set_owner(*entry.owner);
+  if (const auto holder = manifest.layout().Holder(id, view_.rank)) out.set_holder(*holder);
   const uint32_t end = stored.first_shard + stored.shard_count;
   for (uint32_t shard = stored.first_shard; shard < end && !out.replicas_differ(); ++shard) {
     out.set_replicas_differ(manifest.HasCopies(shard));

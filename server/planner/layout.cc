@@ -19,8 +19,15 @@ constexpr uint32_t kFewShards = 8;
 
 }  // namespace
 
-Layout::Layout(int world_size, std::vector<LayoutEntry> entries, std::vector<LayoutShard> shards)
-    : world_size_(world_size), entries_(std::move(entries)), shards_(std::move(shards)) {
+Layout::Layout(int world_size, std::vector<LayoutEntry> entries, std::vector<LayoutShard> shards,
+               std::vector<uint32_t> rank_key_sets)
+    : world_size_(world_size),
+      entries_(std::move(entries)),
+      shards_(std::move(shards)),
+      rank_key_sets_(std::move(rank_key_sets)) {
+  for (int rank = 0; rank < std::ssize(rank_key_sets_); ++rank) {
+    if (rank_key_sets_[rank] == lowest_ranks_.size()) lowest_ranks_.push_back(rank);
+  }
   by_key_.reserve(entries_.size());
   for (uint32_t i = 0; i < entries_.size(); ++i) {
     by_key_.try_emplace({entries_[i].entry.key, entries_[i].owner.value_or(-1)}, i);
@@ -36,7 +43,9 @@ std::string Layout::Encode() const {
     ToProto(entry.entry, out.mutable_entry());
     if (entry.owner) out.set_owner(*entry.owner);
     out.set_shards(entry.shard_count);
+    out.mutable_key_sets()->Assign(entry.key_sets.begin(), entry.key_sets.end());
   }
+  record.mutable_rank_key_sets()->Assign(rank_key_sets_.begin(), rank_key_sets_.end());
   for (const LayoutShard& shard : shards_) {
     for (const int64_t offset : shard.box.offsets) record.add_shard_boxes(offset);
     for (const int64_t size : shard.box.sizes) record.add_shard_boxes(size);
@@ -70,26 +79,34 @@ absl::StatusOr<std::shared_ptr<const Layout>> Layout::Decode(std::string_view en
     const auto index = static_cast<uint32_t>(entries.size());
     entries.push_back({*std::move(entry),
                        stored.has_owner() ? std::optional<int>(stored.owner()) : std::nullopt,
-                       static_cast<uint32_t>(shards.size()), stored.shards()});
+                       static_cast<uint32_t>(shards.size()),
+                       stored.shards(),
+                       {stored.key_sets().begin(), stored.key_sets().end()}});
     for (uint32_t i = 0; i < stored.shards(); ++i) {
       const auto rank = static_cast<int>(record.shard_ranks(static_cast<int>(shards.size())));
       shards.push_back({{take(ndim), take(ndim)}, index, rank});
     }
   }
   if (!numbers.empty() || std::ssize(shards) != record.shard_ranks_size()) return malformed;
-  auto layout =
-      std::make_shared<Layout>(record.world_size(), std::move(entries), std::move(shards));
+  auto layout = std::make_shared<Layout>(
+      record.world_size(), std::move(entries), std::move(shards),
+      std::vector(record.rank_key_sets().begin(), record.rank_key_sets().end()));
   RETURN_IF_ERROR(layout->Validate());
   return layout;
 }
 
 absl::Status Layout::Validate() const {
   if (by_key_.size() != entries_.size()) return Damaged("its layout repeats a key");
+  if (!rank_key_sets_.empty() && std::ssize(rank_key_sets_) != world_size_) {
+    return Damaged("its layout lists the keys of another number of ranks");
+  }
   std::vector<const Box*> boxes;
   for (const LayoutEntry& stored : entries_) {
     const Entry& entry = stored.entry;
     bool sound = entry.per_rank == stored.owner.has_value() &&
-                 (entry.kind == EntryKind::kTensor || entry.shape.empty());
+                 (entry.kind == EntryKind::kTensor || entry.shape.empty()) &&
+                 std::ranges::is_sorted(stored.key_sets) &&
+                 (stored.key_sets.empty() || stored.key_sets.back() < lowest_ranks_.size());
     boxes.clear();
     for (const LayoutShard& shard :
          std::span(shards_).subspan(stored.first_shard, stored.shard_count)) {
@@ -112,9 +129,10 @@ absl::Status Layout::Validate() const {
 }
 
 int64_t Layout::MemoryBytes() const {
-  size_t bytes = shards_.size() * (sizeof(LayoutShard) + 12);
+  size_t bytes = shards_.size() * (sizeof(LayoutShard) + 12) + rank_key_sets_.size() * 8;
   for (const LayoutEntry& stored : entries_) {
-    bytes += sizeof stored + 32 + stored.entry.key.size() + stored.entry.nesting.size();
+    bytes += sizeof stored + 32 + stored.entry.key.size() + stored.entry.nesting.size() +
+             stored.key_sets.capacity() * sizeof(uint32_t);
   }
   return static_cast<int64_t>(bytes);
 }
@@ -131,6 +149,13 @@ bool Layout::IsFirstOfKey(uint32_t entry) const {
 size_t Layout::CountKeys() const {
   return first_per_rank_.size() +
          std::ranges::count_if(entries_, [](const LayoutEntry& it) { return !it.owner; });
+}
+
+std::optional<int> Layout::Holder(uint32_t entry, std::optional<int> preferred) const {
+  const std::vector<uint32_t>& key_sets = entries_[entry].key_sets;
+  if (key_sets.empty()) return std::nullopt;
+  const bool held = preferred && std::ranges::binary_search(key_sets, rank_key_sets_[*preferred]);
+  return held ? *preferred : lowest_ranks_[key_sets.front()];
 }
 
 const LayoutEntry& Layout::Stored(uint32_t entry) const {

@@ -26,6 +26,8 @@ struct LayoutEntry {
   // Its shards are consecutive. A tied entry has none: its target's hold its data.
   uint32_t first_shard = 0;
   uint32_t shard_count = 0;
+  // The key sets that have it, ascending. Empty if all do, and for a per-rank entry.
+  std::vector<uint32_t> key_sets = {};
 };
 
 struct LayoutShard {
@@ -38,7 +40,10 @@ struct LayoutShard {
 // Immutable and thread-safe.
 class Layout {
  public:
-  Layout(int world_size, std::vector<LayoutEntry> entries, std::vector<LayoutShard> shards);
+  // Ranks that hold the same keys share a key set, and sets are numbered as they first appear.
+  // `rank_key_sets` has each rank's, or is empty if there is only one.
+  Layout(int world_size, std::vector<LayoutEntry> entries, std::vector<LayoutShard> shards,
+         std::vector<uint32_t> rank_key_sets);
 
   // Checks everything that the other methods rely on, down to the tilings. Otherwise DATA_LOSS.
   static absl::StatusOr<std::shared_ptr<const Layout>> Decode(std::string_view encoded);
@@ -57,6 +62,9 @@ class Layout {
   bool IsFirstOfKey(uint32_t entry) const;
   // A per-rank key counts once.
   size_t CountKeys() const;
+
+  // If only some ranks held an entry, one of them: `preferred` if it did, or else the lowest.
+  std::optional<int> Holder(uint32_t entry, std::optional<int> preferred) const;
 
   // The entry whose shards hold this one's data: itself, unless it is tied.
   const LayoutEntry& Stored(uint32_t entry) const;
@@ -80,6 +88,8 @@ class Layout {
   int world_size_;
   std::vector<LayoutEntry> entries_;
   std::vector<LayoutShard> shards_;
+  std::vector<uint32_t> rank_key_sets_;
+  std::vector<int> lowest_ranks_;  // Of each key set.
   absl::flat_hash_map<std::pair<std::string_view, int>, uint32_t> by_key_;
   absl::flat_hash_map<std::string_view, uint32_t> first_per_rank_;
 

@@ -42,21 +42,29 @@ class Merger {
       seen.ids = std::move(ids);
     }
     merged_.ids.push_back(seen.ids);
+    merged_.rank_key_sets.push_back(seen.key_set);
     return CheckLimit("entries", merged_.entries.size(), kMaxEntries);
   }
 
-  MergedEntries Finish() && { return std::move(merged_); }
+  MergedEntries Finish() && {
+    if (seen_.size() == 1) merged_.rank_key_sets.clear();
+    for (LayoutEntry& entry : merged_.entries) {
+      if (entry.key_sets.size() == seen_.size()) entry.key_sets = std::vector<uint32_t>();
+    }
+    return std::move(merged_);
+  }
 
  private:
   // A list of entries that some rank has already brought.
   struct Seen {
     std::shared_ptr<const std::vector<uint32_t>> ids;
     std::vector<uint32_t> per_rank;
+    uint32_t key_set = 0;
   };
 
   absl::StatusOr<Seen> Merge(const std::vector<Entry>& list, int rank) {
     auto ids = std::make_shared<std::vector<uint32_t>>();
-    Seen seen{ids, {}};
+    Seen seen{ids, {}, static_cast<uint32_t>(seen_.size() - 1)};
     for (const Entry& entry : list) {
       const auto [first, is_new] = merged_.by_key.try_emplace(entry.key, merged_.entries.size());
       if (!is_new) {
@@ -65,6 +73,7 @@ class Merger {
       }
       if (entry.per_rank) seen.per_rank.push_back(ids->size());
       ids->push_back(is_new || entry.per_rank ? Add(entry, rank) : first->second);
+      if (!entry.per_rank) merged_.entries[ids->back()].key_sets.push_back(seen.key_set);
     }
     return seen;
   }

@@ -19,6 +19,8 @@ struct MergedEntries {
   std::vector<LayoutEntry> entries;
   // For each rank, the merged index of each of its entries.
   std::vector<std::shared_ptr<const std::vector<uint32_t>>> ids;
+  // As in a Layout.
+  std::vector<uint32_t> rank_key_sets;
   // The first entry under each key. It borrows the keys from the plans.
   absl::flat_hash_map<std::string_view, uint32_t> by_key;
 };

@@ -38,7 +38,8 @@ class Reconciler {
     RETURN_IF_ERROR(CheckPieces());
     std::vector<RankPlan> ranks = Assign();
     return GlobalPlan{
-        std::make_shared<Layout>(plans_.size(), std::move(entries_), std::move(shards_)),
+        std::make_shared<Layout>(plans_.size(), std::move(entries_), std::move(shards_),
+                                 std::move(merged_.rank_key_sets)),
         std::move(ranks)};
   }
 

@@ -53,6 +53,43 @@ def test_ranks_that_disagree_fail_by_key_and_rank(store, run, name, theirs, reas
     assert store.list(run) == []
 
 
+def buffered(rank):
+    return {
+        "buffer": [{"id": 10 * rank + i} for i in range((1, 2, 0)[rank])],
+        "rows": [torch.full([2], rank)] * (rank + 1),
+        "inner": {"last": {"at": 7} if rank == 1 else None},
+        "files": {f"f{rank}": rank},
+    }
+
+
+@pytest.mark.filterwarnings("ignore::shardkeep.CheckpointWarning")
+@pytest.mark.parametrize("copied", [False, True])
+@pytest.mark.parametrize(
+    "blank",
+    [
+        lambda: dict.fromkeys(buffered(0)),
+        lambda: {
+            "buffer": [],
+            "rows": [torch.full([2], 9)],
+            "inner": {"last": {"at": 0}},
+            "files": {},
+        },
+    ],
+    ids=["none", "containers"],
+)
+def test_structures_that_differ_between_ranks_never_blend(store, run, name, blank, copied):
+    results(save_as_ranks(store, name, [buffered(rank) for rank in range(3)]))
+    if copied:
+        name = store.copy(name, f"{run}-2/copy").name
+    same_world = [blank() for _ in range(3)]
+    results(load_as_ranks(store, name, same_world))
+    assert_same(same_world, [buffered(rank) for rank in range(3)])
+
+    alone = blank()
+    assert "buffer.1.id" in store.load(name, alone).unused
+    assert_same(alone, buffered(0) | {"files": {"f0": 0, "f1": 1, "f2": 2}})
+
+
 def own_values(rank):
     return {
         "large": torch.full([100_000 + rank], float(rank)),

@@ -1,13 +1,17 @@
 """Modules, optimizers and other Stateful objects, passed directly."""
 
+import functools
+
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn, optim
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 
 import shardkeep
 from compare import assert_same
+from ranks import load_as_ranks, results, save_as_ranks
 
 OPTIMIZERS = {
     "AdamW": lambda params: optim.AdamW(params, amsgrad=True),
@@ -93,12 +97,57 @@ def test_an_optimizer_with_other_groups_is_refused(store, name):
         store.load(name, make_job(1, OPTIMIZERS["two groups"]))
 
 
-def test_loading_only_the_model_leaves_the_optimizer_alone(store, name):
-    original, resumed = train(make_job(0)), train(make_job(1), steps=1)
+def test_positions_that_have_shifted_are_refused(store, name):
+    store.save(name, contents(train(make_job(0))))
+    partly_frozen = make_job(1, lambda params: optim.AdamW(params[2:4], amsgrad=True))
+    with pytest.raises(shardkeep.StateMismatchError, match=r"\[6\] parameters, not \[2\]"):
+        store.load(name, {"optimizer": partly_frozen["optimizer"]})
+
+
+def stage(*names, trained=False):
+    """A pipeline stage, with a group for each layer."""
+    model = nn.ModuleDict({name: nn.Linear(2, 2, bias=False) for name in names})
+    optimizer = optim.Adam([{"params": layer.parameters()} for layer in model.values()])
+    if trained:
+        for param in model.parameters():
+            param.grad = torch.rand(2, 2)
+        optimizer.step()
+    return {"model": model, "optimizer": optimizer}
+
+
+def test_stages_are_never_given_the_positions_of_another(store, name):
+    results(save_as_ranks(store, name, [stage("a", trained=True), stage("b", trained=True)]))
+    with pytest.raises(shardkeep.StateMismatchError, match="other parameters on each rank"):
+        store.load(name, {"optimizer": stage("b")["optimizer"]})
+
+
+def test_stages_may_have_more_groups_than_others(store, name):
+    layers = ("a",), ("b", "c"), ("d",)
+    saved, fresh = ([stage(*it, trained=trained) for it in layers] for trained in (True, False))
+    results(save_as_ranks(store, name, saved))
+    results(load_as_ranks(store, name, fresh))
+    assert_same(list(map(contents, fresh)), list(map(contents, saved)))
+
+
+def test_optimizer_state_that_belongs_to_no_parameter_is_kept_and_rolled_back(store, run):
+    original, resumed = make_job(0), make_job(1)
+    store.save(f"{run}/before", original)
+    original["optimizer"].state["k"] = torch.tensor([7])
+    store.save(f"{run}/after", original)
+    assert store.load(f"{run}/after", resumed).unused == []
+    store.load(f"{run}/before", resumed, keys="optimizer.param_groups")
+    assert_same(contents(resumed), contents(original))
+    store.load(f"{run}/before", resumed)
+    assert_same(contents(resumed), contents(make_job(0)))
+
+
+@pytest.mark.parametrize("kind", ["AdamW", "two groups"])
+def test_loading_only_the_model_leaves_the_optimizer_alone(store, name, kind):
+    original, resumed = train(make_job(0)), train(make_job(1, OPTIMIZERS[kind]), steps=1)
     store.save(name, original)
     store.load(name, resumed, keys="model")
-    expected = contents(train(make_job(1), steps=1)) | {"model": original["model"].state_dict()}
-    assert_same(contents(resumed), expected)
+    expected = contents(train(make_job(1, OPTIMIZERS[kind]), steps=1))
+    assert_same(contents(resumed), expected | {"model": original["model"].state_dict()})
 
 
 def test_wrappers_leave_no_trace_in_the_keys(store, name):
@@ -258,3 +307,49 @@ def test_chained_schedulers_with_a_tensor_for_a_rate_carry_on(store, name):
     store.save(name, original)
     store.load(name, resumed)
     assert_same(contents(train(resumed)), contents(train(original)))
+
+
+class App:
+    """The wrapper that DCP's tutorials use, but with the optimizer's own numbered state."""
+
+    def __init__(self, seed):
+        model, kinds = make_model(seed), optim.lr_scheduler
+        optimizer = optim.Adam(model.parameters())
+        warm_up = kinds.LambdaLR(optimizer, functools.partial(pow, 0.9))
+        scheduler = kinds.SequentialLR(optimizer, [warm_up, kinds.MultiStepLR(optimizer, [2])], [3])
+        self.job = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+
+    def state_dict(self):
+        return contents(self.job)
+
+    def load_state_dict(self, state):
+        for name, part in self.job.items():
+            part.load_state_dict(state[name])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("save", ["native", "save", "async_save"])
+def test_numbered_keys_and_counters_come_back_whichever_interface_saved(server, store, name, save):
+    original, resumed = App(0), App(1)
+    train(original.job)
+    if save == "native":
+        store.save(name, {"app": original})
+    else:
+        writer = shardkeep.Writer(server.url(name))
+        outcome = getattr(dcp, save)({"app": original}, storage_writer=writer)
+        if save == "async_save":
+            outcome.result()
+    store.load(name, {"app": resumed})
+    for part in "model", "optimizer":
+        assert_same(*(contents(train(app.job, steps=3))[part] for app in (resumed, original)))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_list_of_empty_dicts_that_dcp_dropped_is_not_missing(store, name, tmp_path):
+    def scheduler():
+        optimizer = optim.SGD(make_model().parameters())
+        return optim.lr_scheduler.LambdaLR(optimizer, functools.partial(pow, 0.9))
+
+    dcp.save({"scheduler": scheduler()}, checkpoint_id=tmp_path)
+    store.import_(tmp_path, name)
+    assert store.load(name, {"scheduler": scheduler()}).missing == []

@@ -3,7 +3,9 @@
 import argparse
 import collections
 import random
+from pathlib import PurePosixPath
 
+import numpy as np
 import pytest
 import torch
 
@@ -36,6 +38,15 @@ def test_integer_keys_stay_integers(store, name):
     state = {0: 1, "inner": {0: 1}}
     store.load(name, state)
     assert_same(state, {0: 5, "inner": {0: 5}})
+
+
+def test_keys_that_equal_numbers_come_back_as_those_and_others_warn(store, run):
+    store.save(f"{run}/a", {"counts": {np.int64(3): 5, np.float64(0.5): 6}})
+    assert_same(store.read(f"{run}/a"), {"counts": {3: 5, 0.5: 6}})
+    with pytest.warns(shardkeep.CheckpointWarning, match="'files.a' is a PurePosixPath"):
+        store.save(f"{run}/b", {"files": {PurePosixPath("a"): 1}})
+    store.load(f"{run}/b", state := {"files": {PurePosixPath("a"): 0}})
+    assert state == {"files": {PurePosixPath("a"): 1}}
 
 
 def test_plain_data_and_lists_take_the_size_that_was_saved(store, name):

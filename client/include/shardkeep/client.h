@@ -122,6 +122,9 @@ struct StoredEntry {
   // the lowest rank's.
   bool replicas_differ = false;
   std::vector<StoredShard> shards;
+  // Set if only some ranks held this key, and it is not per-rank: the opening rank, if it was one
+  // of them and has the world size that saved; otherwise the lowest of them.
+  std::optional<int> holder;
 };
 
 struct LoadResult {

@@ -68,6 +68,7 @@ void BindStoredEntry(nb::module_& module) {
       .def_prop_ro("tied_to", [](Self self) { return std::string_view(self.entry.tied_to); })
       .def_prop_ro("per_rank", [](Self self) { return self.entry.per_rank; })
       .def_ro("owner", &StoredEntry::owner)
+      .def_ro("holder", &StoredEntry::holder)
       .def_ro("replicas_differ", &StoredEntry::replicas_differ)
       .def("is_tensor_of", [](Self self, int dtype, const Dims& shape) {
         return self.entry.kind == EntryKind::kTensor &&

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from shardkeep._layouts import PLAIN_TENSORS, is_dense, layout_of
 from shardkeep._memory import address_of, is_wrapper
+from shardkeep._nesting import Branch, kind_of
 from shardkeep._shards import container_of
 
 
@@ -33,7 +34,8 @@ class _Copier:
         if is_dense(node):
             return self._copy_dense(key, node)
         if isinstance(node, Mapping):
-            return {name: self.copy(f"{key}.{name}", item) for name, item in node.items()}
+            items = {name: self.copy(f"{key}.{name}", item) for name, item in node.items()}
+            return Branch(kind_of(node)).build(items)
         if type(node) is list:
             return [self.copy(f"{key}.{i}", item) for i, item in enumerate(node)]
         return self._stager.stage(node)

@@ -1,11 +1,57 @@
-"""Works on the caller's nested state, which DCP's load planner holds beside the flat one."""
+"""Works on the caller's nested state, which DCP holds beside the flat one."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shardkeep._core import StoredEntry
-from shardkeep._flatten import children, is_container
+from shardkeep._flatten import Leaf, children, is_container
+from shardkeep._layouts import PLAIN_TENSORS
+from shardkeep._nesting import Branch, Path, Place, dotted, kind_of, nesting_of
 from shardkeep._per_rank import PerRank, adopt
+
+
+class Nestings:
+    """Gives DCP's paths the names and kinds of containers that its flattening took from them."""
+
+    def __init__(self, state: object) -> None:
+        self._containers: dict[Path, _Container] = {(): _Container(state, Place())}
+
+    def of(self, key: str, path: Path) -> bytes:
+        parent = self._container(path[:-1])
+        if path[-1] not in parent.items:  # A custom planner made this path up.
+            return nesting_of(key, path)
+        name = parent.items[path[-1]][0]
+        return parent.place.nesting if type(name) is str else parent.place.spell_out(name)
+
+    def empty_dicts(self, path: Path = ()) -> Iterator[Leaf]:
+        """The leaves that DCP dropped. An object may need them in its state."""
+        for name, (_, node) in self._container(path).items.items():
+            if type(node) in PLAIN_TENSORS:
+                continue
+            below = (*path, name)
+            if isinstance(node, Mapping) and not node:
+                empty = Branch(kind_of(node)).build({})
+                yield dotted(below), self.of(dotted(below), below), empty
+            elif isinstance(node, dict | list) and is_container(node):
+                yield from self.empty_dicts(below)
+
+    def _container(self, path: Path) -> "_Container":
+        if path not in self._containers:
+            parent = self._container(path[:-1])
+            name, node = parent.items.get(path[-1], (path[-1], None))
+            self._containers[path] = _Container(node, parent.place.enter(name, kind_of(node)))
+        return self._containers[path]
+
+
+class _Container:
+    def __init__(self, node: object, place: Place) -> None:
+        self.place = place
+        # Each child's own name and the child, by DCP's name for it.
+        self.items: dict[Hashable, tuple[Hashable, Any]] = {}
+        if isinstance(node, Mapping):
+            self.items = {str(item[0]): item for item in node.items()}
+        elif isinstance(node, list):
+            self.items = {item[0]: item for item in enumerate(node)}
 
 
 def put(state: Any, path: Sequence[Hashable], value: Any, per_rank: bool) -> None:

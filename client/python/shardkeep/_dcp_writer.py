@@ -32,12 +32,13 @@ from shardkeep._connection import DEFAULT_TIMEOUT, Target
 from shardkeep._dcp_common import PLANNER_DATA_FILE, PlugIn, dcp_locals, overrides
 from shardkeep._dcp_metadata import metadata_of
 from shardkeep._dcp_staging import snapshot
+from shardkeep._dcp_state import Nestings
 from shardkeep._distributed import shaped_as
 from shardkeep._errors import Error, invalid
 from shardkeep._flatten import Leaves, is_valid_key
 from shardkeep._layouts import is_dense
 from shardkeep._member import Caller
-from shardkeep._nesting import dotted, nesting_of
+from shardkeep._nesting import dotted
 from shardkeep._outgoing import Outgoing
 from shardkeep._save import Labels, Save
 from shardkeep._shards import Layout
@@ -93,7 +94,8 @@ class Writer(PlugIn, StorageWriter, AsyncStager):
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self._call.planner_data = None
-        planner = dcp_locals().get("planner")
+        variables = dcp_locals()
+        planner, self._call.state = variables.get("planner"), variables.get("state_dict")
         # DCP's plan cache is shared with other writers, so it must keep the true plans.
         self._call.skips_plan = (
             kwargs.get("use_collectives", True)
@@ -119,7 +121,7 @@ class Writer(PlugIn, StorageWriter, AsyncStager):
         save = Save(self._client(server), name, member, self._timeout)
         with save.preparing():
             save.set_options(**self._options)
-            _describe(save.outgoing, planner, call.pop("local_plan"), plan)
+            _describe(save.outgoing, call.pop("state"), planner, call.pop("local_plan"), plan)
             if _is_custom(planner_data := call.pop("planner_data")):
                 encoded = _values.encode("planner_data", planner_data)
                 save.outgoing.add_files({PLANNER_DATA_FILE: encoded})
@@ -149,14 +151,17 @@ def _is_custom(planner_data: Any) -> bool:
     return not all(type(p) is tuple and dotted(p) == key for key, p in planner_data.items())
 
 
-def _describe(outgoing: Outgoing, planner: Any, local_plan: SavePlan, final_plan: SavePlan) -> None:
+def _describe(
+    outgoing: Outgoing, state: object, planner: Any, local_plan: SavePlan, final_plan: SavePlan
+) -> None:
     paths = getattr(planner, "mappings", {})
+    nestings = Nestings(state)
 
     def nesting(key: str) -> bytes:
         if not isinstance(key, str) or not is_valid_key(key):
             raise invalid(ascii(key), "is not a key that DCP can store here; use Store.save")
         path = paths.get(key)
-        return nesting_of(key, path) if path and dotted(path) == key else b""
+        return nestings.of(key, tuple(path)) if path and dotted(path) == key else b""
 
     if overrides(planner, DefaultSavePlanner, *_GLOBAL_STEPS):
         items = final_plan.items  # It may have moved, renamed or dropped items.
@@ -164,8 +169,11 @@ def _describe(outgoing: Outgoing, planner: Any, local_plan: SavePlan, final_plan
         cached = SavePlanner._cached_save_plan
         items = (local_plan if local_plan.usable else cached[planner._cached_plans_key]).items
     else:
-        rows = ((key, nesting(key), node) for key, node in planner.state_dict.items())
-        outgoing.add_leaves(Leaves.of(rows))
+        flat = planner.state_dict
+        outgoing.add_leaves(Leaves.of((key, nesting(key), node) for key, node in flat.items()))
+        if paths and not overrides(planner, DefaultSavePlanner, "set_up_planner"):
+            empty = (it for it in nestings.empty_dicts() if is_valid_key(it[0]))
+            outgoing.add_leaves(Leaves.of(it for it in empty if it[0] not in flat))
         return
 
     by_key: defaultdict[str, list[WriteItem]] = defaultdict(list)

@@ -9,7 +9,7 @@ from typing import Any
 
 from shardkeep._core import StoredEntry
 from shardkeep._errors import InvalidArgumentError
-from shardkeep._nesting import RENAME_MARK, Branch, Path, arrange, dotted, path_of
+from shardkeep._nesting import RENAME_MARK, SEQUENCE_KINDS, Branch, Path, arrange, dotted, path_of
 
 Stored = Branch | StoredEntry
 
@@ -47,9 +47,14 @@ class Selection:
 
 
 class Listing:
-    """The entries of a checkpoint's state, by key and as a tree."""
+    """The entries of a checkpoint's state, by key and as a tree.
 
-    def __init__(self, entries: Iterable[StoredEntry]) -> None:
+    Args:
+        rank: The reader's, if it has the world size that saved.
+    """
+
+    def __init__(self, entries: Iterable[StoredEntry], rank: int | None = None) -> None:
+        self._rank = rank
         self.entries = {entry.key: entry for entry in entries if not entry.is_file}
         self._by_key = dict(self.entries)
         # Where paths collided, only the exact path tells the entries apart.
@@ -66,10 +71,13 @@ class Listing:
         return self._by_key.get(key) or self._collided.get(key, {}).get(path)
 
     def branch(self, path: Path) -> Branch | None:
-        """The stored container at a path."""
-        node: Stored | None = self._tree
-        for name in path:
-            node = child(node, name)
+        """The container at a path, with what every rank saved in it."""
+        node = _descend(self._tree, path)
+        return node if isinstance(node, Branch) else None
+
+    def own_branch(self, path: Path) -> Branch | None:
+        """The container at a path as one rank saved it, so that ranks' lists never blend."""
+        node = _descend(self._own_tree, path) or _descend(self._tree, path)
         return node if isinstance(node, Branch) else None
 
     def has_keys_below(self, key: str) -> bool:
@@ -86,7 +94,36 @@ class Listing:
 
     @functools.cached_property
     def _tree(self) -> Branch:
-        return arrange((key, entry.nesting, entry) for key, entry in self.entries.items())[0]
+        return _tree_of(self.entries.values())
+
+    @functools.cached_property
+    def _own_tree(self) -> Stored:
+        """The reader's own entries, or on another world size rank 0's."""
+        own = [entry for entry in self.entries.values() if entry.holder in (None, self._rank or 0)]
+        if len(own) == len(self.entries):
+            return self._tree
+        tree = _tree_of(own)
+        return _with_all_keys(tree, self._tree) if self._rank is None else tree
+
+
+def _tree_of(entries: Iterable[StoredEntry]) -> Branch:
+    return arrange((entry.key, entry.nesting, entry) for entry in entries)[0]
+
+
+def _with_all_keys(own: Stored | None, every: Stored) -> Stored:
+    """Fills rank 0's dicts with the other ranks' keys, such as those of other pipeline stages."""
+    if not isinstance(own, Branch) or not isinstance(every, Branch):
+        return own or every
+    names = own if own.kind in SEQUENCE_KINDS else every
+    merged = Branch(own.kind)
+    merged.update({name: _with_all_keys(own.get(name), every[name]) for name in names})
+    return merged
+
+
+def _descend(node: Stored | None, path: Path) -> Stored | None:
+    for name in path:
+        node = child(node, name)
+    return node
 
 
 def child(node: Stored | None, name: Hashable) -> Stored | None:

@@ -14,14 +14,14 @@ from typing import Any
 
 import torch
 
-from shardkeep._core import StoredEntry
+from shardkeep._core import Member, StoredEntry
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._flatten import children, is_container, is_plain_data, is_stateful, is_tensor_like
 from shardkeep._incoming import Incoming
 from shardkeep._layouts import PLAIN_TENSORS, is_dense, is_meta, layout_of, materialize
 from shardkeep._listing import Listing, Selection, Stored, entries_in
 from shardkeep._memory import torch_dtype
-from shardkeep._nesting import SEQUENCE_KINDS, Branch, Path, path_of, unflatten
+from shardkeep._nesting import SEQUENCE_KINDS, Branch, Path, unflatten
 from shardkeep._optimizers import OptimizerState, is_member_list
 from shardkeep._per_rank import PerRank, adopt, needs_its_world
 from shardkeep._results import LoadReport
@@ -57,16 +57,16 @@ class Loader:
         incoming: Incoming,
         selection: Selection,
         *,
-        world_size: int,
+        member: Member,
         cast: bool,
         allow_missing: bool,
     ) -> None:
         self._state = state
         self._statefuls = Statefuls(state, cast)
         self._incoming = incoming
-        self._listing = Listing(incoming.entries)
+        self._same_world = member.world_size == incoming.info.world_size
+        self._listing = Listing(incoming.entries, member.rank if self._same_world else None)
         self._selection = selection
-        self._same_world = world_size == incoming.info.world_size
         self._cast = cast
         self._allow_missing = allow_missing
         self._used: set[str] = set()
@@ -111,7 +111,7 @@ class Loader:
         entry = self._listing.entry(key, path)
         if not is_container(node) or (not isinstance(node, Mapping) and is_plain_data(node)):
             return self._visit_value(node, key, path, entry)
-        if entry and not self._listing.branch(path) and self._stands_for(entry, node):
+        if entry and not self._listing.own_branch(path) and self._stands_for(entry, node):
             return self._take_into(node, entry)
         return self._visit_container(node, key, path)
 
@@ -160,7 +160,10 @@ class Loader:
         view = self._statefuls.view(node)
         if isinstance(view, OptimizerState):
             stored = self._listing.branch(path)
-            state = view.template(_prefix(key, path), stored, self._incoming, self._selection)
+            if stored and not any(entry.key in self._selection for entry in entries_in(stored)):
+                return None
+            prefix = _prefix(key, path)
+            state = view.template(prefix, stored, self._incoming, self._selection, self._same_world)
         else:
             state = template_of(view)
         used_before, outer = len(self._used), self._inside_stateful
@@ -178,15 +181,14 @@ class Loader:
 
     def _visit_value(self, node: Any, key: str, path: Path, entry: StoredEntry | None) -> Finish:
         """Plain data, which is replaced by whatever was saved in its place."""
-        is_exact = entry and path_of(entry.key, entry.nesting) == path
-        if stored := entry if is_exact else self._listing.branch(path) or entry:
+        if stored := self._listing.own_branch(path) or entry:
             finish = self._take(stored)
             return (lambda: self._refill(node, finish())) if finish else None
         if key not in self._selection:
             return None
         if self._listing.has_keys_below(key):
             self._miss(key, "was saved with another nesting, so the state must name its keys")
-        elif not isinstance(node, Mapping):  # DCP's planners drop an empty dict.
+        elif not _is_dropped_by_dcp(node):
             self._miss(key)
         return None
 
@@ -215,7 +217,7 @@ class Loader:
         is_dict = isinstance(node, Mapping)
         if is_dict and not is_plain_data(node):
             return {}
-        stored = self._listing.branch(path)
+        stored = self._listing.own_branch(path)
         if stored is None or is_dict == (stored.kind in SEQUENCE_KINDS):
             return {}
         present = {str(name) for name, _ in children(node)}
@@ -268,6 +270,13 @@ class Loader:
 
 def _prefix(key: str, path: Path) -> str:
     return f"{key}." if path else ""
+
+
+def _is_dropped_by_dcp(node: Any) -> bool:
+    """Its planners store nothing for an empty dict, or for a list that holds only those."""
+    if isinstance(node, list):
+        return bool(node) and all(map(_is_dropped_by_dcp, node))
+    return isinstance(node, Mapping) and not node
 
 
 def _fits(node: Any, entry: StoredEntry) -> bool:

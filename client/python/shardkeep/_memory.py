@@ -137,7 +137,8 @@ class Window:
         slot = buffer[: tensor.numel() * tensor.itemsize].view(tensor.dtype).view(tensor.shape)
         # PyTorch may resolve a lazy conjugate on the CPU, and would not wait for the bytes first.
         non_blocking = self._stream is not None and not (tensor.is_conj() or tensor.is_neg())
-        with self._on_stream():
+        # An earlier save may have made the buffer in inference mode.
+        with self._on_stream(), torch.inference_mode():
             slot.copy_(tensor, non_blocking=non_blocking)
 
     def _buffer(self, sizes: list[int]) -> torch.Tensor:

@@ -14,11 +14,12 @@ nesting, and a client that knows nothing of nesting writes a valid flat state.
 """
 
 import functools
-from collections import OrderedDict
+import numbers
+from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shardkeep._errors import DataLossError
+from shardkeep._errors import DataLossError, warn
 from shardkeep._values import NotPlainError, dump_json, load_json, to_json
 
 Path = tuple[Hashable, ...]
@@ -29,7 +30,7 @@ RENAME_MARK = "#"
 SEQUENCE_KINDS = ("list", "tuple")
 
 _MAX_LIST_LENGTH = 1 << 22  # The most entries that a checkpoint can have.
-_KINDS = ("dict", "ordered_dict", *SEQUENCE_KINDS)
+_KINDS = ("dict", "ordered_dict", "counter", *SEQUENCE_KINDS)
 
 
 def dotted(path: Iterable[Hashable]) -> str:
@@ -37,6 +38,8 @@ def dotted(path: Iterable[Hashable]) -> str:
 
 
 def kind_of(container: object) -> str:
+    if isinstance(container, Counter):
+        return "counter"
     if isinstance(container, Mapping):
         return "ordered_dict" if isinstance(container, OrderedDict) else "dict"
     return "list" if isinstance(container, list) else "tuple"
@@ -60,8 +63,22 @@ class Place(NamedTuple):
         try:
             encoded = dump_json(to_json(name))
         except NotPlainError:
-            encoded = dump_json(str(name))
+            encoded = dump_json(to_json(_plain_name(name, self.prefix)))
         return b"%b,%b]" % (self.nesting[:-1], encoded) if self.nesting else b"[%b]" % encoded
+
+
+def _plain_name(name: Any, prefix: str) -> Hashable:
+    """What to store for a name that is not plain data, such as a NumPy integer or an enum."""
+    plain: Hashable = str(name)
+    if isinstance(name, numbers.Real):
+        number = int(name) if isinstance(name, numbers.Integral) else float(name)
+        plain = number if str(number) == plain else plain
+    if plain != name:
+        warn(
+            f"the last name in {prefix + str(name)!r} is a {type(name).__name__}, and is stored as "
+            "text; only a state that has that key gets it back as it was"
+        )
+    return plain
 
 
 def nesting_of(key: str, path: Sequence[Hashable]) -> bytes:
@@ -138,6 +155,8 @@ class Branch(dict[Hashable, Any]):
         """A container of this kind. Gaps in a sequence become None."""
         if self.kind == "ordered_dict":
             return OrderedDict(children)
+        if self.kind == "counter":
+            return Counter(children)
         indexes = [i for i in children if type(i) is int and 0 <= i < _MAX_LIST_LENGTH]
         if self.kind == "dict" or len(indexes) < len(children):
             return children

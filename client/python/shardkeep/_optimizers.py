@@ -24,6 +24,11 @@ from shardkeep._nesting import Branch
 
 # Lists of a group's members. They describe the optimizer as it is built, so a load keeps them.
 _MEMBER_LISTS = ("params", "param_names")
+# Holds what an optimizer keeps in its `state` under other keys than parameters, if anything.
+_OTHER_STATE = "other_state"
+
+# The names of each stored group's parameters, by its number.
+_Members = dict[Hashable, list[Hashable]]
 
 
 def is_stock_optimizer(node: object) -> bool:
@@ -68,6 +73,8 @@ class OptimizerState:
 
     def state_dict(self) -> dict[str, Any]:
         state = self._optimizer.state_dict()
+        if others := self._other_state(state):
+            state[_OTHER_STATE] = others
         # An empty dict tells a parameter that has no state from one that was not there.
         state["state"] = {name: state["state"].get(i, {}) for i, name in enumerate(self._names)}
         for group in state["param_groups"]:
@@ -75,7 +82,12 @@ class OptimizerState:
         return state
 
     def template(
-        self, prefix: str, stored: Branch | None, incoming: Incoming, selection: Selection
+        self,
+        prefix: str,
+        stored: Branch | None,
+        incoming: Incoming,
+        selection: Selection,
+        same_world: bool,
     ) -> dict[str, Any]:
         """A state to load into. None stands for whatever the checkpoint has there."""
         if any(param.is_meta for param in self._params):
@@ -84,21 +96,21 @@ class OptimizerState:
         groups = child(stored, "param_groups")
         if not isinstance(groups, Branch):
             return self.state_dict()
-        if len(groups) != len(current["param_groups"]):
-            incoming.mismatch(
-                f"{prefix}param_groups",
-                f"has {len(groups)} groups, not {len(current['param_groups'])}",
-            )
+        members = _stored_members(groups, incoming)
+        if problem := self._match(groups, members, same_world):
+            incoming.mismatch(f"{prefix}param_groups", problem)
             return {}
-        group_of = _stored_groups(groups, incoming)
-        self._match_unnamed(list(group_of))
+        group_of = {name: number for number, names in members.items() for name in names}
 
         template = {name: value for name, value in current.items() if name != "state"}
-        template["state"], template["param_groups"] = {}, []
+        # The groups are a dict, since a list would gain those of other pipeline stages.
+        template["state"], template["param_groups"] = {}, {}
+        was_empty = not child(stored, _OTHER_STATE) and prefix + _OTHER_STATE in selection
+        template[_OTHER_STATE] = {} if was_empty else None
         for number, group in enumerate(current["param_groups"]):
-            template["param_groups"].append(
-                {name: group.get(name) for name in groups[number] if name not in _MEMBER_LISTS}
-            )
+            template["param_groups"][number] = {
+                name: group.get(name) for name in groups[number] if name not in _MEMBER_LISTS
+            }
             for i in group["params"]:
                 name = self._names[i]
                 if group_of.get(name, number) != number:
@@ -119,20 +131,28 @@ class OptimizerState:
     def load_state_dict(self, loaded: dict[str, Any]) -> None:
         """Takes the result of `template`, once it has been filled."""
         state = self._optimizer.state_dict()
+        if (others := loaded.pop(_OTHER_STATE, None)) is not None:
+            for name in self._other_state(state):
+                del state["state"][name]
+            state["state"] |= others
         for i, name in enumerate(self._names):
             slots = loaded["state"].get(name, {})
             if slots == {}:
                 state["state"].pop(i, None)
             elif slots:
                 state["state"][i] = {**state["state"].get(i, {}), **slots}
-        for group, options in zip(state["param_groups"], loaded["param_groups"], strict=True):
-            for name, value in options.items():
+        for number, group in enumerate(state["param_groups"]):
+            for name, value in loaded["param_groups"][number].items():
                 if name not in _MEMBER_LISTS and (value is not None or name in group):
                     group[name] = value
         extras = {name: loaded[name] for name in loaded.keys() - {"state", "param_groups"}}
         self._optimizer.load_state_dict(state | extras)
         if not self._cast and type(self._optimizer).load_state_dict is Optimizer.load_state_dict:
             self._restore_dtypes(state["state"])
+
+    def _other_state(self, state: dict[str, Any]) -> dict[Hashable, Any]:
+        numbers = range(len(self._params))
+        return {name: item for name, item in state["state"].items() if name not in numbers}
 
     def _restore_dtypes(self, given: dict[int, dict[Hashable, Any]]) -> None:
         """PyTorch casts a parameter's state to its dtype, which rounds off fp32 master weights."""
@@ -143,12 +163,27 @@ class OptimizerState:
                 if both and slot != "step" and taken.dtype != value.dtype:
                     self._optimizer.state[param][slot] = value.to(taken.device)
 
-    def _match_unnamed(self, stored_names: list[Hashable]) -> None:
-        """If only one of the save and the load had the module, parameters match by position."""
-        if len(stored_names) == len(self._names) and any(
-            all(type(name) is int for name in names) for names in (stored_names, self._names)
-        ):
+    def _match(self, groups: Branch, members: _Members, same_world: bool) -> str | None:
+        """Pairs the parameters with the stored ones, or says why that would be a guess.
+
+        If only one of the save and the load had the module, they match by position.
+        """
+        own = [len(group["params"]) for group in self._optimizer.param_groups]
+        stored_names = [name for names in members.values() for name in names]
+        unnamed = any(all(type(n) is int for n in names) for names in (stored_names, self._names))
+        by_position = unnamed or any(type(name) is int for name in self._names)
+        if len(groups) < len(own) or (by_position and len(groups) > len(own)):
+            return f"has {len(groups)} groups, not {len(own)}"
+        if not by_position or not members:
+            return None
+        advice = "; to match them by name, save and load the module beside its optimizer"
+        if (sizes := [len(names) for names in members.values()]) != own:
+            return f"has groups of {sizes} parameters, not {own}{advice}"
+        if not same_world and any(it.replicas_differ for it in _member_lists(groups).values()):
+            return f"lists other parameters on each rank{advice}"
+        if unnamed:
             self._names = stored_names
+        return None
 
 
 def _name_parameters(
@@ -167,13 +202,14 @@ def _name_parameters(
     ]
 
 
-def _stored_groups(groups: Branch, incoming: Incoming) -> dict[Hashable, int]:
-    """The group number of each stored parameter, in the stored order."""
+def _member_lists(groups: Branch) -> dict[Hashable, StoredEntry]:
     lists = {number: child(group, "params") for number, group in groups.items()}
-    entries = {n: entry for n, entry in lists.items() if isinstance(entry, StoredEntry)}
-    members = incoming.read_values(list(entries.values()))
-    numbers: list[Any] = list(entries)
-    return {name: n for n, names in zip(numbers, members, strict=True) for name in names}
+    return {number: entry for number, entry in lists.items() if isinstance(entry, StoredEntry)}
+
+
+def _stored_members(groups: Branch, incoming: Incoming) -> _Members:
+    lists = _member_lists(groups)
+    return dict(zip(lists, incoming.read_values(list(lists.values())), strict=True))
 
 
 def _blank(param: torch.Tensor, slot: Hashable, stored: Stored, current: dict[Any, Any]) -> Any:

@@ -192,7 +192,7 @@ class Store(Operations):
                 state,
                 incoming,
                 selection,
-                world_size=member.world_size,
+                member=member,
                 cast=cast,
                 allow_missing=allow_missing,
             ).run(started)
