@@ -7,9 +7,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.fsdp._shard_utils import _create_chunk_sharded_tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor._shards_wrapper import LocalShardsWrapper
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardkeep
@@ -55,6 +57,30 @@ def test_every_placement_puts_elements_where_pytorch_does(ranks, store, name):
     ranks.run(4, save_and_load_every_placement, store.address, name)
     for saved in name, f"{name}-dcp":
         assert_same(store.read(saved), whole_tensors())
+
+
+def save_and_load_uneven_fsdp2_over_tensor_parallel(address, name, mesh_shape):
+    mesh = init_device_mesh("cpu", mesh_shape, mesh_dim_names=("dp", "tp"))
+
+    def sharded(scale):
+        layers = {}
+        for rows in range(1, 20):
+            layer = torch.nn.Linear(2, rows, bias=False)
+            layer.weight.data = numbered((rows, 2)) * scale
+            parallelize_module(layer, mesh["tp"], ColwiseParallel(), src_data_rank=None)
+            layers[rows] = fully_shard(layer, mesh=mesh["dp"]).weight
+        return layers
+
+    store, saved, loaded = shardkeep.connect(address), sharded(1), sharded(0)
+    store.save(name, saved)
+    store.load(name, loaded)
+    assert_same(*([it.to_local() for it in state.values()] for state in (loaded, saved)))
+
+
+@pytest.mark.parametrize("mesh_shape", [(3, 2), (2, 3)])
+def test_uneven_rows_lie_where_fsdp2_cuts_them(ranks, store, name, mesh_shape):
+    ranks.run(6, save_and_load_uneven_fsdp2_over_tensor_parallel, store.address, name, mesh_shape)
+    assert_same(store.read(name), {rows: numbered((rows, 2)) for rows in range(1, 20)})
 
 
 def save_unusual_dtensors(address, name):

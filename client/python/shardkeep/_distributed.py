@@ -2,9 +2,10 @@
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed._shard.sharded_tensor import ShardedTensor
@@ -73,12 +74,38 @@ def _held_runs(
     no later placement makes contiguous.
     """
     held: list[Runs] = [(range(size),) for size in shape]
-    for placement, ranks, rank in zip(placements, mesh_shape, coordinate, strict=True):
-        if isinstance(placement, Shard | _StridedShard):
-            splits = int(getattr(placement, "split_factor", 1))
-            parts = [_chunk(held[placement.dim], splits, i) for i in range(splits)]
-            held[placement.dim] = _join([run for p in parts for run in _chunk(p, ranks, rank)])
+    for dim in range(len(shape)):
+        cuts = [
+            _Cut(int(getattr(placement, "split_factor", 1)), ranks, rank)
+            for placement, ranks, rank in zip(placements, mesh_shape, coordinate, strict=True)
+            if isinstance(placement, Shard | _StridedShard) and placement.dim % len(shape) == dim
+        ]
+        for splits, ranks, rank in _in_fsdps_order(cuts):
+            parts = [_chunk(held[dim], splits, i) for i in range(splits)]
+            held[dim] = _join([run for part in parts for run in _chunk(part, ranks, rank)])
     return tuple(held), tuple(sum(map(len, runs)) for runs in held)
+
+
+class _Cut(NamedTuple):
+    """One mesh dimension's cut. Of each of `splits` parts, a rank takes its chunk."""
+
+    splits: int
+    ranks: int
+    rank: int
+
+
+def _in_fsdps_order(cuts: list[_Cut]) -> list[_Cut]:
+    """FSDP2 chunks a shard that the later cuts have already made, and calls that strided.
+
+    Taking the strides at their word gives other boundaries for some uneven sizes.
+    """
+    if not cuts:
+        return []
+    first, later = cuts[0], _in_fsdps_order(cuts[1:])
+    plain = all(cut.splits == 1 for cut in later)
+    if plain and first.splits == math.prod(cut.ranks for cut in later):
+        return [*later, first._replace(splits=1)]
+    return [first, *later]
 
 
 def _chunk(runs: Runs, count: int, index: int) -> Runs:
