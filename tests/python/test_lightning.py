@@ -1,6 +1,7 @@
 """Real Lightning trainers that save to Shardkeep and resume from it."""
 
 import os
+from pathlib import PurePosixPath
 
 import lightning
 import pytest
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from torch.ao.quantization import MinMaxObserver
 from torch.distributed.fsdp import fully_shard
 
 import shardkeep
@@ -87,6 +89,40 @@ def test_a_job_moves_over_from_a_file(server, store, run, tmp_path):
     assert_same(store.read(f"{run}/latest")["state_dict"], resumed.state_dict())
 
 
+@pytest.mark.parametrize("why", ["in another run", "resumed from by name", "pinned", None])
+def test_an_old_checkpoint_is_rotated_out_unless_it_is(server, store, run, why):
+    fit(server.url(run), epochs=1)
+    old = f"{run}/step=2.ckpt"
+    if why == "pinned":
+        store.pin(old)
+    source = server.url(old if why == "resumed from by name" else f"{run}/latest")
+    fit(server.url(f"{run}/tuned" if why == "in another run" else run), 2, resume_from=source)
+    assert (old in [info.name for info in store.list(run)]) == bool(why)
+
+
+def test_modules_load_as_the_version_that_they_saved(server, name):
+    plug_in, fresh = CheckpointIO(), MinMaxObserver()
+    saved = {"state_dict": MinMaxObserver(eps=0.25).state_dict()}
+    plug_in.save_checkpoint(saved, server.url(name))
+    fresh.load_state_dict(plug_in.load_checkpoint(server.url(name))["state_dict"])
+    assert fresh.eps == 0.25
+
+
+def load_latest_around_a_commit(address, run):
+    store, plug_in = shardkeep.connect(address), CheckpointIO()
+    for turn in range(2):
+        if turn == dist.get_rank():
+            step = plug_in.load_checkpoint(f"shardkeep://{address}/{run}/latest")["step"]
+            store.save(f"{run}/{turn + 2}", {"step": turn + 2}, alone=True)
+        dist.barrier()
+    return step
+
+
+def test_the_plug_in_gives_every_rank_the_same_latest(ranks, store, run):
+    store.save(f"{run}/1", {"step": 1})
+    assert ranks.run(2, load_latest_around_a_commit, store.address, run) == [1, 1]
+
+
 class StartedRanks(LightningEnvironment):
     creates_processes_externally = True
 
@@ -97,12 +133,12 @@ class StartedRanks(LightningEnvironment):
         os.environ.pop("MASTER_PORT", None)
 
 
-def sharded_trainer(kind, url, epochs):
+def sharded_trainer(kind, url, epochs, **options):
     size = dist.get_world_size()
     if kind == "fsdp2":
-        strategy = ModelParallelStrategy(data_parallel_size=size, tensor_parallel_size=1)
+        strategy = ModelParallelStrategy(data_parallel_size=size, tensor_parallel_size=1, **options)
     else:
-        strategy = CpuFSDPStrategy()
+        strategy = CpuFSDPStrategy(**options)
     return trainer_for(
         url,
         epochs,
@@ -121,9 +157,10 @@ class CpuFSDPStrategy(FSDPStrategy):
         return fsdp(model, device_id=torch.device("cpu"), **self.kwargs)
 
 
-def fit_sharded(kind, url, epochs, resume_from):
-    model = Regression(seed=1 if resume_from else 0)
-    sharded_trainer(kind, url, epochs).fit(model, iter_again(BATCHES), ckpt_path=resume_from)
+def fit_sharded(kind, url, epochs, resume_from, model_class=Regression, options=None):
+    model = model_class(seed=1 if resume_from else 0)
+    trainer = sharded_trainer(kind, url, epochs, **options or {})
+    trainer.fit(model, iter_again(BATCHES), ckpt_path=resume_from)
 
 
 @pytest.mark.parametrize(("first", "second"), [("fsdp2", "fsdp1"), ("fsdp1", "fsdp2")])
@@ -137,6 +174,39 @@ def test_sharded_strategies_resume_on_another_world_size(ranks, server, store, r
     # Every rank had the same batches, so only rounding sets this apart from one process.
     unbroken = fit(server.url(f"{run}/unbroken"), epochs=3)
     torch.testing.assert_close(resumed["state_dict"], dict(unbroken.state_dict()))
+
+
+class Compiled(Regression):
+    def configure_model(self):
+        self.net = torch.compile(self.net, backend="eager")
+
+
+class Pickling(Regression):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["data"] = PurePosixPath("/data")
+
+
+@pytest.mark.parametrize(
+    ("kind", "model_class", "options"),
+    [
+        ("fsdp1", Compiled, {}),
+        ("fsdp2", Regression, {"save_distributed_checkpoint": False}),
+        ("fsdp2", Pickling, {"allow_pickle": True}),
+    ],
+)
+def test_sharded_strategies_resume_with(ranks, server, store, run, kind, model_class, options):
+    url = server.url(run)
+    ranks.run(2, fit_sharded, kind, url, 1, None, model_class, options)
+    ranks.run(2, fit_sharded, kind, url, 2, f"{url}/latest", model_class, options)
+    unbroken = fit(server.url(f"{run}/unbroken"), epochs=2)
+    resumed = store.read(f"{run}/latest", keys="state_dict")["state_dict"]
+    torch.testing.assert_close(resumed, dict(unbroken.state_dict()))
+
+
+def test_fsdp1_refuses_to_save_what_it_could_not_resume(server, name):
+    checkpoint = {"state_dict": {}, "optimizer_states": [{}]}
+    with pytest.raises(shardkeep.InvalidArgumentError, match="state_dict_type='full'"):
+        FSDPStrategy(state_dict_type="full").save_checkpoint(checkpoint, server.url(name))
 
 
 def validate_sharded(url):

@@ -8,8 +8,8 @@
 Paths that are not shardkeep:// URLs are left to Lightning, so a job can resume from an old file.
 """
 
-import contextlib
 import time
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,19 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
 
 from shardkeep._connection import is_url
-from shardkeep._errors import InvalidArgumentError, NotFoundError, StateMismatchError, first_few
+from shardkeep._errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    StateMismatchError,
+    first_few,
+    warn,
+)
 from shardkeep._fsspec import ListingFileSystem
 from shardkeep._listing import Listing, Selection
-from shardkeep._load import Loader
+from shardkeep._load import Loader, read
 from shardkeep._member import Caller
+from shardkeep._modules import ModuleState
 from shardkeep._store import store_at
 
 __all__ = ["CheckpointIO", "FSDPStrategy", "ModelParallelStrategy"]
@@ -32,17 +40,54 @@ __all__ = ["CheckpointIO", "FSDPStrategy", "ModelParallelStrategy"]
 fsspec.register_implementation("shardkeep", ListingFileSystem)
 
 _MODEL, _OPTIMIZERS = "state_dict", "optimizer_states"
+# The `_metadata` of the model's state. Without it, each module loads as its oldest version.
+_VERSIONS = "state_dict_metadata"
+
+
+class _Rotation:
+    """Deletes old checkpoints, with the care that ModelCheckpoint takes only of local files.
+
+    It would delete the one that it resumed from, and those that an earlier job left in another run.
+    """
+
+    def __init__(self) -> None:
+        self._folders: set[str] = set()
+        self._resumed_from: set[str] = set()
+
+    def note_save(self, path: str | Path) -> None:
+        self._folders.add(str(path).rpartition("/")[0])
+
+    def note_load(self, url: str | Path) -> None:
+        self._resumed_from.add(str(url))
+
+    def remove(self, url: str) -> None:
+        is_elsewhere = self._folders and url.rpartition("/")[0] not in self._folders
+        if is_elsewhere or url in self._resumed_from:
+            return
+        store, name = store_at(url)
+        try:
+            store.delete(name)
+        except (NotFoundError, FailedPreconditionError) as error:
+            if not isinstance(error, NotFoundError) and error.reason != "pinned":
+                raise
 
 
 class CheckpointIO(TorchCheckpointIO):
     """For strategies in which one rank holds the whole state, such as DDP."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._rotation = _Rotation()
+
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
     ) -> None:
         """`storage_options` is a dict of further arguments to `Store.save`, such as `labels`."""
+        self._rotation.note_save(path)
         if not is_url(path):
             return super().save_checkpoint(checkpoint, path, storage_options)
+        if versions := getattr(checkpoint.get(_MODEL), "_metadata", None):
+            checkpoint = checkpoint | {_VERSIONS: tuple(versions.items())}  # A tuple is one entry.
         store, name = store_at(path)
         store.save(name, checkpoint, alone=True, **_save_options(checkpoint, storage_options))
 
@@ -52,23 +97,35 @@ class CheckpointIO(TorchCheckpointIO):
         """Gives CPU tensors. Pickled objects need `weights_only=False`."""
         if not is_url(path):
             return super().load_checkpoint(path, map_location or _on_cpu, weights_only)
+        self._rotation.note_load(path)
         store, name = store_at(path)
-        return store.read(name, allow_pickle=weights_only is False)
+        member = Caller().begin("load", name)  # So that the ranks agree on "latest".
+        with store._open(name, member, None, allow_pickle=weights_only is False) as incoming:
+            checkpoint = read(incoming, Selection(None))
+        if versions := checkpoint.pop(_VERSIONS, None):
+            checkpoint[_MODEL] = OrderedDict(checkpoint[_MODEL])
+            checkpoint[_MODEL]._metadata = OrderedDict(versions)
+        return checkpoint
 
     def remove_checkpoint(self, path: str | Path) -> None:
         if not is_url(path):
             return super().remove_checkpoint(path)
-        store, name = store_at(path)
-        with contextlib.suppress(NotFoundError):
-            store.delete(name)
+        self._rotation.remove(str(path))
 
 
 class _Sharded(strategies.ParallelStrategy):
     """Lightning's sharded strategies bypass CheckpointIO, since every rank takes part."""
 
+    def __init__(self, *args: Any, allow_pickle: bool = False, **kwargs: Any) -> None:
+        """`allow_pickle` stands for `weights_only=False`, which Lightning does not pass on here."""
+        super().__init__(*args, **kwargs)
+        self._allow_pickle = allow_pickle
+        self._rotation = _Rotation()
+
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
     ) -> None:
+        self._rotation.note_save(filepath)
         if not is_url(filepath):
             return super().save_checkpoint(checkpoint, filepath, storage_options)
         # A name may hold a metric on which ranks differ.
@@ -76,7 +133,7 @@ class _Sharded(strategies.ParallelStrategy):
         options = _save_options(checkpoint, storage_options)
         if not self.is_global_zero:  # As in Lightning, the rest of the state is rank 0's.
             checkpoint = {k: v for k, v in checkpoint.items() if k in (_MODEL, _OPTIMIZERS)}
-        store.save(name, checkpoint, **options)
+        store.save(name, _without_compile_names(checkpoint), **options)
 
     def load_checkpoint(
         self, checkpoint_path: str | Path, weights_only: bool | None = None
@@ -84,35 +141,34 @@ class _Sharded(strategies.ParallelStrategy):
         """Fills the model and its optimizers in place, and returns the rest."""
         if not is_url(checkpoint_path):
             return super().load_checkpoint(checkpoint_path, weights_only)
+        self._rotation.note_load(checkpoint_path)
         store, name = store_at(self.broadcast(checkpoint_path))
-        assert self.lightning_module is not None
+        assert self.model is not None and self.lightning_module is not None
         strict = self.lightning_module.strict_loading
         in_place: dict[str, Any] = {_MODEL: self.model}
         if self.lightning_module.trainer.state.fn == TrainerFn.FITTING and self.optimizers:
             in_place[_OPTIMIZERS] = list(self.optimizers)
 
         member = Caller().begin("load", name)
-        with store._open(name, member, None, allow_pickle=weights_only is False) as incoming:
+        allow_pickle = self._allow_pickle or weights_only is False
+        with store._open(name, member, None, allow_pickle) as incoming:
             listing = Listing(incoming.entries)
             if strict:
-                _refuse_unexpected(listing, self.lightning_module_state_dict())
-            rest: list[Any] = [n for n in listing.top_names() if n not in (_MODEL, _OPTIMIZERS)]
-            state = dict.fromkeys(rest) | in_place
-            Loader(
-                state,
-                incoming,
-                Selection(None),
-                world_size=member.world_size,
-                cast=True,
-                allow_missing=not strict,
+                _refuse_unexpected(listing, ModuleState(self.model).state_dict())
+            rest = [n for n in listing.top_names() if n not in (_MODEL, _OPTIMIZERS, _VERSIONS)]
+            state: dict[Any, Any] = dict.fromkeys(rest) | in_place
+            report = Loader(
+                state, incoming, Selection(None), member=member, cast=True, allow_missing=not strict
             ).run(time.monotonic())
-        return {name: state[name] for name in rest}
+        if report.missing:
+            warn(f"{report.checkpoint.name} lacks {first_few(report.missing)}")
+        return {str(name): state[name] for name in rest}
 
     def remove_checkpoint(self, filepath: str | Path) -> None:
         if not is_url(filepath):
             super().remove_checkpoint(filepath)
         elif self.is_global_zero:
-            CheckpointIO().remove_checkpoint(filepath)
+            self._rotation.remove(str(filepath))
 
 
 class ModelParallelStrategy(_Sharded, strategies.ModelParallelStrategy):
@@ -124,6 +180,35 @@ class FSDPStrategy(_Sharded, strategies.FSDPStrategy):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **{"state_dict_type": "sharded", **kwargs})
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
+    ) -> None:
+        if is_url(filepath) and self._state_dict_type == "full" and _OPTIMIZERS in checkpoint:
+            raise InvalidArgumentError(
+                "state_dict_type='full' numbers the optimizer's parameters, and FSDP1 could not "
+                "resume from that; leave it out, and export the checkpoint to get one file"
+            )
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+
+
+def _without_compile_names(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Lightning leaves torch.compile's wrapper in FSDP1's keys, and a load asks without it."""
+
+    def plain(name: Any) -> Any:
+        return name.replace("_orig_mod.", "") if isinstance(name, str) else name
+
+    def plain_keys(named: dict[Any, Any]) -> dict[Any, Any]:
+        return {plain(name): item for name, item in named.items()}
+
+    def plain_optimizer(state: dict[str, Any]) -> dict[str, Any]:
+        groups = [it | {"params": list(map(plain, it["params"]))} for it in state["param_groups"]]
+        return state | {"state": plain_keys(state["state"]), "param_groups": groups}
+
+    result = checkpoint | {_MODEL: plain_keys(checkpoint[_MODEL])}
+    if _OPTIMIZERS in checkpoint:  # Some ranks' are empty if rank 0 gathers the whole state.
+        result[_OPTIMIZERS] = [it and plain_optimizer(it) for it in checkpoint[_OPTIMIZERS]]
+    return result
 
 
 def _save_options(checkpoint: dict[str, Any], storage_options: Any) -> dict[str, Any]:
