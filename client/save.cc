@@ -20,6 +20,8 @@ namespace {
 constexpr std::string_view kMethod = "PlanningService/Save";
 // When a save stalls, the server knows which ranks are at fault, so it gets to speak first.
 constexpr absl::Duration kGrace = absl::Seconds(2);
+// Telling the others is a courtesy, and must not hold up this rank's own error for long.
+constexpr absl::Duration kAbandonTimeout = absl::Seconds(5);
 constexpr size_t kMaxFailureBytes = 1000;
 
 absl::StatusOr<v1::SaveRequest> MakeJoin(std::string_view name, const SaveOptions& options) {
@@ -44,9 +46,10 @@ absl::Status AddOptions(const SaveOptions& options, v1::JoinSave& join) {
 }
 
 absl::Status Abandon(Connection& connection, v1::SaveRequest request, std::string_view why,
-                     const CallOptions& call) {
+                     CallOptions call) {
   if (request.join().member().world_size() == 1) return absl::OkStatus();
   request.mutable_join()->set_failure(Shorten(Printable(why), kMaxFailureBytes));
+  call.timeout = std::min(call.timeout, kAbandonTimeout);
   v1::SaveResponse reply;
   const absl::Status status =
       Ask(connection, kMethod, request, &reply, call, [](Watch&) { return true; });

@@ -200,7 +200,7 @@ absl::Status Stream::Finish(const Tick& tick) {
 }
 
 void Stream::Farewell(const google::protobuf::MessageLite& message) {
-  const Tick brief = Within(std::chrono::seconds(1));
+  const Tick brief = Within(std::chrono::seconds(3));
   if (Send(Encode(message), brief, /*last=*/true).ok()) Finish(brief).IgnoreError();
 }
 

@@ -73,8 +73,11 @@ absl::Status Watch::Retry(absl::FunctionRef<absl::Status()> attempt) {
                                    ? status
                                    : Annotate(status, "cannot reach a server at " +
                                                           Printable(connection_.options().address));
-    // A catalog that answers keeps the deadline away, although no data server may.
-    if (!stuck_since || gains_ > gains) stuck_since = Now();
+    // A catalog that answers keeps the deadline away, although no data server may. But the time
+    // for which an attempt was well, as in waiting for slower ranks, is not time spent stuck.
+    const auto well_for = std::max(alive_at_.load(), attempted) - attempted;
+    const bool fresh = gains_ > gains || absl::FromChrono(well_for) > call_.timeout;
+    stuck_since = !stuck_since || fresh ? Now() : *stuck_since + well_for;
     if (Since(*stuck_since) > call_.timeout + grace_) return unreachable;
     if (alive_at_.load() > attempted) {
       if (++setbacks > kMaxSetbacks) return unreachable;

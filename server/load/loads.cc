@@ -98,6 +98,12 @@ void Loads::Leave(Reader& reader) {
   }
   // Nobody can ask for a group of one again.
   if (group.awaited > 1 && std::ssize(group.finished) < group.awaited) return;
+  // A process younger than the load may be of the job's next attempt, whose other ranks are to
+  // come.
+  const auto is_newer = [&](const auto& asker) {
+    return asker.second->started() > group.opened_at;
+  };
+  if (group.awaited > 1 && std::ranges::any_of(group.askers, is_newer)) return;
   const auto listed = groups_.find(group.id);
   if (listed != groups_.end() && listed->second == reader.group_) groups_.erase(listed);
 }

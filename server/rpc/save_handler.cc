@@ -24,7 +24,8 @@ absl::StatusOr<SaveTerms> TermsOf(const v1::JoinSave& join) {
                   .job = join.member().job(),
                   .world_size = static_cast<int>(join.member().world_size()),
                   .overwrite = join.overwrite(),
-                  .step = join.has_step() ? join.step() : name.DefaultStep()};
+                  .step = join.has_step() ? join.step() : name.DefaultStep(),
+                  .has_options = !join.has_failure()};
   if (join.base().empty()) return terms;
   ASSIGN_OR_RETURN(terms.base, CheckpointName::Parse(join.base()));
   if (terms.base->project() != name.project()) {

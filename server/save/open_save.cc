@@ -24,6 +24,7 @@ std::string Disagreement(const SaveTerms& a, const SaveTerms& b) {
   if (a.world_size != b.world_size) {
     return fmt::format("the world size ({} and {})", a.world_size, b.world_size);
   }
+  if (!a.has_options || !b.has_options) return "";
   if (a.step != b.step) return fmt::format("the step ({} and {})", step(a), step(b));
   if (base(a) != base(b)) return fmt::format("the base ({} and {})", base(a), base(b));
   return a.overwrite == b.overwrite ? "" : "whether to overwrite";
@@ -42,6 +43,7 @@ OpenSave::OpenSave(SaveTerms terms, const SaveSteps& steps, Attempts& attempts, 
       phase_began_(opened_at_),
       progressed_at_(opened_at_),
       heartbeat_at_(opened_at_) {
+  if (!terms_.has_options) return;
   const MutexLock lock(mu_);
   const absl::StatusOr<uint64_t> version =
       steps_.checkpoints.VersionToReplace(terms_.name, terms_.overwrite);
@@ -366,7 +368,7 @@ bool OpenSave::IsOpen() const {
 
 bool OpenSave::IsUnderWay() const {
   const MutexLock lock(mu_);
-  return phase_ != Phase::kJoining && phase_ != Phase::kDone &&
+  return phase_ != Phase::kJoining &&
          std::ranges::any_of(ranks_, [](const auto& it) { return it.second.seat; });
 }
 

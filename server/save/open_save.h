@@ -70,7 +70,7 @@ class OpenSave {
   bool Tick();
 
   bool IsOpen() const;
-  // Past joining and with a rank connected, so that ending it would waste work.
+  // Past joining and with a rank connected, which has work to lose or an outcome to hear.
   bool IsUnderWay() const;
   void Describe(v1::Operation* out) const;
 

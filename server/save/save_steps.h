@@ -25,6 +25,8 @@ struct SaveTerms {
   bool overwrite = false;
   std::optional<int64_t> step;
   std::optional<CheckpointName> base;
+  // False for a rank that comes only to say why it cannot save. Its options may be the reason.
+  bool has_options = true;
 };
 
 // What the ranks have brought by the end, each list by rank.

@@ -35,11 +35,14 @@ def overwrite_while_rank_1_fails(address, name, fault):
     store.save(name, share(rank, 1))
     if rank == 1 and fault == "never arrives":
         return None
-    # A stalled rank stays connected and keeps answering. It only makes no progress.
-    action = die if fault == "dies" else lambda: time.sleep(3)
+
+    def stall():  # It stays connected and keeps answering. It only makes no progress.
+        wait_until(lambda: all(it.name != name for it in store.status().operations), "it fails")
+
+    action = die if fault == "dies" else stall
     with while_sending(action if rank == 1 else lambda: None):
         with pytest.raises(shardkeep.Error) as raised:
-            store.save(name, share(rank, 2), overwrite=True, timeout=1.5)
+            store.save(name, share(rank, 2), overwrite=True, timeout=5)
         return raised.value
 
 
@@ -59,7 +62,7 @@ def test_a_failing_rank_is_named_and_the_old_checkpoint_stays(ranks, store, name
 
 def test_one_ranks_own_error_reaches_the_others_without_a_timeout(store, run, name):
     states = [{"hook": None}, {"hook": lambda: None}, {"hook": None}]
-    errors = [f.exception() for f in save_as_ranks(store, name, states, timeout=3600)]
+    errors = [f.exception() for f in save_as_ranks(store, name, states, timeout=60)]
     assert isinstance(errors[1], shardkeep.InvalidArgumentError)
     for error in errors[0], errors[2]:
         assert isinstance(error, shardkeep.AbortedError)
@@ -68,10 +71,30 @@ def test_one_ranks_own_error_reaches_the_others_without_a_timeout(store, run, na
     assert store.list(run) == []
 
 
+@pytest.mark.parametrize("failing_rank_is", ["first", "first by far", "last"])
+def test_that_error_is_what_they_hear_whatever_the_options_and_order(store, name, failing_rank_is):
+    def save(rank, hook):
+        options = {"overwrite": True, "step": 7, "world_size": 2, "job_id": "job"}
+        return pool.submit(store.save, name, {"hook": hook}, rank=rank, **options)
+
+    store.save(name, {"hook": None})
+    with ThreadPoolExecutor() as pool:
+        if failing_rank_is == "last":
+            healthy = save(0, None)
+            wait_until(lambda: any(it.name == name for it in store.status().operations), "it joins")
+        own_error = save(1, lambda: None).exception()
+        if failing_rank_is != "last":
+            # Longer than the failing rank itself waits for the server.
+            time.sleep(6 if failing_rank_is == "first by far" else 0)
+            healthy = save(0, None)
+    assert healthy.exception().reason == "rank_failed"
+    assert str(own_error) in str(healthy.exception())
+
+
 def test_an_error_in_mid_transfer_reaches_the_others(store, run, name):
     states = [{"a": torch.ones(1)}, {"b": interruptible(1)}]
     with while_sending(lambda: 1 / 0):
-        errors = [f.exception() for f in save_as_ranks(store, name, states, timeout=3600)]
+        errors = [f.exception() for f in save_as_ranks(store, name, states, timeout=60)]
     assert isinstance(errors[1], ZeroDivisionError)
     assert isinstance(errors[0], shardkeep.AbortedError)
     assert "division by zero" in str(errors[0])
@@ -170,7 +193,7 @@ def overwrite_through_dcp_while_rank_1_dies(url):
     dcp.save(share(rank, 1, 2), storage_writer=shardkeep.Writer(url))
     # DCP's own collective then fails too, and that is the error which comes out.
     with while_sending(die if rank == 1 else lambda: None), pytest.raises(RuntimeError):
-        dcp.save(share(rank, 2, 2), storage_writer=shardkeep.Writer(url, timeout=1))
+        dcp.save(share(rank, 2, 2), storage_writer=shardkeep.Writer(url, timeout=5))
 
 
 def test_a_rank_that_dies_in_the_writer_leaves_the_old_checkpoint(ranks, server, store, name):

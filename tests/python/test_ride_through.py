@@ -1,12 +1,14 @@
 """Saves and loads finish across broken connections and restarts, and repeat no durable work."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import shardkeep
+from interruptions import interruptible, while_sending
 from proxy import Proxy
 from servers import wait_until
 from wire import digest
@@ -155,10 +157,30 @@ def test_delay_and_a_stall_shorter_than_the_timeout_cost_no_bytes(proxy, store):
     assert max(proxy.passed_bytes.values()) < SIZE + MIB
 
 
+def test_a_rank_that_waits_for_a_slower_one_outlasts_resets_that_are_far_apart(
+    proxy, store, direct
+):
+    job, done = {"world_size": 2, "job_id": "job", "timeout": 3}, threading.Event()
+    slow = {f"t{i}": interruptible(i, 1 << 18) for i in range(160)}
+    with while_sending(lambda: done.wait(0.5)), ThreadPoolExecutor() as pool:
+        saves = [
+            pool.submit(store.save, "run/a", {"x": torch.ones(4)}, rank=0, **job),
+            pool.submit(direct.save, "run/a", slow, rank=1, **job),
+        ]
+        wait_until(
+            lambda: [it.waiting_for for it in direct.status().operations] == [[1]], "it waits"
+        )
+        for pause in 1, 7:
+            time.sleep(pause)
+            proxy.reset()
+        done.set()
+    assert [save.result().checkpoint.name for save in saves] == ["run/a"] * 2
+
+
 def test_a_stall_longer_than_the_timeout_fails_and_publishes_nothing(proxy, store, direct):
     proxy.after_bytes("up", SIZE // 2, lambda _: proxy.flowing.clear())
     with pytest.raises(shardkeep.DeadlineExceededError, match=proxy.address):
-        store.save("run/a", STATE, timeout=1)
+        store.save("run/a", STATE, timeout=5)
     proxy.flowing.set()
     wait_until(lambda: not direct.status().operations, "the server gives the save up")
     assert direct.list("run") == []

@@ -15,9 +15,6 @@ from shardkeep._results import SaveReport
 
 Labels = Mapping[str, str | int | float]
 
-# Telling the others is a courtesy, and must not hold up this rank's own error for long.
-_ABANDON_TIMEOUT = 5.0
-
 
 class Save:
     def __init__(
@@ -39,7 +36,7 @@ class Save:
             if self._options.member.world_size > 1:
                 why = f"{type(error).__name__}: {error}".encode(errors="backslashreplace").decode()
                 with contextlib.suppress(Error):
-                    self._client.abandon_save(self._name, why, self._options, _ABANDON_TIMEOUT)
+                    self._client.abandon_save(self._name, why, self._options, self._timeout)
             raise
 
     def set_options(
