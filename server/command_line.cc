@@ -7,6 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
+#include "common/home.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "proto/credentials.h"
@@ -211,6 +212,7 @@ std::variant<Invocation, int> ParseCommandLine(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageError;
   }
+  asked.server.store.directory = ExpandHome(asked.server.store.directory);
   asked.server.listen.same_host = !asked.no_same_host;
   if (asked.role != "both") asked.server.role = asked.role == "data" ? Role::kData : Role::kCatalog;
   if (level != "info") asked.log_level = level == "error" ? Level::kError : Level::kWarning;

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_split.h"
 #include "client/operations/private_server.h"
+#include "common/home.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -54,7 +55,7 @@ absl::StatusOr<Context> Context::Create(std::string program, const Arguments& ar
   call.timeout = timeout.value_or(call.timeout);
 
   const bool is_given = arguments.Has("--server") && store != StoreUse::kNone;
-  std::string server = is_given ? arguments.Text("--server") : "127.0.0.1:7070";
+  std::string server = is_given ? ExpandHome(arguments.Text("--server")) : "127.0.0.1:7070";
   ClientOptions options{.address = server,
                         .token = arguments.Text("--token"),
                         .tls = arguments.Has("--tls"),

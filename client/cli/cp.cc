@@ -6,9 +6,14 @@
 #include "common/names.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "shardkeep/admin.h"
 
 namespace shardkeep::cli {
 namespace {
+
+constexpr std::string_view kRetentionNote =
+    "That run has retention rules. They take the copy for its latest checkpoint, and delete any "
+    "other that they do not keep.\n";
 
 // Whether the copy would replace a checkpoint, or the error that it would meet there.
 absl::StatusOr<bool> WouldReplace(const std::string& name, bool overwrite, const Context& context) {
@@ -31,6 +36,10 @@ Outcome Cp(const Arguments& arguments, Context& context) {
   std::string destination = arguments.Text("DESTINATION");
   if (destination.ends_with('/')) destination += source.name.substr(source.name.rfind('/') + 1);
   ASSIGN_OR_RETURN(const bool replaces, WouldReplace(destination, overwrite, context));
+  const std::string run = destination.substr(0, destination.rfind('/'));
+  ASSIGN_OR_RETURN(const Retention rules,
+                   Admin(context.client()).GetRetention(run, context.call()));
+  const bool trims = rules != Retention();
   if (!dry_run) {
     ProgressBar bar;
     RETURN_IF_ERROR(
@@ -42,12 +51,14 @@ Outcome Cp(const Arguments& arguments, Context& context) {
         return Json::Object{{"source", source.name},
                             {"destination", destination},
                             {"replaced", replaces},
+                            {"retention_applies", trims},
                             {"dry_run", dry_run}};
       },
       [&] {
-        return fmt::format("{} {} ({}) {} {}.{}\n", dry_run ? "Would copy" : "Copied",
+        return fmt::format("{} {} ({}) {} {}.{}\n{}", dry_run ? "Would copy" : "Copied",
                            Printable(source.name), HumanBytes(source.logical_bytes),
-                           replaces ? "over" : "to", Printable(destination), DryRunNote(dry_run));
+                           replaces ? "over" : "to", Printable(destination), DryRunNote(dry_run),
+                           trims ? kRetentionNote : "");
       });
   return ExitCode::kOk;
 }

@@ -2,6 +2,8 @@
 
 #include <future>
 #include <limits>
+#include <regex>
+#include <set>
 
 #include "absl/strings/str_replace.h"
 #include "client/formats/dcp_sharding.h"
@@ -53,16 +55,23 @@ absl::StatusOr<Metadata> TakeMetadata(Checkpoint& checkpoint, const CallOptions&
 }
 
 // Loaders convert the weights to the dtype in config.json, so a stale one would undo the export's.
-// This edits the text as transformers writes it, and leaves the rest to the byte.
-void SetConfigDType(DType dtype, std::string& config) {
-  std::vector<std::pair<std::string, std::string>> edits;
-  for (const char* field : {"dtype", "torch_dtype"}) {
-    const auto line = [&](DType of) { return fmt::format(R"("{}": "{}")", field, DTypeName(of)); };
-    for (const DType old : {DType::kFloat16, DType::kBfloat16, DType::kFloat32, DType::kFloat64}) {
-      edits.emplace_back(line(old), line(dtype));
+// The rest stays to the byte. The repeats are bounded because std::regex recurses on them.
+std::string WithDType(const std::string& config, DType dtype) {
+  const std::regex field(R"re(("(torch_)?dtype"\s{0,99}:\s{0,99})"(bfloat16|float(16|32|64))")re");
+  return std::regex_replace(config, field, fmt::format(R"($1"{}")", DTypeName(dtype)));
+}
+
+// The files of an earlier hf export, which a loader could take for part of a new one.
+std::vector<std::string> HfRivals(const Path& folder) {
+  std::vector<std::string> globs = {kIndexFile, "model.safetensors", "model-*-of-*.safetensors",
+                                    kRankFileGlob};
+  std::set<std::string> listed;
+  for (const auto& [key, name] : ReadIndex(folder / kIndexFile).value_or(WeightMap())) {
+    if (name.ends_with(".safetensors") && listed.insert(name).second) {
+      globs.push_back(absl::StrReplaceAll(name, {{"*", "[*]"}, {"?", "[?]"}, {"[", "[[]"}}));
     }
   }
-  absl::StrReplaceAll(edits, &config);
+  return globs;
 }
 
 Output IndexOf(const ExportPlan& plan) {
@@ -93,9 +102,8 @@ absl::StatusOr<std::vector<Output>> PlanOutputs(Checkpoint& checkpoint,
     if (options.format != Format::kHf) {
       report.left_out.push_back({file->entry.key, "an attached file"});
     } else if (options.select.dtype && file->entry.key == "config.json") {
-      ASSIGN_OR_RETURN(std::string config, ReadText(checkpoint, options.call, *file));
-      SetConfigDType(*options.select.dtype, config);
-      outputs.push_back({file->entry.key, std::move(config), {}});
+      ASSIGN_OR_RETURN(const std::string config, ReadText(checkpoint, options.call, *file));
+      outputs.push_back({file->entry.key, WithDType(config, *options.select.dtype), {}});
     } else {
       outputs.push_back({file->entry.key, "", {Slice::Whole(*file)}});
     }
@@ -142,9 +150,7 @@ absl::StatusOr<std::unique_ptr<StagedOutput>> StageExport(Format format, const P
                                                           bool force) {
   switch (format) {
     case Format::kHf:
-      return StagedOutput::ForFolder(
-          path, std::move(names),
-          {kIndexFile, "model.safetensors", "model-*-of-*.safetensors", kRankFileGlob}, force);
+      return StagedOutput::ForFolder(path, std::move(names), HfRivals(path), force);
     case Format::kDcp:
       return StagedOutput::ForFolder(path, std::move(names),
                                      {".metadata", "__*.metadata", "*.distcp"}, force);

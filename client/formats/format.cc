@@ -38,6 +38,15 @@ absl::StatusOr<Located> LocateByIndex(const Path& index) {
                  index.has_parent_path() ? index.parent_path() : "."};
 }
 
+// When transformers saves one file over a sharded model, it deletes the shards but not their index.
+bool IsOrphan(const Path& index) {
+  const absl::StatusOr<WeightMap> weight_map = ReadIndex(index);
+  return weight_map.ok() && std::ranges::none_of(*weight_map, [&](const auto& item) {
+           std::error_code error;
+           return std::filesystem::exists(index.parent_path() / item.second, error);
+         });
+}
+
 absl::StatusOr<Located> LocateFile(const Path& path) {
   if (path.extension() == ".json") return LocateByIndex(path);
   if (path.extension() == ".distcp" || path.filename() == ".metadata" ||
@@ -63,7 +72,9 @@ absl::StatusOr<Located> LocateInFolder(const Path& folder) {
     return Located{format == Format::kTorch ? format : Format::kHf, folder / name, folder};
   };
 
-  if (has(kIndexFile)) return LocateByIndex(folder / kIndexFile);
+  if (has(kIndexFile) && !(has("model.safetensors") && IsOrphan(folder / kIndexFile))) {
+    return LocateByIndex(folder / kIndexFile);
+  }
   if (has("model.safetensors")) return one_file("model.safetensors");
   if (has(kRankFileGlob)) return Located{Format::kHf, folder, folder};
   if (has(".metadata") || has("*.distcp")) return Located{Format::kDcp, folder, folder};

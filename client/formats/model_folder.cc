@@ -93,7 +93,16 @@ absl::Status FindAttachments(const Located& located, FolderSurvey& survey) {
 absl::StatusOr<FolderSurvey> SurveyFolder(const Located& located) {
   FolderSurvey survey;
   RETURN_IF_ERROR(FindWeightFiles(located, survey));
-  if (!located.folder.empty()) RETURN_IF_ERROR(FindAttachments(located, survey));
+  if (located.folder.empty()) return survey;
+  RETURN_IF_ERROR(FindAttachments(located, survey));
+  const std::string name = located.weights.filename();
+  if (located.format == Format::kHf && located.weights != located.folder && name != kIndexFile &&
+      name != "model.safetensors") {
+    survey.notes.push_back(fmt::format(
+        "an hf export names its weights for transformers, and not {}; to choose their name, "
+        "export them as safetensors",
+        Quote(name)));
+  }
   return survey;
 }
 

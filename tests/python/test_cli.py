@@ -1,5 +1,6 @@
 """The `shardkeep` command: what it shows, and how it fails."""
 
+import contextlib
 import json
 import os
 import re
@@ -13,6 +14,7 @@ from safetensors.torch import save_file
 
 import shardkeep
 from command_line import CommandLine
+from proxy import Proxy
 from servers import program, wait_until
 from weight_files import assert_same_tensors, names_in, sharded, weights
 
@@ -53,6 +55,16 @@ def test_ls_goes_on_past_one_page(cli, store, run):
     for number in range(1, 1002):
         store.copy(f"{run}/0", f"{run}/{number}")
     assert [c["name"] for c in cli.json("ls", run)] == [f"{run}/{n}" for n in range(1002)]
+
+
+def test_a_tilde_that_the_shell_left_means_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    save_file(weights(), "w.safetensors")
+    CommandLine("~/store")("import", "w.safetensors", "run/a")
+    backup = [program("shardkeep-server"), "--data-dir=~/store", "backup", "copy"]
+    subprocess.run(backup, check=True)
+    assert names_in(tmp_path) == ["copy", "home", "w.safetensors"]
 
 
 def test_a_directory_serves_as_the_server(tmp_path):
@@ -200,11 +212,13 @@ def test_progress_shows_only_on_a_terminal(cli, store, run, tmp_path):
 def test_interrupted_export_leaves_nothing(own_server, tmp_path, name):
     shardkeep.connect(own_server.address).save("run/a", {"w": torch.zeros(2**26)})
     out = tmp_path / "out"
-    with CommandLine(own_server.address).start("export", "run/a", out / name) as process:
-        wait_until(lambda: out.exists() and names_in(out), "it writes")
-        own_server.process.send_signal(signal.SIGSTOP)  # So that it cannot finish first.
+    with (
+        contextlib.closing(Proxy(own_server)) as proxy,
+        CommandLine(proxy.address).start("export", "run/a", out / name) as process,
+    ):
+        proxy.after_bytes("down", 8 << 20, lambda _: proxy.flowing.clear())
+        wait_until(lambda: not proxy.faults and names_in(out), "it is held while it writes")
         process.send_signal(signal.SIGINT)
-        own_server.process.send_signal(signal.SIGCONT)
         assert process.wait(timeout=60) == 130
     assert names_in(out) == []
 

@@ -54,6 +54,14 @@ def test_one_rank(store, run, folder):
     assert_whole(store.read(f"{run}/a"))
 
 
+def test_numbered_keys_that_dcp_made_text_get_a_note(store, run, tmp_path):
+    dcp.save({"scheduler": {"milestones": {3: 1}}}, checkpoint_id=tmp_path)
+    with pytest.warns(
+        shardkeep.CheckpointWarning, match="keys in 'scheduler.milestones' stay text"
+    ):
+        store.import_(tmp_path, f"{run}/a")
+
+
 def test_ranks_that_saved_without_collectives_are_merged(store, ranks, run, tmp_path):
     ranks.run(3, _save, tmp_path, (3,), {"use_collectives": False})
     with pytest.warns(shardkeep.CheckpointWarning, match="3 ranks saved separately"):
@@ -61,6 +69,9 @@ def test_ranks_that_saved_without_collectives_are_merged(store, ranks, run, tmp_
     assert_whole(store.read(f"{run}/a"))
 
     (tmp_path / "__2.metadata").unlink()
+    with pytest.raises(shardkeep.InvalidArgumentError, match="rank 2 never finished"):
+        store.import_(tmp_path, f"{run}/b")
+    (tmp_path / "__2_0.distcp").unlink()
     with pytest.raises(shardkeep.InvalidArgumentError, match=r"layers\.0\.w") as refusal:
         store.import_(tmp_path, f"{run}/b")
     assert refusal.value.reason == "bad_tiling"

@@ -52,10 +52,11 @@ def test_folder_round_trips_with_its_files(cli, run, model, tmp_path):
         assert file.metadata() == {"format": "pt"}
 
 
-def test_configuration_follows_the_new_dtype(store, run, tmp_path):
+@pytest.mark.parametrize("colon", [": ", ":", " :\r\n\t"])
+def test_configuration_follows_the_new_dtype(store, run, tmp_path, colon):
     def config(dtype):
         fields = {"dtype": dtype, "text": {"torch_dtype": dtype}, "router_dtype": "float32"}
-        return json.dumps(fields, indent=2).encode()
+        return json.dumps(fields, indent=2, separators=(",", colon)).encode()
 
     store.save(f"{run}/a", weights(), files={"config.json": config("float32")})
     store.export(f"{run}/a", tmp_path, "hf", dtype="bf16")
@@ -92,6 +93,20 @@ def test_folder_with_one_file_needs_no_index(store, run, tmp_path):
     assert store.import_(tmp_path, f"{run}/a").format == "hf"
     assert_same_tensors(store.read(f"{run}/a"), weights())
     assert store.read_files(f"{run}/a") == {"config.json": b"{}"}
+
+
+def test_index_that_outlived_its_shards_gives_way_to_the_one_file(cli, store, run, model):
+    for name in FIRST, SECOND:
+        (model / name).unlink()
+    save_file(weights(), model / "model.safetensors")
+    assert f"ignored other weights: '{INDEX}'" in cli("import", model, f"{run}/a")
+    assert_same_tensors(store.read(f"{run}/a"), weights())
+    assert "config.json" in store.read_files(f"{run}/a")
+
+
+def test_weights_under_another_name_get_a_note(cli, run, tmp_path):
+    save_file(weights(), tmp_path / "adapter_model.safetensors")
+    assert "and not 'adapter_model.safetensors'" in cli("import", tmp_path, f"{run}/a")
 
 
 def test_index_saved_on_windows_reads_the_same(cli, store, run, model):
@@ -141,6 +156,15 @@ def test_force_replaces_an_export_and_spares_other_files(cli, store, run, model)
     assert_same_tensors(read_model(model), weights())
     cli("export", f"{run}/a", model, "--format", "hf", "--force")
     assert names_in(model) == ["config.json", "model-00001-of-00001.safetensors", INDEX]
+
+
+def test_force_removes_the_shards_that_the_earlier_index_names(cli, store, run, model):
+    (model / FIRST).rename(model / "part [1].safetensors")
+    (model / "part 1.safetensors").touch()
+    (model / INDEX).write_text((model / INDEX).read_text().replace(FIRST, "part [1].safetensors"))
+    store.save(f"{run}/a", weights())
+    cli("export", f"{run}/a", model, "--format", "hf", "--force")
+    assert [name for name in names_in(model) if name.startswith("part")] == ["part 1.safetensors"]
 
 
 def test_failed_write_leaves_the_earlier_export(cli, store, run, model):

@@ -158,6 +158,14 @@ def test_copy_within_a_project_stores_nothing_and_outlives_its_source(cli, store
     assert_same(store.read(f"{run}/best/v2"), weights())
 
 
+def test_copy_says_when_retention_may_delete_others(cli, store, run):
+    store.save(f"{run}/a", {"step": 1})
+    words = "cp", f"{run}/a", f"{run}/b", "--dry-run"
+    assert not cli.json(*words)["retention_applies"]
+    store.set_retention(run, keep_last=1)
+    assert "has retention rules" in cli(*words)
+
+
 def _rank_state(filled):
     rank = dist.get_rank() if filled else -1
     model = sharded(weights() if filled else zeros_like(weights()))
@@ -318,9 +326,12 @@ def test_status_names_the_missing_ranks_and_abort_ends_the_wait(alone, client):
         save = pool.submit(
             store.save, "run/a", weights(), rank=1, world_size=3, job_id="j", timeout=30
         )
-        wait_until(lambda: store.status().operations, "the save opens")
+        wait_until(
+            lambda: [it.waiting_for for it in store.status().operations] == [[0, 2]],
+            "only the absent ranks are awaited",
+        )
         (operation,) = store.status().operations
-        assert (operation.phase, operation.waiting_for) == ("joining", [0, 2])
+        assert operation.phase == "joining"
         assert [rank.rank for rank in operation.ranks] == [1]
         shown = cli("status")
         assert f"{operation.id:016x}  save of run/a by 3 ranks of job 'j'\n" in shown

@@ -3,7 +3,7 @@
 import argparse
 import os
 import zipfile
-from collections import OrderedDict
+from collections import OrderedDict, UserDict
 
 import pytest
 import torch
@@ -77,6 +77,34 @@ def test_unusual_keys_and_tensors_round_trip(store, run, tmp_path):
     assert torch.equal(exported.pop("sparse").to_dense(), torch.eye(2))
     assert torch.equal(exported.pop("quantized"), quantized)
     assert_same(exported, state)
+
+
+def test_tensor_saved_from_a_tpu_imports(store, run, tmp_path):
+    class OnTpu:
+        def __reduce__(self):  # As a tensor there is pickled.
+            rebuild = torch._utils._rebuild_device_tensor_from_cpu_tensor
+            return rebuild, (torch.ones(2), torch.float32, "xla:0", False)
+
+    torch.save({"w": OnTpu()}, tmp_path / "in.pt")
+    store.import_(tmp_path / "in.pt", f"{run}/a")
+    assert_same(store.read(f"{run}/a"), {"w": torch.ones(2)})
+
+
+def test_container_that_loses_its_class_gets_a_note(store, run, tmp_path):
+    torch.save({"config": UserDict(lr=0.1)}, tmp_path / "in.pt")
+    with pytest.warns(shardkeep.CheckpointWarning, match="plain ones: UserDict"):
+        store.import_(tmp_path / "in.pt", f"{run}/a", allow_pickle=True)
+
+
+class Config:
+    """The command's Python cannot import this module."""
+
+
+@pytest.mark.filterwarnings("ignore::shardkeep.CheckpointWarning")
+def test_class_that_the_command_cannot_import_is_named(cli, store, run, tmp_path):
+    store.save(f"{run}/a", {"config": Config()})
+    error = cli.error("export", f"{run}/a", tmp_path / "out.pt", "--allow-pickle")
+    assert "'config' cannot be unpickled: No module named 'test_torch_files'" in error
 
 
 def test_tensor_without_data_is_refused(store, run, tmp_path):

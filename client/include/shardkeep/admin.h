@@ -26,6 +26,8 @@ struct Retention {
   bool best_is_highest = false;
   // Rounded up to seconds.
   absl::Duration keep_within = {};
+
+  friend bool operator==(const Retention&, const Retention&) = default;
 };
 
 struct RetentionResult {

@@ -88,6 +88,9 @@ def is_torch_save(data: bytes) -> bool:
 def _unpickle(key: str, saved: bytes, allow_pickle: bool) -> Any:
     try:
         return torch.load(io.BytesIO(saved), map_location="cpu", weights_only=not allow_pickle)
+    except (ImportError, AttributeError) as error:
+        why = f"cannot be unpickled: {error}; is the module of its class on PYTHONPATH?"
+        raise invalid(key, why) from error
     except pickle.UnpicklingError as error:
         if allow_pickle:
             raise

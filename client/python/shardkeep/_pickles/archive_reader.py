@@ -154,11 +154,15 @@ class Archive:
 
         unpickler = Unpickler(io.BytesIO(self._read("data.pkl")), encoding="utf-8")
         unpickler.persistent_load = persistent_load  # type: ignore[method-assign]
+        # As torch.load does, for a tensor that names its device itself, such as a TPU's.
+        options = torch.serialization._serialization_tls
+        options.map_location = "cpu"
         try:
             return unpickler.load()
         except pickle.UnpicklingError as error:
             raise unsafe(self._source.file.path, _first_sentence(error)) from error
         finally:
+            options.map_location = None
             torch._utils._validate_loaded_sparse_tensors()
 
     def _read(self, name: str) -> bytes:

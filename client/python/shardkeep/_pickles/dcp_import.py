@@ -4,13 +4,15 @@ import ctypes
 import functools
 import io
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from shardkeep import _core, _values
+from shardkeep._errors import first_few
 from shardkeep._memory import dtype_number
-from shardkeep._nesting import nesting_of
+from shardkeep._nesting import dotted, nesting_of
 from shardkeep._pickles.archive_reader import Archive, FileRange, MappedFile, load, reading
 from shardkeep._pickles.dcp_metadata import Item, Stored, read_items
 from shardkeep._pickles.source import Source
@@ -18,6 +20,7 @@ from shardkeep._pickles.source import Source
 
 def describe(source: Source) -> None:
     items = read_items(source.located.weights, source.allow_pickle, source.notes)
+    _note_numbered_dicts(items.values(), source.notes)
     reader = _ChunkReader(source)
     # A tensor's chunks are spread over the files, so going by file maps each file only once.
     found: dict[Stored, Any] = {}
@@ -41,6 +44,21 @@ def describe(source: Source) -> None:
                 state.add_fetched_shard(offsets, sizes, found[stored])
             else:
                 _core.add_file_shard(state, offsets, sizes, *found[stored])
+
+
+def _note_numbered_dicts(items: Iterable[Item], notes: list[str]) -> None:
+    """A scheduler or optimizer that is handed "3" for 3 ignores it without a word."""
+    dicts = {
+        repr(dotted(item.path[:depth])): None
+        for item in items
+        for depth, name in enumerate(item.path)
+        if depth and isinstance(name, str) and name.isdecimal()
+    }
+    if dicts:
+        notes.append(
+            f"DCP stores every key as text, so the numbered keys in {first_few(list(dicts))} stay "
+            "text, except where the state that loads them has them already"
+        )
 
 
 class _ChunkReader:

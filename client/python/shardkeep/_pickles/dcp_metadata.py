@@ -7,6 +7,7 @@ only holds what the pickle gives it.
 import io
 import math
 import pickle
+import re
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -86,6 +87,7 @@ def read_items(folder: Path, allow_pickle: bool, notes: list[str]) -> dict[str, 
     paths = sorted(folder.glob(f"__*{METADATA_FILE}"), key=lambda path: (len(path.name), path.name))
     if not paths:
         raise InvalidArgumentError(f"{folder}: has no {METADATA_FILE}, so its save never finished")
+    _check_every_rank_finished(folder)
     notes.append(
         f"merged what {len(paths)} ranks saved separately, "
         "taking the lowest rank's copy of anything that several hold"
@@ -101,6 +103,15 @@ def read_items(folder: Path, allow_pickle: bool, notes: list[str]) -> dict[str, 
             for box, stored in item.chunks.items():
                 first.chunks.setdefault(box, stored)
     return merged
+
+
+def _check_every_rank_finished(folder: Path) -> None:
+    """A pipeline stage that is absent would leave no gap in any tensor."""
+    names = {path.name for path in folder.iterdir()}
+    found = (re.fullmatch(r"__(\d+)(\.metadata|_\d+\.distcp)", name) for name in names)
+    for rank in range(max((int(match[1]) for match in found if match), default=-1) + 1):
+        if (name := f"__{rank}{METADATA_FILE}") not in names:
+            raise InvalidArgumentError(f"{folder}: has no {name}, so rank {rank} never finished")
 
 
 def _read_file(path: Path, allow_pickle: bool) -> dict[str, Item]:

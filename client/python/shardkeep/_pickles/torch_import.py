@@ -1,14 +1,17 @@
 """Imports `torch.save` files: one, or those of a `pytorch_model.bin` index."""
 
+from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from shardkeep import _core
-from shardkeep._errors import InvalidArgumentError, UnsafeValueError
-from shardkeep._flatten import flatten, is_stateful, is_valid_key
+from shardkeep._errors import InvalidArgumentError, UnsafeValueError, first_few
+from shardkeep._flatten import flatten, is_container, is_stateful, is_valid_key
 from shardkeep._pickles.archive_reader import Archive, FileRange, MappedFile, load, reading
 from shardkeep._pickles.source import Source
+
+_KEPT_CLASSES = (dict, OrderedDict, Counter, list, tuple)
 
 
 def describe(source: Source) -> None:
@@ -24,11 +27,21 @@ def describe(source: Source) -> None:
                     f"{path}: duplicate key {key!r}: it is also in {file_of[key].name!r}"
                 )
         state.update(loaded)
+    lost_classes: set[str] = set()
+
+    def note_class(node: Any) -> Any:
+        if type(node) not in _KEPT_CLASSES and (isinstance(node, Mapping) or is_container(node)):
+            lost_classes.add(type(node).__name__)
+        return node
+
     try:
-        source.outgoing.add_leaves(flatten(state, reserved=source.attachments))
+        source.outgoing.add_leaves(flatten(state, expand=note_class, reserved=source.attachments))
     except InvalidArgumentError as error:
         error.args = (f"{source.located.weights}: {error}",)
         raise
+    if lost_classes:
+        classes = first_few(sorted(lost_classes))
+        source.notes.append(f"containers of these classes became plain ones: {classes}")
     named = {
         key: path for key, path in file_of.items() if isinstance(key, str) and is_valid_key(key)
     }
