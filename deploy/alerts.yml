@@ -8,6 +8,13 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} does not answer. Saves fail when their timeout passes."
+      # A pod that cannot be scheduled is no target, so it has no `up` to be 0.
+      - alert: ShardkeepNoCatalog
+        expr: absent(shardkeep_read_only{job="shardkeep"})
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "No catalog is serving. Saves fail when their timeout passes."
       - alert: ShardkeepReadOnly
         expr: shardkeep_read_only == 1
         labels: {severity: critical}

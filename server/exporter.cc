@@ -111,7 +111,8 @@ absl::Status AddCatalog(Store& store, Roster& roster, Scrape& scrape) {
   scrape.Gauge("read_only", store.ledger.Health().ok() ? 0 : 1, "1 if it has stopped writing.");
   scrape.Gauge("open_saves", store.saves.Open().size(), "Saves in progress.");
   scrape.Gauge("open_loads", store.loads.Describe().size(), "Loads in progress.");
-  scrape.Gauge("damaged_manifests", store.metrics->damaged_manifests, "Found by the last scrub.");
+  ASSIGN_OR_RETURN(const int64_t damaged_manifests, store.inspector.CountDamagedManifests());
+  scrape.Gauge("damaged_manifests", damaged_manifests, "Found since the start, and still held.");
   ASSIGN_OR_RETURN(const v1::AppliedRow totals, store.catalog.Applied());
   scrape.Gauge("checkpoints", totals.checkpoints(), "Checkpoints held.");
   scrape.Gauge("logical_bytes", totals.logical_bytes(), "Their logical sizes together.");
@@ -147,9 +148,21 @@ class Figures final : public prometheus::Collectable {
   const Roles& roles_;
 };
 
+// A path answers 404 until something is registered there.
+class NoFigures final : public prometheus::Collectable {
+ public:
+  std::vector<prometheus::MetricFamily> Collect() const override { return {}; }
+};
+
 class HttpExporter final : public Exporter {
  public:
-  explicit HttpExporter(const std::string& address) : exposer_(address) {}
+  explicit HttpExporter(const std::string& address) : exposer_(address) {
+    exposer_.RegisterCollectable(nothing_);
+  }
+
+  void AnnounceReady() override {
+    if (!ready_.test_and_set()) exposer_.RegisterCollectable(nothing_, "/ready");
+  }
 
   void Serve(const Roles& roles) override {
     figures_ = std::make_shared<Figures>(roles);
@@ -159,6 +172,8 @@ class HttpExporter final : public Exporter {
   int port() const override { return exposer_.GetListeningPorts().at(0); }
 
  private:
+  const std::shared_ptr<NoFigures> nothing_ = std::make_shared<NoFigures>();
+  std::atomic_flag ready_;
   std::shared_ptr<Figures> figures_;
   prometheus::Exposer exposer_;
 };

@@ -1,5 +1,7 @@
 // shardkeep-server.
 #include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <cstdlib>
@@ -106,6 +108,11 @@ absl::Status Serve(const Invocation& asked) {
 }
 
 absl::Status Rebuild(const StoreOptions& options) {
+  if (struct stat info{};
+      geteuid() == 0 && stat(options.directory.c_str(), &info) == 0 && info.st_uid != 0) {
+    return InvalidArgument("the server could not open what root wrote in {}; rebuild as user {}",
+                           Quote(options.directory), info.st_uid);
+  }
   ASSIGN_OR_RETURN(const Descriptor lock, TakeDirectory(options.directory));
   ASSIGN_OR_RETURN(const std::unique_ptr<Store> store, Store::Open(options));
   ASSIGN_OR_RETURN(const v1::AppliedRow totals, store->catalog.Applied());

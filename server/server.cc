@@ -116,6 +116,9 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
   }
   server->watcher_ = std::make_unique<Periodic>(absl::Seconds(1), [server = server.get()] {
     server->ReloadTokens();
+    if (server->exporter_ && (server->store_ || server->remote_link_->joined())) {
+      server->exporter_->AnnounceReady();
+    }
     if (server->store_ && server->store_->ledger.replaced()) server->listener_->AnnounceShutdown();
   });
   Log(Level::kInfo, "serving",
@@ -159,7 +162,10 @@ void Server::Drain(absl::Duration grace) {
   store_->saves.Drain();
   const Clock& clock = Clock::Real();
   const absl::Time end = clock.Steady() + grace;
-  while (clock.Steady() < end && std::ranges::any_of(store_->saves.Open(), &OpenSave::IsUnderWay)) {
+  const std::vector<std::shared_ptr<OpenSave>> saves = store_->saves.Open();
+  // The last pause lets the last replies leave.
+  for (bool waiting = !saves.empty(); waiting && clock.Steady() < end;) {
+    waiting = std::ranges::any_of(saves, &OpenSave::IsUnderWay);
     absl::SleepFor(absl::Milliseconds(20));
   }
 }

@@ -1,6 +1,7 @@
 #include "server/store.h"
 
 #include "common/status.h"
+#include "common/text.h"
 #include "server/base/logging.h"
 #include "server/bucket/bucket_blob_store.h"
 #include "server/storage/local_blob_store.h"
@@ -19,6 +20,18 @@ absl::StatusOr<std::unique_ptr<Rows>> OpenRows(const StoreOptions& options) {
   }
   RETURN_IF_ERROR(Rows::Destroy(catalog, options.catalog_files));
   return Rows::Open(catalog, options.catalog_files);
+}
+
+// A bucket's server that is started without its flags must not become an empty local store.
+absl::StatusOr<std::unique_ptr<BlobStore>> OpenDirectory(const StoreOptions& options) {
+  FileSystem& files = *options.files;
+  if (files.Open(options.directory + "/cache").ok() &&
+      absl::IsNotFound(files.List(options.directory + "/log").status())) {
+    return InvalidArgument(
+        "{} holds the cache of a bucket; give --object-store, or another --data-dir",
+        Quote(options.directory));
+  }
+  return OpenLocalBlobStore(files, options.directory);
 }
 
 }  // namespace
@@ -47,7 +60,7 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Open(const StoreOptions& options) 
   auto metrics = std::make_unique<Metrics>();
   ASSIGN_OR_RETURN(std::unique_ptr<BlobStore> blobs,
                    options.bucket.url.empty()
-                       ? OpenLocalBlobStore(*options.files, options.directory)
+                       ? OpenDirectory(options)
                        : OpenBucketBlobStore(options.bucket, options.directory, *metrics));
   ASSIGN_OR_RETURN(std::unique_ptr<Rows> rows, OpenRows(options));
 

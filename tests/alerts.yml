@@ -4,6 +4,7 @@ tests:
   - name: an outage, throttling, and a sound server
     interval: 1m
     input_series:
+      - {series: 'shardkeep_read_only{job="shardkeep"}', values: 0x90}
       - {series: 'shardkeep_object_store_failures_total{instance="outage"}', values: 0x37 1+6x3}
       - {series: 'shardkeep_object_store_failures_total{instance="sound"}', values: 4x40}
       - {series: 'shardkeep_object_store_requests_total{instance="throttled"}', values: 0+100x40}
@@ -20,6 +21,7 @@ tests:
   - name: data servers that are gone, and ones that restart
     interval: 1m
     input_series:
+      - {series: 'shardkeep_read_only{job="shardkeep"}', values: 0x90}
       - {series: 'shardkeep_data_servers{instance="gone"}', values: 3 3 0 0 0 0}
       - {series: 'shardkeep_data_servers{instance="restarting"}', values: 3 3 3 3 0 0}
     promql_expr_test:
@@ -31,6 +33,7 @@ tests:
   - name: a disk that fills with checkpoints, and one that fills with a cache
     interval: 1m
     input_series:
+      - {series: 'shardkeep_read_only{job="shardkeep"}', values: 0x90}
       - {series: 'shardkeep_free_bytes{instance="volume"}', values: 1000-1x90}
       - {series: 'shardkeep_object_store_requests_total{instance="volume"}', values: 0x90}
       - {series: 'shardkeep_free_bytes{instance="cache"}', values: 1000-1x90}
@@ -40,3 +43,14 @@ tests:
         eval_time: 90m
         exp_samples:
           - {labels: '{alertname="ShardkeepDiskFillingUp", instance="volume"}', value: 1}
+
+  - name: a catalog that vanishes while its data servers stay up
+    interval: 1m
+    input_series:
+      - {series: 'shardkeep_read_only{job="shardkeep"}', values: 0 0 stale}
+      - {series: 'up{job="shardkeep", instance="data"}', values: 1x10}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="ShardkeepNoCatalog"}', value: 1}

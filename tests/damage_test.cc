@@ -15,6 +15,7 @@ using absl::StatusCode;
 using testing::ElementsAre;
 using testing::Field;
 using testing::IsEmpty;
+using testing::SizeIs;
 using Rebuild = StoreOptions::Rebuild;
 
 // A store with every kind of file, and with log records that only the log has.
@@ -107,6 +108,17 @@ TEST(Damage, ALostFileGivesRightDataOrAnError) {
   }
 }
 
+TEST(Damage, AnUnreadableBlobIsDamageLikeAnyOther) {
+  const Specimen specimen;
+  for (const auto& [path, contents] : specimen.disk->Files()) {
+    if (path.find("/catalog/") != std::string::npos) continue;
+    SCOPED_TRACE(path);
+    const std::unique_ptr<SimulatedDisk> disk = specimen.disk->AfterKill();
+    disk->MakeUnreadable(path);
+    ExpectRightOrRefused(*disk, path, specimen.states);
+  }
+}
+
 TEST(Damage, PacksWithoutALogNeverStartAsAnEmptyStore) {
   const Specimen specimen;
   for (const auto& [path, contents] : specimen.disk->Files()) {
@@ -192,6 +204,23 @@ TEST_F(RottenPiece, FoundInTheMiddleOfASaveIsSentAfterAll) {
   };
   EXPECT_EQ(Must(server_.client().Save("run/c", entries)).sent_bytes, 1000);
   EXPECT_EQ(Must(server_.Read("run/c")), state_);
+}
+
+TEST(RottenDeadPiece, IsForgottenEvenInAPackThatIsMostlyLive) {
+  SimulatedDisk disk;
+  TestServer server(disk);
+  const State state = NoisyState({1, 2, 3, 4, 5, 6, 7, 8});
+  Must(server.Save("run/a", state));
+  const std::string pack = "/simulated/packs/" + Must(disk.List("/simulated/packs"))[0].name;
+  std::string contents = disk.Files().at(pack);
+  contents[7] ^= 4;
+  disk.Tamper(pack, contents);
+  EXPECT_THAT(Must(server.admin().Verify("run")).damage, SizeIs(1));
+  Must(server.Save("run/b", state));
+  ASSERT_OK(server.client().Delete("run/a"));
+  server.CollectAll();
+  EXPECT_EQ(Must(server.admin().Status()).damaged_pieces, 0);
+  EXPECT_EQ(Must(server.Read("run/b")), state);
 }
 
 TEST(RottenLargePiece, FailsADirectReadAndACachedOne) {

@@ -161,6 +161,26 @@ TEST(Space, KeepLastThreeStaysNearTheLiveBytesOver200Saves) {
   EXPECT_LE(worst, 1.3);
 }
 
+TEST(Space, CompactionPastItsTurnIsLeftToTheNextCollection) {
+  SimulatedDisk disk;
+  {
+    TestServer server(disk);
+    Must(server.Save("one/a", NoisyState({1, 2})));
+    Must(server.Save("two/a", NoisyState({1, 2})));
+    Must(server.Save("one/b", NoisyState({1, 3})));
+    Must(server.Save("two/b", NoisyState({1, 3})));
+  }
+  const OpenedDisk opened = Must(OpenedDisk::Open(disk, {.lease = absl::ZeroDuration()}));
+  for (const char* name : {"one/a", "two/a"}) {
+    ASSERT_OK(opened.store->checkpoints.Delete(*CheckpointName::Parse(name), 0));
+  }
+  for (const int64_t moved_bytes : {1000, 1000, 0}) {
+    const Collection done = Must(opened.store->collector->Collect(
+        Collector::Reach::kRecent, /*dry_run=*/false, FullSpeed, absl::ZeroDuration()));
+    EXPECT_EQ(done.moved_bytes, moved_bytes);
+  }
+}
+
 class Leasing : public testing::Test {
  protected:
   Leasing() { Must(server_.Save("run/a", state_)); }

@@ -47,7 +47,6 @@ struct Metrics {
   Counter object_store_failures{};
   Counter disk_cache_hits{};
   Counter disk_cache_misses{};
-  Counter damaged_manifests{};  // As of the last scrub.
 
   Histogram save_join;
   Histogram save_plan;

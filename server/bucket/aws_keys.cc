@@ -4,6 +4,7 @@
 #include <map>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
@@ -46,12 +47,16 @@ absl::StatusOr<AwsKeys> ParseAwsProfile(std::string_view text, std::string_view 
     for (const char* comment : {" #", "\t#", " ;", "\t;"})
       line = line.substr(0, line.find(comment));
     line = absl::StripAsciiWhitespace(line);
+    if (absl::StartsWith(line, ";")) continue;
+    // A no-break space would hide a header, and so give one profile the keys of the next.
+    if (!absl::StrContains(line, '=')) RETURN_IF_ERROR(CheckSpaces(std::string(line)));
     if (absl::ConsumePrefix(&line, "[")) {
       section = std::string(absl::StripAsciiWhitespace(line.substr(0, line.find(']'))));
       continue;
     }
     const std::pair<absl::string_view, absl::string_view> setting =
         absl::StrSplit(line, absl::MaxSplits('=', 1));
+    if (section == profile) RETURN_IF_ERROR(CheckSpaces(std::string(setting.first)));
     profiles[section][absl::AsciiStrToLower(absl::StripAsciiWhitespace(setting.first))] =
         std::string(absl::StripAsciiWhitespace(setting.second));
   }

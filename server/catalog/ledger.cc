@@ -153,10 +153,14 @@ absl::Status Ledger::Maintain() {
   if (space.free_bytes < kRoomToFlushBytes) return absl::OkStatus();
   // A snapshot costs as much as the catalog is large, so a large catalog takes them less often.
   const uint64_t due = std::max<uint64_t>(records_per_snapshot_, applied.checkpoints() / 4);
-  if (applied.number() >= snapshotted_ + due) RETURN_IF_ERROR(TakeSnapshot());
+  absl::Status taken;
+  if (applied.number() >= std::max(snapshotted_, snapshot_tried_) + due) {
+    snapshot_tried_ = applied.number();
+    taken = TakeSnapshot();
+  }
   RETURN_IF_ERROR(rows_.Flush());
   flushed_ = applied.number();
-  return absl::OkStatus();
+  return taken;
 }
 
 absl::Status Ledger::Audit() {

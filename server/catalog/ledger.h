@@ -76,6 +76,8 @@ class Ledger {
   Mutex upkeep_mu_ ABSL_ACQUIRED_BEFORE(mu_);
   uint64_t flushed_ ABSL_GUARDED_BY(upkeep_mu_) = 0;
   uint64_t snapshotted_ ABSL_GUARDED_BY(upkeep_mu_) = 0;
+  // One that fails costs as much, so it is not tried again any sooner.
+  uint64_t snapshot_tried_ ABSL_GUARDED_BY(upkeep_mu_) = 0;
   Mutex mu_;
   // The nonces of our records that may hold the next number.
   std::set<uint64_t> in_doubt_ ABSL_GUARDED_BY(mu_);

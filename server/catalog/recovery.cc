@@ -39,8 +39,7 @@ absl::Status CheckCatalogBelongs(BlobStore& blobs, const v1::AppliedRow& applied
   if (applied.number() > last) {
     return Damaged(
         "the catalog has seen log record {}, but the log ends at {}; restore the missing records, "
-        "or "
-        "run 'shardkeep-server rebuild' to go on without them",
+        "or run 'shardkeep-server rebuild' to go on without them",
         applied.number(), last);
   }
   const absl::StatusOr<v1::LogRecord> record = ReadLog(blobs, applied.number());

@@ -87,6 +87,11 @@ class GrpcLink final : public RemoteLink {
     Register();
   }
 
+  bool joined() override {
+    const MutexLock lock(mu_);
+    return !address_.empty();
+  }
+
  private:
   void Register() {
     v1::RegisterResponse response;

@@ -45,6 +45,8 @@ class RemoteLink : public CatalogLink {
   // Registers `address` now, and then every second, whatever the catalog answers.
   virtual void Join(const std::string& address) = 0;
   virtual void Leave() = 0;
+  // Whether the catalog has ever taken it.
+  virtual bool joined() = 0;
 };
 
 }  // namespace shardkeep

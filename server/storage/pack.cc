@@ -25,12 +25,6 @@ class Uncached final : public ReadableFile {
   const ReadableFile& file_;
 };
 
-absl::Status ReadPackBytes(const ReadableFile& pack, int64_t offset_bytes, MutableBytes out) {
-  const absl::Status read = pack.ReadAt(offset_bytes, out);
-  if (read.ok() || absl::IsUnavailable(read) || absl::IsNotFound(read)) return read;
-  return Damaged("{}", Message(read));
-}
-
 absl::Status CheckStored(const PieceForm& form, Bytes stored) {
   if (form.codec == Codec::kNone) {
     return Digest::Of(stored) == form.digest ? absl::OkStatus()
@@ -162,7 +156,7 @@ absl::StatusOr<PackIndex> PackWriter::Seal() && {
 absl::Status ReadStoredPiece(const ReadableFile& pack, int64_t offset_bytes, const PieceForm& form,
                              MutableBytes stored) {
   return ConfirmingDamage(pack, [&](const ReadableFile& file) {
-    RETURN_IF_ERROR(ReadPackBytes(file, offset_bytes, stored));
+    RETURN_IF_ERROR(UnreadableAsDamage(file.ReadAt(offset_bytes, stored)));
     return CheckStored(form, stored);
   });
 }
@@ -179,7 +173,7 @@ absl::Status ReadElements(const ReadableFile& pack, const PieceRead& read, Eleme
                           MutableBytes out) {
   return ConfirmingDamage(pack, [&](const ReadableFile& file) {
     return reader.Read(read, out, [&](int64_t offset_bytes, MutableBytes stored) {
-      return ReadPackBytes(file, offset_bytes, stored);
+      return UnreadableAsDamage(file.ReadAt(offset_bytes, stored));
     });
   });
 }

@@ -30,12 +30,17 @@ std::string SealRecord(RecordKind kind, std::string body, uint64_t version) {
   return body;
 }
 
+absl::Status UnreadableAsDamage(const absl::Status& read) {
+  if (read.ok() || absl::IsUnavailable(read) || absl::IsNotFound(read)) return read;
+  return Damaged("{}", Message(read));
+}
+
 absl::StatusOr<int64_t> ReadRecord(const ReadableFile& file, RecordKind kind,
                                    google::protobuf::MessageLite* record) {
   const int64_t room_bytes = file.size_bytes() - kTrailerBytes;
   if (room_bytes < 0) return Damaged("it is cut short");
   std::string trailer(kTrailerBytes, '\0');
-  RETURN_IF_ERROR(file.ReadOnce(room_bytes, AsMutableBytes(trailer)));
+  RETURN_IF_ERROR(UnreadableAsDamage(file.ReadOnce(room_bytes, AsMutableBytes(trailer))));
   const uint64_t length = FromBigEndian(trailer.substr(0, 8));
   if (trailer.substr(16, 8) != Magic(kind) ||
       length > static_cast<uint64_t>(std::min(room_bytes, kMaxRecordBytes))) {
@@ -44,7 +49,7 @@ absl::StatusOr<int64_t> ReadRecord(const ReadableFile& file, RecordKind kind,
 
   const int64_t start_bytes = room_bytes - static_cast<int64_t>(length);
   std::string covered(length + 24, '\0');
-  RETURN_IF_ERROR(file.ReadOnce(start_bytes, AsMutableBytes(covered)));
+  RETURN_IF_ERROR(UnreadableAsDamage(file.ReadOnce(start_bytes, AsMutableBytes(covered))));
   if (Digest::Of(AsBytes(covered)).encoded() != trailer.substr(24)) {
     return Damaged("it fails its checksum");
   }

@@ -20,6 +20,9 @@ enum class RecordKind { kPack, kManifest, kLog, kSnapshot };
 
 std::string SealRecord(RecordKind kind, std::string body, uint64_t version = kFormatVersion);
 
+// A read that the disk refuses is DATA_LOSS. NOT_FOUND and UNAVAILABLE stay as they are.
+absl::Status UnreadableAsDamage(const absl::Status& read);
+
 // Parses the record at the end of `file`, and returns where it starts. Damage is DATA_LOSS, and a
 // newer format UNIMPLEMENTED.
 absl::StatusOr<int64_t> ReadRecord(const ReadableFile& file, RecordKind kind,

@@ -8,6 +8,8 @@ namespace shardkeep {
 namespace {
 
 constexpr int kLeasesBetweenFullCollections = 6;
+// Throttled compaction can take hours, and what is deleted meanwhile must not wait for it.
+constexpr absl::Duration kCompactionTurn = absl::Seconds(10);
 
 // Returns whether the work went well.
 bool Report(std::string_view event, const absl::Status& status) {
@@ -49,8 +51,9 @@ void Background::CollectForever() {
   absl::Time full_at = store_.clock.Steady() + lease;
   for (absl::Duration pause = absl::Seconds(1); stop_.Sleep(pause);) {
     const bool full = store_.clock.Steady() >= full_at;
-    const absl::StatusOr<Collection> done = store_.collector->Collect(
-        full ? Collector::Reach::kEverything : Collector::Reach::kRecent, /*dry_run=*/false, pace);
+    const absl::StatusOr<Collection> done =
+        store_.collector->Collect(full ? Collector::Reach::kEverything : Collector::Reach::kRecent,
+                                  /*dry_run=*/false, pace, kCompactionTurn);
     pause = Report("cannot collect", done.status()) ? absl::Seconds(1) : absl::Minutes(1);
     if (full) full_at = store_.clock.Steady() + kLeasesBetweenFullCollections * lease;
   }

@@ -16,12 +16,24 @@ namespace {
 constexpr double kSparseBelow = 0.8;
 constexpr size_t kDeletionsAtOnce = 128;
 
+absl::StatusOr<bool> HasDamage(const Catalog& catalog, const v1::PackRecord& pack) {
+  std::vector<std::string> origins(pack.origin_pack_ids().begin(), pack.origin_pack_ids().end());
+  origins.push_back(pack.pack_id());
+  for (const std::string& encoded : origins) {
+    ASSIGN_OR_RETURN(const PackId origin, PackId::Decode(encoded));
+    ASSIGN_OR_RETURN(const SlotSet damaged, catalog.DamagedSlots(origin));
+    if (!damaged.empty()) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
-absl::StatusOr<Collection> Collector::Collect(Reach reach, bool dry_run, const Pace& pace) {
+absl::StatusOr<Collection> Collector::Collect(Reach reach, bool dry_run, const Pace& pace,
+                                              absl::Duration turn) {
   ++running_;
   const MutexLock lock(mu_);
-  absl::StatusOr<Collection> result = Run(reach, dry_run, pace);
+  absl::StatusOr<Collection> result = Run(reach, dry_run, pace, turn);
   --running_;
   if (result.ok() && !dry_run && result->freed_bytes > 0) {
     metrics_.collected_bytes += result->freed_bytes;
@@ -32,7 +44,8 @@ absl::StatusOr<Collection> Collector::Collect(Reach reach, bool dry_run, const P
   return result;
 }
 
-absl::StatusOr<Collection> Collector::Run(Reach reach, bool dry_run, const Pace& pace) {
+absl::StatusOr<Collection> Collector::Run(Reach reach, bool dry_run, const Pace& pace,
+                                          absl::Duration turn) {
   if (const absl::Time now = clock_.Steady(); now < not_before_) {
     return Collection{.wait = not_before_ - now};
   }
@@ -41,10 +54,10 @@ absl::StatusOr<Collection> Collector::Run(Reach reach, bool dry_run, const Pace&
   if (applied.salvaged()) {
     return absl::FailedPreconditionError(
         "this store was salvaged from a damaged log, so what is live is not fully known and "
-        "nothing "
-        "is collected; move its checkpoints to a new store");
+        "nothing is collected; move its checkpoints to a new store");
   }
-  Pass pass{.dry_run = dry_run};
+  Pass pass{.dry_run = dry_run, .turn_end = clock_.Steady() + turn};
+  if (!dry_run) pass.packs.swap(postponed_);
   RETURN_IF_ERROR(CondemnManifests(pass));
   if (reach == Reach::kEverything) {
     RETURN_IF_ERROR(CondemnOrphans(pass));
@@ -171,8 +184,11 @@ absl::Status Collector::NoteIfSparse(v1::PackRecord pack, PieceSets live, Pass& 
     sparse.live_bytes += piece.form.length_bytes;
     ++found;
   }
+  // Damage that is no longer live is counted until its pack goes.
+  ASSIGN_OR_RETURN(const bool has_damage, HasDamage(catalog_, sparse.record));
   if (found == sparse.live_pieces &&
-      static_cast<double>(sparse.live_bytes) < kSparseBelow * static_cast<double>(all_bytes)) {
+      (has_damage ||
+       static_cast<double>(sparse.live_bytes) < kSparseBelow * static_cast<double>(all_bytes))) {
     pass.sparse.push_back(std::move(sparse));
   }
   return absl::OkStatus();
@@ -212,6 +228,10 @@ absl::Status Collector::CompactSparsePacks(Pass& pass, const Pace& pace) {
     pass.result.freed_bytes += std::max<int64_t>(0, size_bytes - *new_bytes);
     pass.result.moved_bytes += live_bytes;
     pass.result.deleted_packs += std::ssize(merged);
+    if (clock_.Steady() >= pass.turn_end) {
+      for (const SparsePack& pack : left) postponed_.insert(pack.index->id());
+      break;
+    }
   }
   return absl::OkStatus();
 }

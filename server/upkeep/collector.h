@@ -26,7 +26,8 @@ struct Collection {
 class Collector {
  public:
   enum class Reach {
-    // Only what the checkpoints deleted since the last collection used. Costs nothing if none were.
+    // Only what the checkpoints deleted since the last collection used, and what that one left.
+    // Costs nothing if there is neither.
     kRecent,
     // Every pack, and blobs that no commit came for.
     kEverything,
@@ -44,7 +45,9 @@ class Collector {
         clock_(clock),
         not_before_(not_before) {}
 
-  absl::StatusOr<Collection> Collect(Reach reach, bool dry_run, const Pace& pace);
+  // Once it has run for `turn`, it leaves the rest of the compaction to the next collection.
+  absl::StatusOr<Collection> Collect(Reach reach, bool dry_run, const Pace& pace,
+                                     absl::Duration turn = absl::InfiniteDuration());
 
   // For when no client of an earlier server can come back.
   void StopWaiting() {
@@ -59,6 +62,7 @@ class Collector {
   // What one collection has found so far.
   struct Pass {
     bool dry_run = false;
+    absl::Time turn_end;
     std::vector<ManifestId> manifests;  // Condemned, or would be.
     std::set<PackId> packs;             // To be looked at.
     std::vector<SparsePack> sparse;
@@ -69,9 +73,9 @@ class Collector {
   absl::Status CondemnOrphans(Pass& pass);
   absl::Status CondemnEmptyPacks(Pass& pass);
   absl::Status NoteIfSparse(v1::PackRecord pack, PieceSets live, Pass& pass);
-  absl::Status CompactSparsePacks(Pass& pass, const Pace& pace);
+  absl::Status CompactSparsePacks(Pass& pass, const Pace& pace) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status DeleteCondemned(const Pace& pace);
-  absl::StatusOr<Collection> Run(Reach reach, bool dry_run, const Pace& pace)
+  absl::StatusOr<Collection> Run(Reach reach, bool dry_run, const Pace& pace, absl::Duration turn)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   Contents& contents_;
@@ -85,6 +89,7 @@ class Collector {
   std::atomic<int> running_ = 0;
   Mutex mu_;
   absl::Time not_before_ ABSL_GUARDED_BY(mu_);
+  std::set<PackId> postponed_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace shardkeep

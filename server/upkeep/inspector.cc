@@ -95,4 +95,22 @@ absl::Status Inspector::Glance(PackId origin) {
   return absl::IsUnavailable(file.status()) ? file.status() : InspectLive(home);
 }
 
+void Inspector::NoteManifest(ManifestId id, bool damaged) {
+  const MutexLock lock(mu_);
+  if (damaged) {
+    damaged_manifests_.insert(id);
+  } else {
+    damaged_manifests_.erase(id);
+  }
+}
+
+absl::StatusOr<int64_t> Inspector::CountDamagedManifests() {
+  const MutexLock lock(mu_);
+  for (auto id = damaged_manifests_.begin(); id != damaged_manifests_.end();) {
+    ASSIGN_OR_RETURN(const std::optional<v1::ManifestRow> row, catalog_.FindManifest(*id));
+    id = row ? std::next(id) : damaged_manifests_.erase(id);
+  }
+  return std::ssize(damaged_manifests_);
+}
+
 }  // namespace shardkeep

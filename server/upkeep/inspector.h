@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 
 #include "server/base/metrics.h"
 #include "server/catalog/ledger.h"
@@ -34,6 +35,11 @@ class Inspector {
   // Inspects the pack that holds an origin's pieces only if it is missing or has the wrong size.
   absl::Status Glance(PackId origin);
 
+  // What is found of manifests is kept only in memory, since no save can reuse a damaged one.
+  void NoteManifest(ManifestId id, bool damaged);
+  // Leaves out those that have been collected since.
+  absl::StatusOr<int64_t> CountDamagedManifests();
+
  private:
   absl::StatusOr<Inspection> Read(const v1::PackRecord& pack, const PieceSets& pieces,
                                   const Pace& pace);
@@ -42,6 +48,8 @@ class Inspector {
   const Catalog& catalog_;
   Ledger& ledger_;
   Metrics& metrics_;
+  Mutex mu_;
+  std::set<ManifestId> damaged_manifests_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace shardkeep

@@ -74,7 +74,9 @@ using DamageByManifest = std::map<ManifestId, v1::Damage>;
 absl::StatusOr<std::shared_ptr<const Manifest>> ReadOrNote(Store& store, ManifestId id,
                                                            DamageByManifest& found) {
   absl::StatusOr<std::shared_ptr<const Manifest>> manifest = ReadIfLive(store, id);
-  if (!absl::IsDataLoss(manifest.status())) return manifest;
+  const bool damaged = absl::IsDataLoss(manifest.status());
+  if (damaged || manifest.ok()) store.inspector.NoteManifest(id, damaged);
+  if (!damaged) return manifest;
   found[id].set_problem(std::string(Message(manifest.status())));
   return nullptr;
 }
@@ -108,7 +110,6 @@ absl::Status ScrubManifests(Store& store, const Pace& pace) {
     Log(Level::kError, "manifest damaged",
         {{"checkpoint", names[id]}, {"error", damage.problem()}});
   }
-  store.metrics->damaged_manifests = std::ssize(found);
   return absl::OkStatus();
 }
 

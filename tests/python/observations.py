@@ -14,6 +14,12 @@ def events(server, event=None):
     return [line for line in lines if event in (None, line["event"])]
 
 
+def http_status(port, path):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", path)
+        return connection.getresponse().status
+
+
 def scrape(server):
     """Each sample by its name, without the prefix, and its labels' values."""
     port = events(server, "serving metrics")[-1]["port"]

@@ -124,6 +124,15 @@ def test_the_disk_of_another_bucket_is_refused_until_it_is_rebuilt(
     assert connect(start_on_bucket()).runs() == ["ours"]
 
 
+def test_a_cache_is_not_taken_for_an_empty_local_store(start_on_bucket, refusal):
+    server = start_on_bucket()
+    connect(server).save("run/a", {"step": 1})
+    server.stop()
+    assert "cache of a bucket" in refusal()
+    server.start()
+    assert connect(server).read("run/a") == {"step": 1}
+
+
 def test_a_directory_that_holds_a_local_store_is_not_taken_for_a_cache(own_server, refusal, bucket):
     connect(own_server).save("run/a", {"step": 1})
     own_server.stop()

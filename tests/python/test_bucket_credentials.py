@@ -24,6 +24,7 @@ class Sts(Service):
 
     def __init__(self, proxy):
         self.life_seconds = 3600
+        self.lives_by_token = {}
         self.refusal = None
         self.answering = threading.Event()
         self.answering.set()
@@ -34,18 +35,19 @@ class Sts(Service):
         proxy.usual = self._admit
         super().__init__()
 
-    def issue(self):
+    def issue(self, token=None):
         number = len(self._issued)
         keys = f"ASIA{number}", f"secret/{number}+", f"session/{number}+=="
-        self._issued[keys[0]] = (*keys, expiry := int(time.time()) + self.life_seconds)
+        expiry = int(time.time()) + self.lives_by_token.get(token, self.life_seconds)
+        self._issued[keys[0]] = (*keys, expiry)
         return *keys, expiry
 
     def answer(self, request):
-        self.asked.append(dict(parse_qsl(request.body.decode())))
+        self.asked.append(form := dict(parse_qsl(request.body.decode())))
         self.answering.wait(120)
         if self.refusal:
             return self.refusal
-        key, secret, session, expiry = self.issue()
+        key, secret, session, expiry = self.issue(form["WebIdentityToken"])
         text = f"""<AssumeRoleWithWebIdentityResponse
             xmlns="https://sts.amazonaws.com/doc/2011-06-15/">
           <AssumeRoleWithWebIdentityResult><Credentials>
@@ -155,6 +157,17 @@ def test_a_missing_profile_is_named_and_no_other_is_used(refusal, bucket, tmp_pa
     assert "taem" in refusal(*bucket.flags(), env=environment(variables))
 
 
+@pytest.mark.parametrize(
+    "pasted",
+    ["aws_session_token\u00a0= x\n", f"\u00a0[other]\n{WRONG_PAIR}"],
+    ids=["name", "header"],
+)
+def test_a_no_break_space_in_the_shared_file_is_named(refusal, bucket, tmp_path, pasted):
+    (tmp_path / "credentials").write_bytes(f"[default]\n{PAIR}{pasted}".encode())
+    variables = {"AWS_SHARED_CREDENTIALS_FILE": tmp_path / "credentials"}
+    assert "no-break space" in refusal(*bucket.flags(), env=environment(variables))
+
+
 @pytest.mark.slow
 def test_keys_rotated_in_the_shared_file_are_picked_up(start_on_bucket, s3_proxy, sts, tmp_path):
     def rotate():
@@ -173,10 +186,9 @@ def test_keys_rotated_in_the_shared_file_are_picked_up(start_on_bucket, s3_proxy
 def test_a_web_identity_is_renewed_with_the_newest_token(
     start_on_bucket, s3_proxy, sts, web_identity, tmp_path
 ):
-    sts.life_seconds = 4
+    sts.lives_by_token["first.jwt+/="] = 10
     variables = web_identity | {"AWS_ROLE_SESSION_NAME": "catalog-0"}
     server = start_on_bucket(via=s3_proxy, env=environment(variables))
-    sts.life_seconds = 3600
     assert sts.asked[0] == {
         "Action": "AssumeRoleWithWebIdentity",
         "Version": "2011-06-15",

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 import shardkeep
-from observations import events, scrape
+from observations import events, http_status, scrape
 from random_weights import assert_holds, weights
 from ranks import results
 from s3_proxy import Reply, error
-from seaweed import environment
+from seaweed import environment, free_ports
 from servers import wait_until
 from wire import Code, Wire, reason
 
@@ -183,22 +183,37 @@ def test_a_save_does_not_commit_a_pack_whose_condemnation_is_in_doubt(
     assert names_in_the_bucket() == ["run/a"]
 
 
+def test_a_server_is_alive_but_not_ready_while_it_reads_the_log(bucket, start_server, s3_proxy):
+    (port,), release = free_ports("127.0.0.1", 1), threading.Event()
+    s3_proxy.usual = lambda request: release.wait(60) and s3_proxy.forward(request)
+    flags = *bucket.flags(s3_proxy.endpoint), "--metrics-listen", f"127.0.0.1:{port}"
+    with ThreadPoolExecutor() as pool:
+        starting = pool.submit(start_server, *flags, env=environment())
+        try:
+            wait_until(lambda: s3_proxy.requests, "it asks the bucket")
+            assert (http_status(port, "/metrics"), http_status(port, "/ready")) == (200, 404)
+        finally:
+            release.set()
+    starting.result()
+    wait_until(lambda: http_status(port, "/ready") == 200, "it is ready")
+
+
 def test_listing_works_while_many_saves_wait_for_the_bucket(start_on_bucket, s3_proxy):
     server = start_on_bucket(via=s3_proxy)
-    store, release = connect(server), threading.Event()
+    store, held, release = connect(server), [], threading.Event()
     store.save("run/a", {"step": 0})
 
     def stall_commits(request):
         if not request.matches("PUT", "packs/"):
+            held.append(request)
             release.wait(60)
         return s3_proxy.forward(request)
 
-    s3_proxy.requests.clear()
     s3_proxy.usual = stall_commits
     with ThreadPoolExecutor(24) as pool:
         saves = [pool.submit(store.save, f"other/{i}", {"step": i}) for i in range(24)]
         try:
-            wait_until(lambda: len(s3_proxy.requests) > 24, "they wait")
+            wait_until(lambda: len(held) >= 16, "they hold every thread that plans")
             listed = shardkeep.connect(server.address, timeout=10).list("run")
         finally:
             release.set()

@@ -4,6 +4,7 @@ import itertools
 import queue
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -15,7 +16,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import shardkeep
 from certificates import identity, serving
 from command_line import CommandLine
-from observations import events, scrape
+from observations import events, http_status, scrape
 from random_weights import MIB, assert_holds, weights
 from ranks import load_as_ranks, results, save_as_ranks
 from s3_proxy import S3Proxy
@@ -49,6 +50,8 @@ class Cluster:
         server = self.start(*flags, **options)
         wait_until(lambda: events(server, "cannot register"), "it is refused")
         assert server.address not in self.members()
+        time.sleep(1.5)  # It looks once a second whether it is ready.
+        assert http_status(events(server, "serving metrics")[0]["port"], "/ready") == 404
         return events(server, "cannot register")[0]["error"]
 
 

@@ -84,6 +84,19 @@ def test_the_scrub_finds_rot_and_collection_is_counted(start_server):
     assert scrape(server)["damaged_pieces"] == 0
 
 
+def test_a_damaged_manifest_counts_from_a_verify_until_it_is_mended_or_gone(start_server):
+    server = start_server(*WATCHED, "--scrub-hours", "0")
+    store = shardkeep.connect(server.address)
+    store.save("run/a", STATE)
+    (manifest,) = server.data_dir.glob("manifests/*")
+    for content in b"", manifest.read_bytes(), b"":
+        manifest.write_bytes(content)
+        store.verify()
+        assert scrape(server)["damaged_manifests"] == (0 if content else 1)
+    store.delete("run/a")
+    wait_until(lambda: scrape(server)["damaged_manifests"] == 0, "it is collected")
+
+
 def test_refused_calls_are_counted(start_server, tmp_path):
     (tmp_path / "tokens").touch()
     server = start_server(*WATCHED, "--token-file", tmp_path / "tokens")

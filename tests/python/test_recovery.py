@@ -1,5 +1,6 @@
 """What an operator does about a damaged, missing, busy or newer data directory."""
 
+import os
 import shutil
 import subprocess
 
@@ -131,3 +132,10 @@ def test_rebuild_makes_no_store_of_a_mistyped_path(server, tmp_path):
     server.data_dir = tmp_path / "typo"
     assert "is not a data directory" in rebuild(server).stderr
     assert not server.data_dir.exists()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_root_may_not_rebuild_another_users_store(own_server, refusal):
+    own_server.stop()
+    os.chown(own_server.data_dir, 10001, 10001)
+    assert "rebuild as user 10001" in refusal("rebuild")

@@ -92,10 +92,12 @@ class SimulatedDisk::Writer final : public WritableFile {
 
 class SimulatedDisk::Reader final : public ReadableFile {
  public:
-  explicit Reader(const Node& node) : bytes_(node.bytes), contents_(node.contents()) {}
+  Reader(const Node& node, bool readable)
+      : bytes_(node.bytes), contents_(node.contents()), readable_(readable) {}
 
   int64_t size_bytes() const override { return std::ssize(contents_); }
   absl::Status ReadAt(int64_t offset_bytes, MutableBytes out) const override {
+    if (!readable_) return absl::InternalError("Input/output error");
     if (offset_bytes + std::ssize(out) > size_bytes()) return Damaged("the file is cut short");
     std::ranges::copy(AsBytes(contents_).subspan(offset_bytes, out.size()), out.begin());
     return absl::OkStatus();
@@ -104,6 +106,7 @@ class SimulatedDisk::Reader final : public ReadableFile {
  private:
   const std::shared_ptr<const std::string> bytes_;
   const std::string_view contents_;
+  const bool readable_;
 };
 
 SimulatedDisk::SimulatedDisk() : root_(std::make_shared<Node>(Node{.is_directory = true})) {}
@@ -212,7 +215,12 @@ absl::StatusOr<std::unique_ptr<ReadableFile>> SimulatedDisk::Open(const std::str
   const Lock lock(mu_);
   const std::shared_ptr<Node> node = Find(path);
   if (node == nullptr) return NotFound("there is no {}", path);
-  return std::make_unique<Reader>(*node);
+  return std::make_unique<Reader>(*node, !unreadable_.contains(path));
+}
+
+void SimulatedDisk::MakeUnreadable(const std::string& path) {
+  const Lock lock(mu_);
+  unreadable_.insert(path);
 }
 
 absl::Status SimulatedDisk::Link(const std::string& path, const std::string& new_path) {

@@ -9,6 +9,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -46,6 +47,8 @@ class SimulatedDisk final : public FileSystem {
 
   // Every regular file, by its full path.
   std::map<std::string, std::string> Files() const;
+  // Reads of a file that is opened from now on fail, as on a bad sector.
+  void MakeUnreadable(const std::string& path);
   // Replaces a file's bytes behind everyone's back.
   void Tamper(const std::string& path, std::string contents);
 
@@ -76,6 +79,7 @@ class SimulatedDisk final : public FileSystem {
   mutable std::recursive_mutex mu_;
   std::shared_ptr<Node> root_;
   Hook hook_;
+  std::set<std::string> unreadable_;
   int64_t capacity_bytes_ = int64_t{1} << 40;
 };
 

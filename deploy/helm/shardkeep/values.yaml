@@ -63,7 +63,7 @@ shutdownSeconds: 25
 # The one server, or the catalog if there are data servers.
 server:
   # With an object store: the cache on the node's disk.
-  diskCacheMiB: 16384
+  diskCacheMiB: 8192
   resources:
     requests: {cpu: "2", memory: 4Gi}
     limits: {memory: 8Gi}
@@ -79,7 +79,7 @@ server:
 dataServers:
   # Any but 0 needs an object store.
   replicas: 0
-  diskCacheMiB: 16384
+  diskCacheMiB: 8192
   resources:
     requests: {cpu: "4", memory: 4Gi}
     limits: {memory: 8Gi}

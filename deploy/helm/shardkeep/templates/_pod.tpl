@@ -69,7 +69,10 @@ spec:
         - {name: metrics, containerPort: 9070}
       # Both ports open before the catalog is rebuilt, so there is no need for a startup probe.
       readinessProbe:
-        {{- if $values.tls.secret }}
+        {{- if $isData }}
+        # Once it has registered, so that a rollout of ones that cannot keeps the old ones.
+        httpGet: {path: /ready, port: 9070}
+        {{- else if $values.tls.secret }}
         # The kubelet's gRPC probe cannot speak TLS.
         tcpSocket: {port: 7070}
         {{- else }}
