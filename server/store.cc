@@ -1,5 +1,7 @@
 #include "server/store.h"
 
+#include <algorithm>
+
 #include "common/status.h"
 #include "common/text.h"
 #include "server/base/logging.h"
@@ -25,7 +27,8 @@ absl::StatusOr<std::unique_ptr<Rows>> OpenRows(const StoreOptions& options) {
 // A bucket's server that is started without its flags must not become an empty local store.
 absl::StatusOr<std::unique_ptr<BlobStore>> OpenDirectory(const StoreOptions& options) {
   FileSystem& files = *options.files;
-  if (files.Open(options.directory + "/cache").ok() &&
+  const auto found = files.List(options.directory);
+  if (found.ok() && std::ranges::find(*found, "cache", &FileInfo::name) != found->end() &&
       absl::IsNotFound(files.List(options.directory + "/log").status())) {
     return InvalidArgument(
         "{} holds the cache of a bucket; give --object-store, or another --data-dir",

@@ -133,6 +133,11 @@ def test_a_cache_is_not_taken_for_an_empty_local_store(start_on_bucket, refusal)
     assert connect(server).read("run/a") == {"step": 1}
 
 
+def test_a_folder_named_cache_is_no_sign_of_a_bucket(start_server, tmp_path):
+    (tmp_path / "server/data/cache").mkdir(parents=True)
+    assert connect(start_server()).runs() == []
+
+
 def test_a_directory_that_holds_a_local_store_is_not_taken_for_a_cache(own_server, refusal, bucket):
     connect(own_server).save("run/a", {"step": 1})
     own_server.stop()
