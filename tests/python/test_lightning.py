@@ -36,8 +36,11 @@ class Regression(lightning.LightningModule):
     def validation_step(self, batch, _):
         self.log("loss", self.net(batch).square().mean(), batch_size=1)
 
+    def optimizer(self):
+        return torch.optim.AdamW(self.parameters(), lr=0.01)
+
     def configure_optimizers(self):
-        optimizer = torch.optim.AdamW(self.parameters(), lr=0.01)
+        optimizer = self.optimizer()
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
 
 
@@ -123,6 +126,20 @@ def test_the_plug_in_gives_every_rank_the_same_latest(ranks, store, run):
     assert ranks.run(2, load_latest_around_a_commit, store.address, run) == [1, 1]
 
 
+def load_on_rank_zero_first(address, run):
+    url = f"shardkeep://{address}/{run}/latest"
+    if dist.get_rank() == 0:
+        CheckpointIO(alone=True).load_checkpoint(url)
+        shardkeep.connect(address).save(f"{run}/2", {"step": 2}, alone=True)
+    dist.barrier()
+    return CheckpointIO().load_checkpoint(url)["step"]
+
+
+def test_a_load_by_one_rank_alone_leaves_the_ranks_in_step(ranks, store, run):
+    store.save(f"{run}/1", {"step": 1})
+    assert ranks.run(2, load_on_rank_zero_first, store.address, run) == [2, 2]
+
+
 class StartedRanks(LightningEnvironment):
     creates_processes_externally = True
 
@@ -186,11 +203,22 @@ class Pickling(Regression):
         checkpoint["data"] = PurePosixPath("/data")
 
 
+class Reversed(Regression):
+    def optimizer(self):
+        return torch.optim.AdamW(list(self.parameters())[::-1], lr=0.01)
+
+
+class Stateless(Regression):
+    def optimizer(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+
 @pytest.mark.parametrize(
     ("kind", "model_class", "options"),
     [
         ("fsdp1", Compiled, {}),
-        ("fsdp2", Regression, {"save_distributed_checkpoint": False}),
+        ("fsdp2", Reversed, {"save_distributed_checkpoint": False}),
+        ("fsdp2", Stateless, {"save_distributed_checkpoint": False}),
         ("fsdp2", Pickling, {"allow_pickle": True}),
     ],
 )
@@ -198,9 +226,10 @@ def test_sharded_strategies_resume_with(ranks, server, store, run, kind, model_c
     url = server.url(run)
     ranks.run(2, fit_sharded, kind, url, 1, None, model_class, options)
     ranks.run(2, fit_sharded, kind, url, 2, f"{url}/latest", model_class, options)
-    unbroken = fit(server.url(f"{run}/unbroken"), epochs=2)
     resumed = store.read(f"{run}/latest", keys="state_dict")["state_dict"]
-    torch.testing.assert_close(resumed, dict(unbroken.state_dict()))
+    ranks.run(2, fit_sharded, kind, f"{url}/unbroken", 2, None, model_class, options)
+    unbroken = store.read(f"{run}/unbroken/latest", keys="state_dict")["state_dict"]
+    assert_same(resumed, unbroken)
 
 
 def test_fsdp1_refuses_to_save_what_it_could_not_resume(server, name):

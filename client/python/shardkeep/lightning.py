@@ -17,6 +17,7 @@ import fsspec
 from lightning.pytorch import strategies
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
+from torch.nn import Module
 
 from shardkeep._connection import is_url
 from shardkeep._errors import (
@@ -75,8 +76,10 @@ class _Rotation:
 class CheckpointIO(TorchCheckpointIO):
     """For strategies in which one rank holds the whole state, such as DDP."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, alone: bool = False) -> None:
+        """Ranks load together, to agree on "latest". Pass `alone` if only some of them load."""
         super().__init__()
+        self._alone = alone
         self._rotation = _Rotation()
 
     def save_checkpoint(
@@ -99,7 +102,7 @@ class CheckpointIO(TorchCheckpointIO):
             return super().load_checkpoint(path, map_location or _on_cpu, weights_only)
         self._rotation.note_load(path)
         store, name = store_at(path)
-        member = Caller().begin("load", name)  # So that the ranks agree on "latest".
+        member = Caller(alone=self._alone).begin("load", name)
         with store._open(name, member, None, allow_pickle=weights_only is False) as incoming:
             checkpoint = read(incoming, Selection(None))
         if versions := checkpoint.pop(_VERSIONS, None):
@@ -133,7 +136,8 @@ class _Sharded(strategies.ParallelStrategy):
         options = _save_options(checkpoint, storage_options)
         if not self.is_global_zero:  # As in Lightning, the rest of the state is rank 0's.
             checkpoint = {k: v for k, v in checkpoint.items() if k in (_MODEL, _OPTIMIZERS)}
-        store.save(name, _without_compile_names(checkpoint), **options)
+        assert self.model is not None
+        store.save(name, _with_plain_names(checkpoint, self.model), **options)
 
     def load_checkpoint(
         self, checkpoint_path: str | Path, weights_only: bool | None = None
@@ -192,11 +196,17 @@ class FSDPStrategy(_Sharded, strategies.FSDPStrategy):
         super().save_checkpoint(checkpoint, filepath, storage_options)
 
 
-def _without_compile_names(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Lightning leaves torch.compile's wrapper in FSDP1's keys, and a load asks without it."""
+def _with_plain_names(checkpoint: dict[str, Any], model: Module) -> dict[str, Any]:
+    """Names the parameters as a load asks for them.
 
-    def plain(name: Any) -> Any:
-        return name.replace("_orig_mod.", "") if isinstance(name, str) else name
+    Lightning leaves torch.compile's wrapper in FSDP1's keys. When it gathers an optimizer's state,
+    it numbers the parameters in the model's order, which need not be the optimizer's.
+    """
+    names = [name for name, _ in model.named_parameters()]
+
+    def plain(name: str | int) -> str:
+        text = names[name] if isinstance(name, int) else name
+        return text.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
 
     def plain_keys(named: dict[Any, Any]) -> dict[Any, Any]:
         return {plain(name): item for name, item in named.items()}
