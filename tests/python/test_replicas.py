@@ -90,6 +90,19 @@ def test_structures_that_differ_between_ranks_never_blend(store, run, name, blan
     assert_same(alone, buffered(0) | {"files": {"f0": 0, "f1": 1, "f2": 2}})
 
 
+@pytest.mark.parametrize("empty_rank", [0, 1])
+def test_an_empty_dict_does_not_hide_what_other_ranks_put_there(server, store, name, empty_rank):
+    full = {"stats": {"seen": 3, "rows": torch.ones(2)}}
+    results(
+        save_as_ranks(store, name, [{"stats": {}} if r == empty_rank else full for r in (0, 1)])
+    )
+    alone = {"stats": {}}
+    store.load(name, alone)
+    assert_same(alone["stats"], full["stats"])
+    listed = shardkeep.Reader(server.url(name)).read_metadata().state_dict_metadata
+    assert sorted(listed) == ["stats.rows", "stats.seen"]
+
+
 def own_values(rank):
     return {
         "large": torch.full([100_000 + rank], float(rank)),

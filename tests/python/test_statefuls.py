@@ -129,6 +129,26 @@ def test_stages_may_have_more_groups_than_others(store, name):
     assert_same(list(map(contents, fresh)), list(map(contents, saved)))
 
 
+@pytest.mark.parametrize("nothing", [None, {}])
+@pytest.mark.parametrize("saving_rank", [0, 1])
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_one_rank_may_save_for_all(store, name, nothing, saving_rank, world_size):
+    job = train(make_job(0))
+    states = [job if rank == saving_rank else dict.fromkeys(job, nothing) for rank in range(2)]
+    results(save_as_ranks(store, name, states))
+    resumed = [make_job(1) for _ in range(world_size)]
+    results(load_as_ranks(store, name, resumed))
+    assert_same(list(map(contents, resumed)), [contents(job)] * world_size)
+
+
+def test_state_of_no_parameter_loads_from_an_optimizers_own_state_dict(store, name):
+    original, resumed = train(make_job(0)), make_job(1)
+    original["optimizer"].state["k"], resumed["optimizer"].state["k"] = torch.tensor([7]), 0
+    store.save(name, contents(original))
+    assert store.load(name, resumed).unused == []
+    assert_same(*(job["optimizer"].state_dict()["state"]["k"] for job in (resumed, original)))
+
+
 def test_optimizer_state_that_belongs_to_no_parameter_is_kept_and_rolled_back(store, run):
     original, resumed = make_job(0), make_job(1)
     store.save(f"{run}/before", original)

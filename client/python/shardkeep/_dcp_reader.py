@@ -37,6 +37,7 @@ from shardkeep._distributed import shaped_as
 from shardkeep._errors import Error, StateMismatchError, UnsafeValueError, first_few, warn
 from shardkeep._incoming import Incoming
 from shardkeep._layouts import is_dense, layout_of
+from shardkeep._listing import without_placeholders
 from shardkeep._member import Caller
 from shardkeep._memory import torch_dtype
 from shardkeep._per_rank import needs_its_world
@@ -126,7 +127,7 @@ class _Load:
         self._same_world = world_size == incoming.info.world_size
         self._entries = {
             entry.key: entry
-            for entry in incoming.entries
+            for entry in without_placeholders(incoming)
             if not entry.is_file and (self._same_world or not entry.per_rank)
         }
         self._cast_keys: dict[str, None] = {}

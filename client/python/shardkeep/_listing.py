@@ -9,7 +9,9 @@ from typing import Any
 
 from shardkeep._core import StoredEntry
 from shardkeep._errors import InvalidArgumentError
+from shardkeep._incoming import Incoming
 from shardkeep._nesting import RENAME_MARK, SEQUENCE_KINDS, Branch, Path, arrange, dotted, path_of
+from shardkeep._values import is_empty_dict
 
 Stored = Branch | StoredEntry
 
@@ -104,6 +106,19 @@ class Listing:
             return self._tree
         tree = _tree_of(own)
         return _with_all_keys(tree, self._tree) if self._rank is None else tree
+
+
+def without_placeholders(incoming: Incoming) -> list[StoredEntry]:
+    """The entries, less each empty dict in which another rank saved something."""
+    of_some_ranks = Listing(entry for entry in incoming.entries if entry.holder is not None)
+    values = [
+        entry
+        for key, entry in of_some_ranks.entries.items()
+        if not entry.is_tensor and not entry.per_rank and of_some_ranks.has_keys_below(key)
+    ]
+    contents = zip(values, incoming.read_bytes(values), strict=True)
+    empty = {entry.key for entry, data in contents if is_empty_dict(data)}
+    return [it for it in incoming.entries if it.key not in empty] if empty else incoming.entries
 
 
 def _tree_of(entries: Iterable[StoredEntry]) -> Branch:

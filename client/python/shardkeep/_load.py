@@ -19,7 +19,7 @@ from shardkeep._errors import InvalidArgumentError
 from shardkeep._flatten import children, is_container, is_plain_data, is_stateful, is_tensor_like
 from shardkeep._incoming import Incoming
 from shardkeep._layouts import PLAIN_TENSORS, is_dense, is_meta, layout_of, materialize
-from shardkeep._listing import Listing, Selection, Stored, entries_in
+from shardkeep._listing import Listing, Selection, Stored, entries_in, without_placeholders
 from shardkeep._memory import torch_dtype
 from shardkeep._nesting import SEQUENCE_KINDS, Branch, Path, unflatten
 from shardkeep._optimizers import OptimizerState, is_member_list
@@ -65,7 +65,11 @@ class Loader:
         self._statefuls = Statefuls(state, cast)
         self._incoming = incoming
         self._same_world = member.world_size == incoming.info.world_size
-        self._listing = Listing(incoming.entries, member.rank if self._same_world else None)
+        self._listing = (
+            Listing(incoming.entries, member.rank)
+            if self._same_world
+            else Listing(without_placeholders(incoming))
+        )
         self._selection = selection
         self._cast = cast
         self._allow_missing = allow_missing
@@ -168,7 +172,9 @@ class Loader:
             state = template_of(view)
         used_before, outer = len(self._used), self._inside_stateful
         self._inside_stateful = view is node
-        finish = self._visit(state, key, path)
+        # Often one rank saves for all, and the others put None or an empty dict in its place.
+        was_saved = isinstance(state, Mapping) and state and self._listing.branch(path)
+        finish = (self._visit_container if was_saved else self._visit)(state, key, path)
         self._inside_stateful = outer
         if len(self._used) == used_before:
             return None

@@ -8,7 +8,7 @@ A fresh optimizer has no state to load into. Its template comes from the checkpo
 """
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
@@ -107,6 +107,14 @@ class OptimizerState:
         template["state"], template["param_groups"] = {}, {}
         was_empty = not child(stored, _OTHER_STATE) and prefix + _OTHER_STATE in selection
         template[_OTHER_STATE] = {} if was_empty else None
+        # The optimizer's own `state_dict()`, as in an imported file, has them beside the numbers.
+        states = child(stored, "state")
+        if isinstance(states, Branch) and members and _are_numbers(self._names):
+            template["state"] = {
+                name: None
+                for name in states
+                if not str(name).isdecimal() and f"{prefix}state.{name}" in selection
+            }
         for number, group in enumerate(current["param_groups"]):
             template["param_groups"][number] = {
                 name: group.get(name) for name in groups[number] if name not in _MEMBER_LISTS
@@ -117,7 +125,7 @@ class OptimizerState:
                     incoming.mismatch(
                         f"{prefix}state.{name}", f"was in group {group_of[name]}, not {number}"
                     )
-                slots = child(child(stored, "state"), name)
+                slots = child(states, name)
                 if isinstance(slots, Branch):
                     template["state"][name] = {
                         slot: _blank(self._params[i], slot, item, current["state"].get(i, {}))
@@ -135,6 +143,8 @@ class OptimizerState:
             for name in self._other_state(state):
                 del state["state"][name]
             state["state"] |= others
+        own_names = set(self._names)
+        state["state"] |= {k: item for k, item in loaded["state"].items() if k not in own_names}
         for i, name in enumerate(self._names):
             slots = loaded["state"].get(name, {})
             if slots == {}:
@@ -170,7 +180,7 @@ class OptimizerState:
         """
         own = [len(group["params"]) for group in self._optimizer.param_groups]
         stored_names = [name for names in members.values() for name in names]
-        unnamed = any(all(type(n) is int for n in names) for names in (stored_names, self._names))
+        unnamed = _are_numbers(stored_names) or _are_numbers(self._names)
         by_position = unnamed or any(type(name) is int for name in self._names)
         if len(groups) < len(own) or (by_position and len(groups) > len(own)):
             return f"has {len(groups)} groups, not {len(own)}"
@@ -200,6 +210,10 @@ def _name_parameters(
         i if place is None else place[1] if uses[place[1]] == 1 else "".join(place)
         for i, place in enumerate(found)
     ]
+
+
+def _are_numbers(names: Iterable[Hashable]) -> bool:
+    return all(type(name) is int for name in names)
 
 
 def _member_lists(groups: Branch) -> dict[Hashable, StoredEntry]:

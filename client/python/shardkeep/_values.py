@@ -44,6 +44,10 @@ def encode(key: str, value: object) -> bytes:
         return encode_saved(key, torch_save(key, value))
 
 
+def is_empty_dict(data: bytes) -> bool:
+    return any(data == encode("", kind()) for kind in _MAPPING_TAGS)
+
+
 def encode_saved(key: str, saved: bytes) -> bytes:
     """Encodes what `torch.save` wrote. Warns if the result will need `allow_pickle`."""
     try:
