@@ -47,6 +47,13 @@ TEST(Digest, IsTaggedCanonicalXxh3) {
   EXPECT_EQ(hasher.Finish(), Digest::Of(AsBytes(bytes)));
 }
 
+bool Decodes(const std::string& stored, const std::string& elements) {
+  const PieceForm form{static_cast<uint32_t>(stored.size()), Digest::Of(AsBytes(elements)),
+                       Codec::kSplitZstd, static_cast<uint32_t>(elements.size())};
+  std::string decoded(elements.size(), '\0');
+  return DecodePiece(form, AsBytes(stored), AsMutableBytes(decoded)).ok() && decoded == elements;
+}
+
 TEST(Codec, RestoresEveryBitOrReportsDamage) {
   ForSeeds(100, [](Random& random) {
     const int word_bytes = 1 << random.Between(0, 3);
@@ -66,6 +73,34 @@ TEST(Codec, RestoresEveryBitOrReportsDamage) {
     const absl::Status status = DecodePiece(form, AsBytes(stored), AsMutableBytes(decoded));
     EXPECT_TRUE(status.ok() ? decoded == elements : absl::IsDataLoss(status));
   });
+}
+
+TEST(Codec, PairsExponentsThatLieCloseAndKeepsTheOutliers) {
+  ForSeeds(12, [](Random& random) {
+    const int word_bytes = 1 << random.Between(1, 2);
+    std::string elements = RandomBytes(random, word_bytes * random.Between(1 << 18, 1 << 19));
+    // The top byte has all but one bit of the exponent, so these span 16 exponents.
+    const int64_t base = random.Between(0, 120);
+    for (size_t top = word_bytes - 1; top < elements.size(); top += word_bytes) {
+      if (random.OneIn(2000)) continue;
+      elements[top] = static_cast<char>((elements[top] & 0x80) | (base + (elements[top] & 7)));
+    }
+    std::string stored(elements.size(), '\0');
+    stored.resize(Compress(word_bytes, AsBytes(elements), AsMutableBytes(stored)).size());
+    ASSERT_FALSE(stored.empty());
+    EXPECT_EQ(stored[0], 16 + word_bytes);
+    EXPECT_EQ(WordBytes(AsBytes(stored)), word_bytes);
+    EXPECT_TRUE(Decodes(stored, elements));
+  });
+}
+
+TEST(Codec, ReadsPairedExponentsAsTheFormatDescribesThem) {
+  using std::string_literals::operator""s;
+  const std::string frame =
+      "\x28\xb5\x2f\xfd\x20\x03\x19\0\0"s  // One raw block of three bytes.
+      "\x0f\x10\x7e";
+  // 1.0, -2.0 and 0.5 in bf16, whose exponents are 0x7f, 0x80 and 0x7e, with a base of 0x70.
+  EXPECT_TRUE(Decodes("\x12\0\x01\0\x70"s + frame, "\x80\x3f\0\xc0\0\x3f"s));
 }
 
 TEST(Codec, LeavesNoiseAlone) {
