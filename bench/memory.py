@@ -66,10 +66,8 @@ def peaks(size: str) -> Iterator[Row]:
         with scratch() as folder, Server(folder / "store", *flags) as server:
             for verb in "save", "load":
                 forget_peak(server.pid)
-                work, added = (
-                    f"{verb.title()} {size}, {path}",
-                    added_mib(size, verb, server.address),
-                )
+                work = f"{verb.title()} {size}, {path}"
+                added = added_mib(size, verb, server.address)
                 yield Row(work, "the client adds", "MiB", added, at_most=256)
                 yield Row(work, "the server's peak", "MiB", [server.peak_mib()], at_most=512)
     with scratch() as folder:
