@@ -13,18 +13,22 @@ class CommandLine:
     def __init__(self, address, **environment):
         self.environment = os.environ | {"SHARDKEEP_SERVER": address} | environment
 
+    @contextlib.contextmanager
     def start(self, *words, **streams):
+        """Waits for the command as the block ends. A command that would hang the test is killed."""
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
         command = [program("shardkeep"), *map(str, words)]
-        return subprocess.Popen(command, env=self.environment, text=True, **streams)
+        with subprocess.Popen(command, env=self.environment, text=True, **streams) as process:
+            try:
+                yield process
+                process.wait(timeout=60)
+            finally:
+                process.kill()
 
     def run(self, *words, code=0):
         """Returns standard output and standard error, after checking the exit code."""
         with self.start(*words) as process:
-            try:
-                output, errors = process.communicate(timeout=300)
-            finally:
-                process.kill()
+            output, errors = process.communicate(timeout=300)
         assert process.returncode == code, output + errors
         return output, errors
 

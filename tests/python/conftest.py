@@ -1,4 +1,5 @@
 import shutil
+import signal
 import subprocess
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,12 @@ from ranks import Ranks  # noqa: E402
 from s3_proxy import S3Proxy  # noqa: E402
 from seaweed import MISSING, Seaweed, environment, find_weed  # noqa: E402
 from servers import Server, program  # noqa: E402
+
+
+def pytest_configure():
+    # A shell's background job starts with SIGINT ignored, and would pass that on to the commands
+    # that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
