@@ -1,8 +1,11 @@
 // Owns a file descriptor.
 #pragma once
 
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include <cerrno>
+#include <string>
 #include <utility>
 
 namespace shardkeep {
@@ -19,6 +22,16 @@ class OwnedFd {
   int number() const { return number_; }
   void Close() {
     if (is_open()) close(std::exchange(number_, -1));
+  }
+
+  // False only if it is certain that `path` no longer leads to this file.
+  bool IsAt(const std::string& path) const {
+    struct stat ours{};
+    struct stat named{};
+    if (fstat(number_, &ours) != 0 || stat(path.c_str(), &named) != 0) {
+      return errno != ENOENT && errno != ENOTDIR && errno != ESTALE;
+    }
+    return ours.st_dev == named.st_dev && ours.st_ino == named.st_ino;
   }
 
  private:

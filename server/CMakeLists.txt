@@ -1,8 +1,9 @@
 # The store: everything but the network and the background threads.
 add_library(shardkeep_store STATIC
   access/access.cc access/tokens.cc base/logging.cc base/setting_lines.cc base/threads.cc
-  storage/blob_names.cc storage/descriptor.cc storage/file_system.cc storage/local_blob_store.cc
-  storage/pack.cc storage/read_history.cc storage/record.cc
+  storage/blob_names.cc storage/data_directory.cc storage/descriptor.cc storage/file_system.cc
+  storage/host_claim.cc storage/local_blob_store.cc storage/pack.cc storage/read_history.cc
+  storage/record.cc
   bucket/aws_keys.cc bucket/block_cache.cc bucket/bucket.cc bucket/bucket_blob_store.cc
   bucket/http.cc
   planner/layout.cc planner/manifest.cc planner/merge_entries.cc planner/plan_cache.cc
@@ -31,7 +32,7 @@ target_link_libraries(shardkeep_serving
   PUBLIC shardkeep_store
   PRIVATE shardkeep_warnings gRPC::grpc++_reflection prometheus-cpp::pull)
 
-add_executable(shardkeep-server backup.cc command_line.cc main.cc)
+add_executable(shardkeep-server backup.cc command_line.cc main.cc shutdown.cc)
 set_source_files_properties(command_line.cc PROPERTIES COMPILE_OPTIONS -O0)
 target_link_libraries(shardkeep-server PRIVATE shardkeep_serving shardkeep_warnings CLI11::CLI11)
 if(NOT SHARDKEEP_SANITIZE)

@@ -1,4 +1,5 @@
 // shardkeep-server.
+#include <fcntl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -12,8 +13,10 @@
 #include "common/text.h"
 #include "proto/credentials.h"
 #include "server/backup.h"
+#include "server/base/version.h"
 #include "server/command_line.h"
-#include "server/storage/descriptor.h"
+#include "server/shutdown.h"
+#include "server/storage/data_directory.h"
 #include "server/store.h"
 
 // Read by jemalloc. It returns a buffer of 8 MiB or more to the kernel at once unless told not to,
@@ -30,19 +33,17 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A new directory's name must be as durable as what is committed inside it.
-absl::Status MakeDirectories(const fs::path& directory) {
-  if (std::error_code ignored; fs::is_directory(directory, ignored)) return absl::OkStatus();
-  RETURN_IF_ERROR(MakeDirectories(directory.parent_path()));
-  RETURN_IF_ERROR(PosixFileSystem().MakeDirectory(directory));
-  return PosixFileSystem().SyncDirectory(directory.parent_path());
-}
-
-absl::StatusOr<Descriptor> TakeDirectory(const std::string& directory) {
-  RETURN_IF_ERROR(MakeDirectories(fs::absolute(directory)));
-  absl::StatusOr<Descriptor> lock = Descriptor::Lock(directory + "/lock");
-  if (!absl::IsFailedPrecondition(lock.status())) return lock;
-  return Error(lock.status().code(), "another server is using {}", Quote(directory));
+// Points `options` at the directory. Should that be lost, the process exits there and then, since
+// even closing the catalog would write to it.
+absl::StatusOr<std::unique_ptr<DataDirectory>> TakeDirectory(StoreOptions& options) {
+  ASSIGN_OR_RETURN(std::unique_ptr<DataDirectory> directory,
+                   DataDirectory::Take(options.directory, [](const absl::Status& why) {
+                     Log(Level::kError, "stopping", {{"error", why}});
+                     std::_Exit(EXIT_FAILURE);
+                   }));
+  options.directory = directory->path();
+  options.check_directory = std::bind_front(&DataDirectory::CheckHeld, directory.get());
+  return directory;
 }
 
 absl::Status WriteAddress(const std::string& path, const std::string& address) {
@@ -52,18 +53,21 @@ absl::Status WriteAddress(const std::string& path, const std::string& address) {
   return Checked(std::rename(unfinished.c_str(), path.c_str()), "write", path);
 }
 
-// Returns the lock on `users_lock` if that is why it is time to stop.
-std::optional<Descriptor> AwaitStop(const sigset_t& signals, const std::string& users_lock) {
-  const timespec pause{.tv_sec = users_lock.empty() ? 3600 : 0, .tv_nsec = 100'000'000};
-  while (sigtimedwait(&signals, nullptr, &pause) < 0) {
-    if (users_lock.empty()) continue;
-    if (absl::StatusOr<Descriptor> lock = Descriptor::Lock(users_lock); lock.ok()) {
-      return *std::move(lock);
-    }
-    // The directory was removed, and nobody can reach this server any more.
-    if (std::error_code ignored; !fs::exists(users_lock, ignored)) break;
+// Returns whether it is time to stop because the last user has gone. `users` is then locked.
+bool AwaitStop(Shutdown& shutdown, const std::optional<Descriptor>& users) {
+  while (shutdown.Sleep(users ? absl::Milliseconds(100) : absl::Hours(1))) {
+    if (!users) continue;
+    if (!users->IsInPlace()) break;  // New users could not be counted.
+    if (users->TryLock().ok()) return true;
   }
-  return std::nullopt;
+  return false;
+}
+
+// A user who starts a server in the middle of a call says so by making this file longer. Otherwise
+// the users went when the last server did, and no interrupted job will return.
+bool HasInterruptedUsers(const Descriptor& users) {
+  const absl::StatusOr<struct stat> info = users.Examine();
+  return !info.ok() || info->st_size > 0;
 }
 
 // A server that lives only as long as a script might otherwise never get to collect.
@@ -72,15 +76,12 @@ void CollectBriefly(Store& store) {
   const Pace pace = [&](int64_t) {
     return store.clock.Steady() < end ? absl::OkStatus() : absl::CancelledError("out of time");
   };
+  store.collector->StopWaiting();
   store.collector->Collect(Collector::Reach::kEverything, /*dry_run=*/false, pace).IgnoreError();
 }
 
 absl::Status Serve(const Invocation& asked) {
-  sigset_t signals;
-  sigemptyset(&signals);
-  sigaddset(&signals, SIGINT);
-  sigaddset(&signals, SIGTERM);
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  Shutdown shutdown(asked.shutdown_grace);
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGHUP, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
@@ -89,31 +90,39 @@ absl::Status Serve(const Invocation& asked) {
     setrlimit(RLIMIT_NOFILE, &files);
   }
 
-  std::optional<Descriptor> unused;  // Released last, so that the next user finds the rest free.
-  ASSIGN_OR_RETURN(const Descriptor lock, TakeDirectory(asked.server.store.directory));
-  ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(asked.server));
-  // Its users went when the last such server did, so no interrupted job will return.
-  const bool is_private = !asked.exit_when_unused.empty() && asked.server.store.bucket.url.empty();
-  if (is_private) server->store().collector->StopWaiting();
+  std::optional<Descriptor> users;  // Released last, so that the next user finds the rest free.
+  ServerOptions options = asked.server;
+  ASSIGN_OR_RETURN(const auto directory, TakeDirectory(options.store));
+  if (!asked.exit_when_unused.empty()) {
+    ASSIGN_OR_RETURN(Descriptor file, Descriptor::Open(asked.exit_when_unused, O_RDWR | O_CREAT));
+    users.emplace(std::move(file));
+  }
+  ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(options));
+  Log(Level::kInfo, "serving",
+      {{"address", server->address()},
+       {"data", asked.server.store.directory},
+       {"version", Version()}});
+  const bool is_private = users && asked.server.store.bucket.url.empty();
+  if (is_private && !HasInterruptedUsers(*users)) server->store().collector->StopWaiting();
   if (!asked.address_file.empty()) {
     RETURN_IF_ERROR(WriteAddress(asked.address_file, server->address()));
   }
-  if (std::optional<Descriptor> users = AwaitStop(signals, asked.exit_when_unused)) {
-    unused.emplace(*std::move(users));
-  }
+
+  const bool unused = AwaitStop(shutdown, users);
+  Shutdown::Begin();
   Log(Level::kInfo, "stopping");
   server->Drain(unused ? absl::ZeroDuration() : asked.shutdown_grace);
   if (unused && is_private) CollectBriefly(server->store());
   return absl::OkStatus();
 }
 
-absl::Status Rebuild(const StoreOptions& options) {
+absl::Status Rebuild(StoreOptions options) {
   if (struct stat info{};
       geteuid() == 0 && stat(options.directory.c_str(), &info) == 0 && info.st_uid != 0) {
     return InvalidArgument("the server could not open what root wrote in {}; rebuild as user {}",
                            Quote(options.directory), info.st_uid);
   }
-  ASSIGN_OR_RETURN(const Descriptor lock, TakeDirectory(options.directory));
+  ASSIGN_OR_RETURN(const auto directory, TakeDirectory(options));
   ASSIGN_OR_RETURN(const std::unique_ptr<Store> store, Store::Open(options));
   ASSIGN_OR_RETURN(const v1::AppliedRow totals, store->catalog.Applied());
   fmt::print("Rebuilt the catalog. Checkpoints: {}.\n", totals.checkpoints());

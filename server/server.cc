@@ -9,7 +9,6 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "server/base/logging.h"
-#include "server/base/version.h"
 #include "server/bucket/bucket_blob_store.h"
 #include "server/store.h"
 
@@ -121,8 +120,6 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
     }
     if (server->store_ && server->store_->ledger.replaced()) server->listener_->AnnounceShutdown();
   });
-  Log(Level::kInfo, "serving",
-      {{"address", server->address()}, {"data", options.store.directory}, {"version", Version()}});
   return server;
 }
 

@@ -6,6 +6,7 @@
 #include "common/text.h"
 #include "server/base/logging.h"
 #include "server/bucket/bucket_blob_store.h"
+#include "server/storage/descriptor.h"
 #include "server/storage/local_blob_store.h"
 
 namespace shardkeep {
@@ -32,9 +33,9 @@ absl::StatusOr<std::unique_ptr<BlobStore>> OpenDirectory(const StoreOptions& opt
       absl::IsNotFound(files.List(options.directory + "/log").status())) {
     return InvalidArgument(
         "{} holds the cache of a bucket; give --object-store, or another --data-dir",
-        Quote(options.directory));
+        Quote(WithRealPaths(options.directory)));
   }
-  return OpenLocalBlobStore(files, options.directory);
+  return OpenLocalBlobStore(files, options.directory, options.check_directory);
 }
 
 }  // namespace

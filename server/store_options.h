@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 
+#include "absl/status/status.h"
 #include "common/limits.h"
 #include "server/base/clock.h"
 #include "server/bucket/bucket_options.h"
@@ -26,6 +28,8 @@ struct StoreOptions {
 
   // It exists.
   std::string directory;
+  // Asked before a local store is changed. Fails if the directory is no longer ours.
+  std::function<absl::Status()> check_directory = absl::OkStatus;
   BucketOptions bucket;
   // How long a broken save or load has to come back before its data may be collected.
   absl::Duration lease = absl::Minutes(5);

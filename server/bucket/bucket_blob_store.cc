@@ -226,7 +226,7 @@ absl::StatusOr<std::unique_ptr<BlobStore>> OpenBucketBlobStore(const BucketOptio
                                                                Metrics& metrics) {
   if (std::error_code ignored; std::filesystem::exists(directory + "/log", ignored)) {
     return InvalidArgument("{} holds a local store; with --object-store, give another --data-dir",
-                           Quote(directory));
+                           Quote(WithRealPaths(directory)));
   }
   ASSIGN_OR_RETURN(std::unique_ptr<Bucket> bucket, Bucket::Open(options, metrics));
   RETURN_IF_ERROR(CheckConditionalPuts(*bucket, options.url));

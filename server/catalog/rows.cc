@@ -9,17 +9,18 @@
 
 #include "common/limits.h"
 #include "common/status.h"
+#include "server/storage/descriptor.h"
 
 namespace shardkeep {
 namespace {
 
 absl::Status Translate(const rocksdb::Status& status) {
   if (status.ok()) return absl::OkStatus();
-  if (status.IsNoSpace()) {
-    return Error(absl::StatusCode::kResourceExhausted, "the catalog: {}", status.ToString());
-  }
+  const std::string text = WithRealPaths(status.ToString());
+  if (status.IsNoSpace())
+    return Error(absl::StatusCode::kResourceExhausted, "the catalog: {}", text);
   return Damaged("the catalog is unusable ({}); stop the server and run 'shardkeep-server rebuild'",
-                 status.ToString());
+                 text);
 }
 
 // RocksDB's own log file grows without bound, and its errors come back as statuses anyway.

@@ -1,6 +1,8 @@
 // Owned file descriptors, and errno as a status.
 #pragma once
 
+#include <sys/stat.h>
+
 #include <cerrno>
 #include <string>
 #include <string_view>
@@ -11,6 +13,9 @@
 #include "common/owned_fd.h"
 
 namespace shardkeep {
+
+// `text`, with the directory's present name in place of each Descriptor::PinnedPath.
+std::string WithRealPaths(std::string text);
 
 // "cannot VERB PATH: reason".
 absl::Status ErrnoError(std::string_view verb, const std::string& path, int error = errno);
@@ -25,9 +30,15 @@ class Descriptor {
   // Always close-on-exec.
   static absl::StatusOr<Descriptor> Open(const std::string& path, int flags);
 
-  // Holds an exclusive lock on the file, which it creates if need be, until it is destroyed.
-  // FAILED_PRECONDITION if another process has any lock on it.
-  static absl::StatusOr<Descriptor> Lock(const std::string& path);
+  // Takes an exclusive lock, until this is destroyed. FAILED_PRECONDITION if another process has
+  // any lock on the file.
+  absl::Status TryLock() const;
+
+  absl::StatusOr<struct stat> Examine() const;
+  // Whether the path that it was opened by still leads to it.
+  bool IsInPlace() const { return fd_.IsAt(path_); }
+  // A path that leads to this very file while this object lives, whatever becomes of its name.
+  std::string PinnedPath() const;
 
   // Fills all of `out`. Reading past the end is DATA_LOSS.
   absl::Status ReadAt(int64_t offset_bytes, MutableBytes out) const;

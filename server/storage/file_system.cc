@@ -88,8 +88,7 @@ class Posix final : public FileSystem {
 
   absl::StatusOr<std::unique_ptr<ReadableFile>> Open(const std::string& path) override {
     ASSIGN_OR_RETURN(Descriptor file, Descriptor::Open(path, O_RDONLY));
-    struct stat info{};
-    RETURN_IF_ERROR(Checked(fstat(file.get(), &info), "examine", path));
+    ASSIGN_OR_RETURN(const struct stat info, file.Examine());
     posix_fadvise(file.get(), 0, 0, POSIX_FADV_SEQUENTIAL);  // Doubles the read-ahead.
     return std::make_unique<PosixReadableFile>(std::move(file), info.st_size);
   }

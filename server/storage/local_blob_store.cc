@@ -29,7 +29,8 @@ int64_t ReserveBytes(const Space& space) { return std::min(512 * kMiB, space.cap
 
 class LocalBlobStore final : public BlobStore {
  public:
-  LocalBlobStore(FileSystem& files, std::string root) : files_(files), root_(std::move(root)) {}
+  LocalBlobStore(FileSystem& files, std::string root, std::function<absl::Status()> check_root)
+      : files_(files), root_(std::move(root)), check_root_(std::move(check_root)) {}
 
   absl::Status Recover() {
     RETURN_IF_ERROR(files_.MakeDirectory(Path(kTemporaryFolder)));
@@ -45,7 +46,7 @@ class LocalBlobStore final : public BlobStore {
   }
 
   absl::StatusOr<std::unique_ptr<BlobWriter>> Create(const std::string& name, Need need) override {
-    RETURN_IF_ERROR(Health());
+    RETURN_IF_ERROR(CheckWritable());
     RETURN_IF_ERROR(MakeRoom(need, 0));
     std::string temporary = Path(fmt::format("{}/{:016x}", kTemporaryFolder, RandomId()));
     ASSIGN_OR_RETURN(std::unique_ptr<WritableFile> file, files_.Create(temporary));
@@ -64,7 +65,7 @@ class LocalBlobStore final : public BlobStore {
   }
 
   absl::Status Delete(const std::string& name) override {
-    RETURN_IF_ERROR(Health());
+    RETURN_IF_ERROR(CheckWritable());
     const absl::Status removed = files_.Remove(Path(name));
     return absl::IsNotFound(removed) ? absl::OkStatus() : removed;
   }
@@ -109,6 +110,7 @@ class LocalBlobStore final : public BlobStore {
       // With delayed allocation a sync can run out of space. Only this file is then in doubt.
       if (absl::IsResourceExhausted(synced)) return synced;
       RETURN_IF_ERROR(store_.StopUnless(synced));
+      RETURN_IF_ERROR(store_.CheckWritable());
       RETURN_IF_ERROR(store_.files_.Link(temporary_, store_.Path(name_)));
       return store_.StopUnless(
           store_.files_.SyncDirectory(store_.Path(name_.substr(0, name_.find('/')))));
@@ -131,6 +133,11 @@ class LocalBlobStore final : public BlobStore {
   };
 
   std::string Path(std::string_view name) const { return fmt::format("{}/{}", root_, name); }
+
+  absl::Status CheckWritable() {
+    RETURN_IF_ERROR(Health());
+    return check_root_();
+  }
 
   // Also fails if another write has already stopped the store.
   absl::Status StopUnless(const absl::Status& synced) {
@@ -178,6 +185,7 @@ class LocalBlobStore final : public BlobStore {
 
   FileSystem& files_;
   const std::string root_;
+  const std::function<absl::Status()> check_root_;
   Mutex mu_;
   absl::Status fault_ ABSL_GUARDED_BY(mu_);
   Mutex ballast_mu_;
@@ -186,9 +194,10 @@ class LocalBlobStore final : public BlobStore {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<BlobStore>> OpenLocalBlobStore(FileSystem& files,
-                                                              const std::string& directory) {
-  auto store = std::make_unique<LocalBlobStore>(files, directory);
+absl::StatusOr<std::unique_ptr<BlobStore>> OpenLocalBlobStore(
+    FileSystem& files, const std::string& directory,
+    std::function<absl::Status()> check_directory) {
+  auto store = std::make_unique<LocalBlobStore>(files, directory, std::move(check_directory));
   RETURN_IF_ERROR(store->Recover());
   return store;
 }

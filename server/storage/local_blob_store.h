@@ -1,6 +1,7 @@
 // A blob store in a local directory.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -8,8 +9,10 @@
 
 namespace shardkeep {
 
-// `directory` exists, and the caller has it to itself. `files` outlives the store.
-absl::StatusOr<std::unique_ptr<BlobStore>> OpenLocalBlobStore(FileSystem& files,
-                                                              const std::string& directory);
+// `directory` exists, and the caller has it to itself for as long as `check_directory` succeeds.
+// `files` outlives the store.
+absl::StatusOr<std::unique_ptr<BlobStore>> OpenLocalBlobStore(
+    FileSystem& files, const std::string& directory,
+    std::function<absl::Status()> check_directory = absl::OkStatus);
 
 }  // namespace shardkeep
