@@ -61,7 +61,8 @@ class ProcessIdentity {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Connection>> Connection::Create(const ClientOptions& options) {
+absl::StatusOr<std::shared_ptr<Connection>> Connection::Create(const ClientOptions& options,
+                                                               Reviver reviver) {
   if (!options.address.starts_with("unix:") || options.address == "unix:") {
     RETURN_IF_ERROR(ValidateHostPort(options.address));
   }
@@ -71,11 +72,14 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Create(const ClientOptio
   ClientOptions tidy = options;
   ASSIGN_OR_RETURN(tidy.token, TidyToken(options.token));
   ASSIGN_OR_RETURN(std::shared_ptr<grpc::ChannelCredentials> credentials, Credentials(options));
-  return std::make_shared<Connection>(std::move(tidy), std::move(credentials));
+  return std::make_shared<Connection>(std::move(tidy), std::move(credentials), std::move(reviver));
 }
 
-Connection::Connection(ClientOptions options, std::shared_ptr<grpc::ChannelCredentials> credentials)
-    : options_(std::move(options)), credentials_(std::move(credentials)) {}
+Connection::Connection(ClientOptions options, std::shared_ptr<grpc::ChannelCredentials> credentials,
+                       Reviver reviver)
+    : options_(std::move(options)),
+      credentials_(std::move(credentials)),
+      reviver_(std::move(reviver)) {}
 
 std::shared_ptr<grpc::Channel> Connection::Take(Lane lane, const std::string& server) {
   const MutexLock lock(mu_);

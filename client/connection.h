@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -29,8 +30,18 @@ enum class Lane { kControl, kData };
 // Thread-safe.
 class Connection {
  public:
-  static absl::StatusOr<std::shared_ptr<Connection>> Create(const ClientOptions& options);
-  Connection(ClientOptions options, std::shared_ptr<grpc::ChannelCredentials> credentials);
+  // Starts the server again if it has gone. A failure ends the call that missed it.
+  using Reviver = std::function<absl::Status(const CallOptions&)>;
+
+  static absl::StatusOr<std::shared_ptr<Connection>> Create(const ClientOptions& options,
+                                                            Reviver reviver = {});
+  Connection(ClientOptions options, std::shared_ptr<grpc::ChannelCredentials> credentials,
+             Reviver reviver);
+
+  // Does nothing for a server that somebody else runs.
+  absl::Status Revive(const CallOptions& call) const {
+    return reviver_ ? reviver_(call) : absl::OkStatus();
+  }
 
   const ClientOptions& options() const { return options_; }
 
@@ -59,6 +70,7 @@ class Connection {
 
   const ClientOptions options_;
   const std::shared_ptr<grpc::ChannelCredentials> credentials_;
+  const Reviver reviver_;
   std::atomic<bool> reached_ = false;
   std::atomic<bool> may_share_host_ = true;
   Mutex mu_;

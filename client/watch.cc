@@ -84,6 +84,7 @@ absl::Status Watch::Retry(absl::FunctionRef<absl::Status()> attempt) {
       if (setbacks <= kQuickSetbacks || gains_ > gains) pause = kFirstPause;
     }
 
+    RETURN_IF_ERROR(connection_.Revive(call_));
     // With jitter, so that a job's ranks do not all come back at the same moment.
     const absl::Duration wait = pause * (0.5 + static_cast<double>(RandomId() % 1000) / 2000);
     for (const Instant paused = Now(); Since(paused) < wait;) {

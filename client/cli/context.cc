@@ -21,8 +21,8 @@ bool IsDirectory(const std::string& server) {
          (server.starts_with('.') || server.find('/') != std::string::npos);
 }
 
-absl::StatusOr<PrivateServer> ServeDirectory(const Path& directory, StoreUse store,
-                                             const CallOptions& call) {
+absl::StatusOr<std::shared_ptr<PrivateServer>> ServeDirectory(const Path& directory, StoreUse store,
+                                                              const CallOptions& call) {
   std::error_code error;
   if (store == StoreUse::kExisting && !std::filesystem::is_directory(directory / "log", error)) {
     return InFile(directory, NotFound("there is no Shardkeep store here"));
@@ -64,11 +64,11 @@ absl::StatusOr<Context> Context::Create(std::string program, const Arguments& ar
                         .tls_key_file = arguments.Text("--client-key")};
   std::shared_ptr<PrivateServer> private_server;
   if (IsDirectory(server)) {
-    ASSIGN_OR_RETURN(PrivateServer joined, ServeDirectory(server, store, call));
-    options = {.address = joined.address()};
-    private_server = std::make_shared<PrivateServer>(std::move(joined));
+    ASSIGN_OR_RETURN(private_server, ServeDirectory(server, store, call));
+    options = {.address = private_server->address()};
   }
-  ASSIGN_OR_RETURN(Client client, Client::Create(options));
+  ASSIGN_OR_RETURN(Client client,
+                   private_server ? private_server->Connect() : Client::Create(options));
 
   Context context(std::move(client));
   context.private_server_ = std::move(private_server);

@@ -14,8 +14,10 @@
 #include <thread>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
 #include "absl/time/clock.h"
+#include "client/connection.h"
 #include "client/formats/input_file.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -24,6 +26,8 @@ namespace shardkeep {
 namespace {
 
 constexpr int64_t kLogTailBytes = 2000;
+constexpr int kStartTries = 3;
+constexpr char kUsersLock[] = "users.lock";
 
 // A socket's path is limited to about 100 bytes. This one is short for any directory.
 std::string SocketIn(const OwnedFd& folder) {
@@ -33,8 +37,9 @@ std::string SocketIn(const OwnedFd& folder) {
 bool IsListening(const OwnedFd& folder) {
   sockaddr_un address{.sun_family = AF_UNIX};
   SocketIn(folder).copy(address.sun_path, sizeof address.sun_path - 1);
-  const OwnedFd probe(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  return connect(probe.number(), reinterpret_cast<sockaddr*>(&address), sizeof address) == 0;
+  const OwnedFd probe(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  return connect(probe.number(), reinterpret_cast<sockaddr*>(&address), sizeof address) == 0 ||
+         errno == EAGAIN;
 }
 
 // Waits in short steps, for as long as the call allows.
@@ -67,7 +72,7 @@ class Waiter {
   const absl::Time deadline_;
 };
 
-absl::StatusOr<pid_t> Spawn(std::vector<std::string> words, const Path& folder) {
+absl::StatusOr<pid_t> Spawn(std::vector<std::string> words, const OwnedFd& folder, int log_flag) {
   std::vector<char*> argv;
   argv.reserve(words.size() + 1);
   for (std::string& word : words) argv.push_back(word.data());
@@ -80,10 +85,10 @@ absl::StatusOr<pid_t> Spawn(std::vector<std::string> words, const Path& folder) 
   variables.push_back(nullptr);
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_addchdir_np(&actions, folder.c_str());
+  posix_spawn_file_actions_addfchdir_np(&actions, folder.number());
   posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
   posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "server.log",
-                                   O_WRONLY | O_CREAT | O_TRUNC, 0600);
+                                   O_WRONLY | O_CREAT | log_flag, 0600);
   posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
   posix_spawn_file_actions_addclosefrom_np(&actions, STDERR_FILENO + 1);
   posix_spawnattr_t attributes;
@@ -106,31 +111,35 @@ absl::Status FailureIn(const Path& log) {
   return absl::UnavailableError(absl::StripAsciiWhitespace(tail));
 }
 
-absl::Status Start(const Path& program, const Path& folder, const Waiter& waiter) {
-  const Path ready = folder / "address";
-  unlink(ready.c_str());
-  ASSIGN_OR_RETURN(const pid_t child,
-                   Spawn({program, "--data-dir", folder.parent_path(), "--listen", "unix:socket",
-                          "--address-file", ready, "--exit-when-unused", folder / "users.lock"},
-                         folder));
+// How a child has ended, once it has.
+enum class Ending { kNotYet, kFailed, kStopped };
+
+std::shared_ptr<const std::atomic<Ending>> Reap(pid_t child) {
+  const auto ending = std::make_shared<std::atomic<Ending>>(Ending::kNotYet);
   // Nothing joins this thread, because the server may well outlive the process.
-  const auto ended = std::make_shared<std::atomic<bool>>(false);
-  std::thread([child, ended] {
-    while (waitpid(child, nullptr, 0) < 0 && errno == EINTR) continue;
-    *ended = true;
+  std::thread([child, ending] {
+    int how = W_EXITCODE(EXIT_FAILURE, 0);
+    while (waitpid(child, &how, 0) < 0 && errno == EINTR) continue;
+    const bool stopped = WIFEXITED(how) ? WEXITSTATUS(how) == 0
+                                        : WTERMSIG(how) == SIGTERM || WTERMSIG(how) == SIGKILL;
+    *ending = stopped ? Ending::kStopped : Ending::kFailed;
   }).detach();
-  while (access(ready.c_str(), F_OK) != 0) {
-    if (*ended) return FailureIn(folder / "server.log");
-    RETURN_IF_ERROR(waiter.Pause());
-  }
-  return absl::OkStatus();
+  return ending;
+}
+
+absl::Status CannotServe(const Path& directory, const absl::Status& why) {
+  if (why.ok() || absl::IsCancelled(why)) return why;
+  return Error(absl::IsDeadlineExceeded(why) ? why.code() : absl::StatusCode::kUnavailable,
+               "cannot serve {}: {}", Quote(directory.native()), Message(why));
 }
 
 }  // namespace
 
-absl::StatusOr<PrivateServer> PrivateServer::Join(const Path& directory, const Path& program,
-                                                  const CallOptions& call) {
-  const auto join = [&]() -> absl::StatusOr<PrivateServer> {
+absl::StatusOr<std::shared_ptr<PrivateServer>> PrivateServer::Join(const Path& directory,
+                                                                   const Path& program,
+                                                                   const CallOptions& call) {
+  std::shared_ptr<PrivateServer> server;
+  const auto join = [&] {
     std::error_code error;
     const Path path = std::filesystem::absolute(directory, error) / "private";
     if (!error) std::filesystem::create_directories(directory, error);
@@ -138,21 +147,64 @@ absl::StatusOr<PrivateServer> PrivateServer::Join(const Path& directory, const P
     if (mkdir(path.c_str(), 0700) != 0 && errno != EEXIST) return FileError(path, "create", errno);
     OwnedFd folder(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
     if (!folder.is_open()) return FileError(path, "open", errno);
-
-    const Waiter waiter(call);
     // A server on its way out holds the exclusive lock until it is gone.
-    ASSIGN_OR_RETURN(OwnedFd users, waiter.Lock(path / "users.lock", LOCK_SH));
-    ASSIGN_OR_RETURN(const OwnedFd starting, waiter.Lock(path / "start.lock", LOCK_EX));
-    if (!IsListening(folder)) RETURN_IF_ERROR(Start(program, path, waiter));
-    return PrivateServer(std::move(folder), std::move(users));
+    ASSIGN_OR_RETURN(OwnedFd users, Waiter(call).Lock(path / kUsersLock, LOCK_SH));
+    server = std::make_shared<PrivateServer>(path, program, std::move(folder), std::move(users));
+    return server->StartUnlessListening(/*interrupted=*/false, call);
   };
-  absl::StatusOr<PrivateServer> joined = join();
-  const absl::Status& status = joined.status();
-  if (status.ok() || absl::IsCancelled(status)) return joined;
-  return Error(absl::IsDeadlineExceeded(status) ? status.code() : absl::StatusCode::kUnavailable,
-               "cannot serve {}: {}", Quote(directory.native()), Message(status));
+  RETURN_IF_ERROR(CannotServe(directory, join()));
+  return server;
+}
+
+absl::Status PrivateServer::StartUnlessListening(bool interrupted, const CallOptions& call) const {
+  const Waiter waiter(call);
+  ASSIGN_OR_RETURN(const OwnedFd starting, waiter.Lock(path_ / "start.lock", LOCK_EX));
+  // Closing it would not do, if another thread has forked meanwhile.
+  const absl::Cleanup unlock = [&] { flock(starting.number(), LOCK_UN); };
+  if (IsListening(folder_)) return absl::OkStatus();
+  if (ftruncate(users_.number(), interrupted ? 1 : 0) != 0) return FileError(path_, "write", errno);
+
+  // The signal that ended one server may end the next before it serves.
+  for (int tries = 0; tries < kStartTries; ++tries) {
+    unlinkat(folder_.number(), "address", 0);
+    ASSIGN_OR_RETURN(const pid_t child,
+                     Spawn({program_, "--data-dir", path_.parent_path(), "--listen", "unix:socket",
+                            "--address-file", "address", "--exit-when-unused", kUsersLock},
+                           folder_, interrupted ? O_APPEND : O_TRUNC));
+    const std::shared_ptr<const std::atomic<Ending>> ending = Reap(child);
+    while (*ending == Ending::kNotYet) {
+      // The file alone may be another host's.
+      if (faccessat(folder_.number(), "address", F_OK, 0) == 0 && IsListening(folder_)) {
+        return absl::OkStatus();
+      }
+      RETURN_IF_ERROR(waiter.Pause());
+    }
+    if (*ending == Ending::kFailed) break;
+  }
+  return FailureIn(path_ / "server.log");
 }
 
 std::string PrivateServer::address() const { return "unix:" + SocketIn(folder_); }
+
+absl::StatusOr<Client> PrivateServer::Connect() const {
+  const auto revive = [weak = weak_from_this()](const CallOptions& call) {
+    const std::shared_ptr<const PrivateServer> self = weak.lock();
+    if (!self) return absl::FailedPreconditionError("the store has been closed");
+    RETURN_IF_ERROR(self->CheckInPlace());
+    return CannotServe(self->path_.parent_path(),
+                       self->StartUnlessListening(/*interrupted=*/true, call));
+  };
+  ASSIGN_OR_RETURN(std::shared_ptr<Connection> connection,
+                   Connection::Create({.address = address()}, revive));
+  return Client(std::move(connection));
+}
+
+absl::Status PrivateServer::CheckInPlace() const {
+  if (users_.IsAt(path_ / kUsersLock)) return absl::OkStatus();
+  return Error(
+      absl::StatusCode::kFailedPrecondition,
+      "the directory {} was removed or replaced after this store was opened; connect again",
+      Quote(path_.parent_path().native()));
+}
 
 }  // namespace shardkeep

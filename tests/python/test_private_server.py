@@ -1,9 +1,11 @@
 """connect() with a directory."""
 
 import os
+import shutil
 import signal
 import socket
 import struct
+import time
 from pathlib import Path
 from urllib.parse import quote
 
@@ -86,6 +88,67 @@ def save_through_dcp(directory, name):
 
 def test_the_dcp_plug_ins_take_a_directory(ranks, tmp_path, name):
     ranks.run(2, save_through_dcp, tmp_path, name)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL, signal.SIGUSR1])
+def test_the_last_save_succeeds_after_the_jobs_signal_has_ended_the_server(tmp_path, run, number):
+    state = {"w": torch.rand(1 << 24)}
+    with shardkeep.connect(tmp_path, timeout=20) as store:
+        store.save(f"{run}/1", {"step": 1})
+        pending = store.async_save(f"{run}/2", state)
+        os.kill(pid := server_pid(store), number)
+        store.save(f"{run}/3", {"step": 3})
+        wait_for_exit(pid)
+        assert pending.result().checkpoint.name == f"{run}/2"
+        assert_same(store.read(f"{run}/2"), state)
+        assert store.read(f"{run}/latest") == {"step": 3}
+        pid = server_pid(store)
+    wait_for_exit(pid)
+
+
+def save_after_the_server_is_killed(directory, name):
+    store, rank = shardkeep.connect(directory, timeout=20), dist.get_rank()
+    pid = server_pid(store)
+    dist.barrier()
+    if rank == 0:
+        os.kill(pid, signal.SIGKILL)
+    dist.barrier()
+    with store:
+        store.save(name, {"w": shardkeep.Shard(torch.tensor([rank]), [3], [rank])})
+
+
+def test_ranks_that_miss_their_server_together_start_one_again(ranks, tmp_path, name):
+    ranks.run(3, save_after_the_server_is_killed, tmp_path, name)
+    with shardkeep.connect(tmp_path) as store:
+        assert_same(store.read(name), {"w": torch.arange(3)})
+
+
+def test_a_server_that_is_started_again_waits_for_interrupted_calls(tmp_path, name):
+    with shardkeep.connect(tmp_path) as store:
+        store.save(name, {"step": 1})
+        os.kill(server_pid(store), signal.SIGKILL)
+        store.delete(name)
+        time.sleep(1.5)  # It would have collected by now.
+        assert len(list((tmp_path / "packs").iterdir())) == 1
+        pid = server_pid(store)
+    wait_for_exit(pid)
+    assert not list((tmp_path / "packs").iterdir())
+
+
+def test_a_server_that_cannot_start_again_fails_the_call_with_its_reason(tmp_path, name):
+    with shardkeep.connect(tmp_path) as store:
+        store.save(name, {"step": 1})
+        os.kill(pid := server_pid(store), signal.SIGKILL)
+        wait_for_exit(pid)
+        shutil.rmtree(tmp_path / "log")
+        with pytest.raises(shardkeep.UnavailableError, match="packs but no log"):
+            store.read(name)
+
+
+def test_the_dcp_plug_ins_follow_a_directory_that_is_made_anew(tmp_path, name):
+    for _ in range(2):
+        save_through_dcp(tmp_path / "ckpts", name)
+        shutil.rmtree(tmp_path / "ckpts")
 
 
 def test_a_directory_that_another_server_has_is_refused(own_server):

@@ -211,6 +211,7 @@ class Client {
 
  private:
   friend class Admin;
+  friend class PrivateServer;
   explicit Client(std::shared_ptr<Connection> connection) : connection_(std::move(connection)) {}
 
   std::shared_ptr<Connection> connection_;

@@ -151,14 +151,19 @@ void Abort(const Client& client, uint64_t id, double timeout) {
 // A PrivateServer that Python can drop without waiting for the garbage collector.
 struct Hold {
   std::string address;
-  std::optional<PrivateServer> server;
+  std::shared_ptr<PrivateServer> server;
+
+  const PrivateServer& get() const {
+    if (!server) throw nb::value_error("the server has been released");
+    return *server;
+  }
 };
 
 Hold JoinServer(const Path& directory, const Path& program, double timeout) {
   Call call(timeout);
-  PrivateServer server =
+  std::shared_ptr<PrivateServer> server =
       call.Run([&] { return PrivateServer::Join(directory, program, call.options()); });
-  return {server.address(), std::move(server)};
+  return {server->address(), std::move(server)};
 }
 
 }  // namespace
@@ -167,6 +172,8 @@ void BindOperations(nb::module_& module) {
   nb::class_<Hold>(module, "PrivateServer")
       .def(nb::new_(&JoinServer))
       .def_ro("address", &Hold::address)
+      .def("connect", [](const Hold& self) { return Unwrap(self.get().Connect()); })
+      .def("check_in_place", [](const Hold& self) { Unwrap(self.get().CheckInPlace()); })
       .def("release", [](Hold& self) { self.server.reset(); });
   module.def("inspect", InspectEntries);
   module.def("diff", Compare);

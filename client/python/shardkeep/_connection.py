@@ -58,7 +58,7 @@ class Connection:
         self._private = join(location, timeout) if isinstance(location, Path) else None
         self.address = self._private.address if self._private else self.server
         self._client: _core.Client | None = (
-            _core.Client(self.address) if self._private else client_for(self.address, **credentials)
+            self._private.connect() if self._private else client_for(self.address, **credentials)
         )
         self._pid = os.getpid()
 
@@ -70,7 +70,17 @@ class Connection:
             raise FailedPreconditionError(
                 "a connection does not survive fork(); start the process with 'spawn'"
             )
+        if self._private:
+            self._private.check_in_place()
         return self._client
+
+    def has_lost_directory(self) -> bool:
+        try:
+            if self._private:
+                self._private.check_in_place()
+        except FailedPreconditionError:
+            return True
+        return False
 
     def close(self) -> None:
         self._client = None
@@ -85,7 +95,10 @@ def shared_connection(target: Target, timeout: float) -> Connection:
     """
     location = _locate(target)
     with _shared.lock:
-        if location not in _shared.connections:
+        if (
+            location not in _shared.connections
+            or _shared.connections[location].has_lost_directory()
+        ):
             _shared.connections[location] = Connection(location, timeout)
         return _shared.connections[location]
 

@@ -253,6 +253,12 @@ class PrivateServer:
     def __init__(self, directory: _Path, program: _Path, timeout: float, /) -> None: ...
     @property
     def address(self) -> str: ...
+    def connect(self) -> Client:
+        """A client whose calls start the server again if it has gone."""
+
+    def check_in_place(self) -> None:
+        """Raises FailedPreconditionError once the directory has been removed or replaced."""
+
     def release(self) -> None: ...
 
 # The operator's calls. `_operations` documents these.
