@@ -186,7 +186,10 @@ absl::StatusOr<ServerStatus> Admin::Status(const CallOptions& call) const {
                       .pack_bytes = Signed(server.pack_bytes()),
                       .damaged_pieces = Signed(server.damaged_pieces()),
                       .operations = std::move(operations),
-                      .data_servers = {server.data_servers().begin(), server.data_servers().end()}};
+                      .data_servers = {server.data_servers().begin(), server.data_servers().end()},
+                      .open_descriptors = Signed(server.open_descriptors()),
+                      .descriptor_limit = Signed(server.descriptor_limit()),
+                      .refused_connections = Signed(server.refused_connections())};
 }
 
 absl::Status Admin::Abort(uint64_t operation_id, const CallOptions& call) const {

@@ -78,7 +78,7 @@ class OpenCheckpoint final : public Checkpoint {
   absl::StatusOr<LoadResult> Load(std::span<const LoadTarget> targets,
                                   const CallOptions& call) override {
     ASSIGN_OR_RETURN(const std::vector<uint32_t> ids, listing_.Match(targets));
-    Watch watch(*connection_, call);
+    Watch watch(*connection_, call, PartyOf(open_.open().member(), "load"));
     Download download(info().name, watch);
     RETURN_IF_ERROR(InSession(watch, [&] {
       google::protobuf::Arena arena;
@@ -102,10 +102,12 @@ class OpenCheckpoint final : public Checkpoint {
     return watch.Retry([&] {
       absl::Status status;
       if (!session_) {
-        session_.emplace(*connection_, Lane::kControl, kMethod);
+        session_.emplace(watch, Lane::kControl, kMethod);
         status = session_->Send(Encode(open_), watch.tick());
       }
+      session_->ReportTo(&watch);
       if (status.ok()) status = use();
+      session_->ReportTo(nullptr);
       if (!status.ok()) session_.reset();
       return status;
     });

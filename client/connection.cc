@@ -8,8 +8,9 @@
 #include <tuple>
 
 #include "common/bytes.h"
+#include "common/digest.h"
 #include "common/status.h"
-#include "proto/channel.h"
+#include "common/text.h"
 #include "proto/convert.h"
 #include "proto/credentials.h"
 
@@ -18,6 +19,8 @@ namespace {
 
 constexpr int kMaxStreams = 64;
 constexpr std::chrono::seconds kAvoidFor(30);
+// The server closes a connection that goes unused for longer, and finding that out costs a retry.
+constexpr std::chrono::seconds kReuseWithin(20);
 const std::chrono::steady_clock::time_point kLoadedAt = std::chrono::steady_clock::now();
 
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Credentials(const ClientOptions& given) {
@@ -81,26 +84,29 @@ Connection::Connection(ClientOptions options, std::shared_ptr<grpc::ChannelCrede
       credentials_(std::move(credentials)),
       reviver_(std::move(reviver)) {}
 
-std::shared_ptr<grpc::Channel> Connection::Take(Lane lane, const std::string& server) {
+Line Connection::Take(Lane lane, const std::string& server) {
   const MutexLock lock(mu_);
-  if (lane == Lane::kControl) return control_ ? control_ : control_ = Dial("");
-  auto& idle = idle_[server];
+  if (lane == Lane::kControl) return control_.channel ? control_ : control_ = Dial("");
+  std::vector<Idle>& idle = idle_[server];
+  std::erase_if(idle, [now = std::chrono::steady_clock::now()](const Idle& it) {
+    return now - it.since > kReuseWithin;
+  });
   if (idle.empty()) return Dial(server);
-  std::shared_ptr<grpc::Channel> channel = std::move(idle.back());
+  Line line = std::move(idle.back().line);
   idle.pop_back();
-  return channel;
+  return line;
 }
 
-void Connection::Return(Lane lane, const std::string& server,
-                        std::shared_ptr<grpc::Channel> channel, bool broken) {
+void Connection::Return(Lane lane, const std::string& server, Line line, bool broken) {
   const MutexLock lock(mu_);
   if (broken) {
     // The others lead to the same server, and finding each one broken would cost a retry.
     idle_.erase(server);
     may_share_host_ = true;
-    if (channel == control_) control_ = nullptr;
+    if (line.channel == control_.channel) control_ = {};
   } else if (lane == Lane::kData && std::ssize(idle_[server]) < 2 * options_.streams) {
-    idle_[server].push_back(std::move(channel));  // A sender has two while a pack is sealed.
+    // A sender has two while a pack is sealed.
+    idle_[server].push_back({std::move(line), std::chrono::steady_clock::now()});
   }
 }
 
@@ -128,10 +134,15 @@ std::vector<std::string> Connection::Usable(const std::vector<std::string>& serv
   return usable.empty() ? std::vector{*least_recent} : usable;
 }
 
-std::shared_ptr<grpc::Channel> Connection::Dial(const std::string& server) const {
+Line Connection::Dial(const std::string& server) const {
   if (server.empty()) return shardkeep::Dial({options_.address}, credentials_);
   // Another can take its place, so there is no reason to wait long for it.
   return shardkeep::Dial({server, options_.address, absl::Seconds(15)}, credentials_);
+}
+
+std::string PartyOf(const v1::Member& member, std::string_view kind) {
+  if (member.job().empty()) return fmt::format("{:x}", RandomId());
+  return Hex(Sha256(std::string(kind) + member.job()).substr(0, 8));  // A header takes only ASCII.
 }
 
 absl::Status Identify(const Member& member, std::string_view kind, std::string_view name,

@@ -11,12 +11,8 @@
 #include <vector>
 
 #include "common/mutex.h"
+#include "proto/channel.h"
 #include "shardkeep/client.h"
-
-namespace grpc {
-class Channel;
-class ChannelCredentials;
-}  // namespace grpc
 
 namespace shardkeep {
 
@@ -46,10 +42,9 @@ class Connection {
   const ClientOptions& options() const { return options_; }
 
   // `server` is a data server's address, or empty for the one in the options.
-  std::shared_ptr<grpc::Channel> Take(Lane lane, const std::string& server);
+  Line Take(Lane lane, const std::string& server);
   // A broken channel is dropped, so that the next call dials at once and not after gRPC's backoff.
-  void Return(Lane lane, const std::string& server, std::shared_ptr<grpc::Channel> channel,
-              bool broken);
+  void Return(Lane lane, const std::string& server, Line line, bool broken);
 
   // Has Usable pass over a server for a while.
   void Avoid(const std::string& server);
@@ -66,7 +61,12 @@ class Connection {
   void SetRemote() { may_share_host_ = false; }
 
  private:
-  std::shared_ptr<grpc::Channel> Dial(const std::string& server) const;
+  struct Idle {
+    Line line;
+    std::chrono::steady_clock::time_point since;
+  };
+
+  Line Dial(const std::string& server) const;
 
   const ClientOptions options_;
   const std::shared_ptr<grpc::ChannelCredentials> credentials_;
@@ -74,10 +74,14 @@ class Connection {
   std::atomic<bool> reached_ = false;
   std::atomic<bool> may_share_host_ = true;
   Mutex mu_;
-  std::shared_ptr<grpc::Channel> control_ ABSL_GUARDED_BY(mu_);
-  std::map<std::string, std::vector<std::shared_ptr<grpc::Channel>>> idle_ ABSL_GUARDED_BY(mu_);
+  Line control_ ABSL_GUARDED_BY(mu_);
+  std::map<std::string, std::vector<Idle>> idle_ ABSL_GUARDED_BY(mu_);
   std::map<std::string, std::chrono::steady_clock::time_point> failed_at_ ABSL_GUARDED_BY(mu_);
 };
+
+// Names the calls that share one fair share of a busy server: a job's saves, or its loads. A call
+// by one rank alone is a party to itself.
+std::string PartyOf(const v1::Member& member, std::string_view kind);
 
 // Fills in what `member` leaves unset. Calls are counted for the whole process, so a rank may use a
 // new Client for each. `kind` keeps the count of saves apart from that of loads.

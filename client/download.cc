@@ -160,7 +160,7 @@ absl::Status Download::Receive(const std::string& server, NextBatch next, const 
 
 absl::Status Download::ReceiveOnOneStream(const std::string& server, const Batch* first,
                                           NextBatch next, const Tick& tick) {
-  Stream stream(watch_.connection(), Lane::kData, "DataService/Read", server);
+  Stream stream(watch_, Lane::kData, "DataService/Read", server);
   std::deque<const Batch*> in_flight;
   for (int asked = 0;; in_flight.pop_front()) {
     for (; in_flight.size() < kBatchesInFlight && asked < kBatchesPerStream; ++asked) {
@@ -171,9 +171,9 @@ absl::Status Download::ReceiveOnOneStream(const std::string& server, const Batch
       request.add_accepted_codecs(v1::CODEC_SPLIT_ZSTD);
       auto& listed = *request.mutable_reads();
       for (const uint32_t i : *batch) listed.UnsafeArenaAddAllocated(reads_[i].read);
-      const Outbound frame = Encode(request);
+      Outbound frame = Encode(request);
       listed.UnsafeArenaExtractSubrange(0, listed.size(), nullptr);  // They were only lent.
-      RETURN_IF_ERROR(stream.Send(frame, tick));
+      RETURN_IF_ERROR(stream.Send(std::move(frame), tick));
       in_flight.push_back(batch);
     }
     if (in_flight.empty()) return absl::OkStatus();

@@ -27,7 +27,7 @@ absl::Status LentPacks::Borrow(const std::string& pack_id) {
   request.set_project(project_);
   request.set_pack_id(pack_id);
   mailbox.Describe(request.mutable_mailbox());
-  Stream stream(watch_.connection(), Lane::kControl, "DataService/LendPack");
+  Stream stream(watch_, Lane::kControl, "DataService/LendPack");
   v1::LendPackResponse reply;
   absl::Status asked = stream.Send(Encode(request), tick_, /*last=*/true);
   if (asked.ok()) asked = stream.Receive(&reply, tick_);

@@ -92,7 +92,7 @@ absl::Status PackSender::Finish() {
 
 absl::Status PackSender::Open() {
   Connection& connection = watch_.connection();
-  open_ = std::make_unique<Pack>(connection, server_);
+  open_ = std::make_unique<Pack>(watch_, server_);
   v1::WriteRequest request;
   *request.mutable_start() = ticket_;
   std::optional<Mailbox> mailbox;

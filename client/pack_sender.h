@@ -48,8 +48,8 @@ class PackSender {
 
  private:
   struct Pack {
-    Pack(Connection& connection, const std::string& server)
-        : stream(connection, Lane::kData, "DataService/Write", server) {}
+    Pack(Watch& watch, const std::string& server)
+        : stream(watch, Lane::kData, "DataService/Write", server) {}
 
     Stream stream;
     std::optional<Window> window;

@@ -5,6 +5,7 @@
 #include <chrono>
 
 #include "client/stream.h"
+#include "shardkeep/v1/types.pb.h"
 
 namespace shardkeep {
 
@@ -23,12 +24,19 @@ class ProgressReporter {
 
     const auto now = std::chrono::steady_clock::now();
     const absl::Duration interval = std::min(absl::Milliseconds(250), watch_.timeout() / 8);
-    if (absl::FromChrono(now - told_at_) < interval || watch_.moved_bytes() == told_bytes_) {
-      return absl::OkStatus();
+    if (absl::FromChrono(now - told_at_) < interval) return absl::OkStatus();
+    Request request;
+    bool has_news = watch_.moved_bytes() != told_bytes_;
+    // A save has a deadline at the server too, which must know why no bytes move.
+    if constexpr (requires { request.heard(); }) {
+      if (v1::Heartbeat news; watch_.TakeNews(&news)) {
+        *request.mutable_heard() = std::move(news);
+        has_news = true;
+      }
     }
+    if (!has_news) return absl::OkStatus();
     told_at_ = now;
     told_bytes_ = watch_.moved_bytes();
-    Request request;
     request.set_progress_bytes(told_bytes_ - start_bytes_);
     return session_.Send(Encode(request), watch_.tick());
   }

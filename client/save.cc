@@ -75,12 +75,12 @@ class SaveCall {
            const SaveOptions& options)
       : join_(join),
         state_(state),
-        watch_(connection, options.call, kGrace),
+        watch_(connection, options.call, PartyOf(join.join().member(), "save"), kGrace),
         upload_(state, watch_, options.compress) {}
 
   absl::StatusOr<SaveResult> Run() {
     RETURN_IF_ERROR(watch_.Retry([&] {
-      Stream session(watch_.connection(), Lane::kControl, kMethod);
+      Stream session(watch_, Lane::kControl, kMethod);
       absl::Status status = Converse(session);
       if (!status.ok() && !watch_.WorthRetrying(status)) {
         v1::SaveRequest failure;

@@ -8,15 +8,20 @@
 
 #include <array>
 #include <chrono>
-#include <vector>
+#include <future>
 
 #include "common/status.h"
 #include "common/text.h"
 #include "proto/byte_buffer.h"
 #include "proto/convert.h"
+#include "proto/heartbeat.h"
+#include "proto/tether.h"
 
 namespace shardkeep {
 namespace {
+
+constexpr std::chrono::milliseconds kCancelLimit(500);
+constexpr char kProxyHint[] = " (a proxy in between must not limit the size of a request's body)";
 
 Tick Within(std::chrono::milliseconds limit) {
   return [deadline = std::chrono::steady_clock::now() + limit] {
@@ -27,17 +32,43 @@ Tick Within(std::chrono::milliseconds limit) {
 
 }  // namespace
 
+// Knows when gRPC has released the last slice of the payloads that it was lent.
+class Stream::Loans {
+ public:
+  void Track(Outbound& frame) {
+    if (frame.payload.empty()) return;
+    frame.owner = std::make_shared<std::array<std::shared_ptr<const void>, 2>>(
+        std::array{std::move(frame.owner), token_});
+  }
+
+  // Nothing more is lent after this.
+  bool AwaitReturn(std::chrono::milliseconds limit) {
+    token_ = nullptr;
+    return returned_.wait_for(limit) == std::future_status::ready;
+  }
+
+ private:
+  const std::shared_ptr<std::promise<void>> promise_ = std::make_shared<std::promise<void>>();
+  const std::future<void> returned_ = promise_->get_future();
+  std::shared_ptr<const void> token_{nullptr,
+                                     [promise = promise_](const void*) { promise->set_value(); }};
+};
+
 class Stream::Call {
  public:
-  Call(Connection& connection, std::shared_ptr<grpc::Channel> given, std::string_view method,
-       const std::string& server)
-      : channel(std::move(given)),
+  Call(Watch& caller, Line given, std::string_view method, const std::string& server)
+      : line(std::move(given)),
+        watch(&caller),
         method_(fmt::format("/shardkeep.v1.{}", method)),
         server_(server) {
-    if (const std::string& token = connection.options().token; !token.empty()) {
+    if (const std::string& token = caller.connection().options().token; !token.empty()) {
       context.AddMetadata("authorization", "Bearer " + token);
     }
-    stream = grpc::GenericStub(channel).PrepareCall(&context, method_, &queue_);
+    context.AddMetadata(
+        kHeartbeatHeader,
+        std::to_string(absl::ToInt64Milliseconds(HeartbeatInterval(caller.timeout()))));
+    if (!caller.party().empty()) context.AddMetadata(kPartyHeader, caller.party());
+    stream = grpc::GenericStub(line.channel).PrepareCall(&context, method_, &queue_);
     stream->StartCall(Begin(kWrite));
     stream->Read(&buffer_, Begin(kRead));
   }
@@ -65,7 +96,7 @@ class Stream::Call {
       outcome = Translate(status_);
     } else if (ok) {
       answered = true;
-      arrived_ = TakeInbound(buffer_);
+      Arrive(TakeInbound(buffer_));
     } else {
       stream->Finish(&status_, Begin(kFinish));
     }
@@ -99,29 +130,33 @@ class Stream::Call {
     return outcome->ok() ? absl::InternalError("the server ended the call early") : *outcome;
   }
 
-  // gRPC holds a cancelled write until the peer has taken the bytes or the connection times out.
-  // Such a call waits here, so that a frozen server cannot keep the caller from returning.
-  static void Bury(std::unique_ptr<Call> call) {
-    static auto* const mu = new Mutex;
-    static auto* const stuck = new std::vector<std::unique_ptr<Call>>;
-    const MutexLock lock(*mu);
-    std::erase_if(*stuck, [](const std::unique_ptr<Call>& old) {
-      while (old->Step(absl::ZeroDuration())) old->TakeMessage();
-      return old->idle();
-    });
-    stuck->push_back(std::move(call));
-  }
-
-  const std::shared_ptr<grpc::Channel> channel;
+  const Line line;
+  Watch* watch;
 
  private:
+  void Arrive(Inbound frame) {
+    v1::Heartbeat heartbeat;
+    if (!DecodeHeartbeat(frame, &heartbeat)) {
+      arrived_ = std::move(frame);
+      return;
+    }
+    stream->Read(&buffer_, Begin(kRead));
+    if (watch != nullptr) watch->Hear(heartbeat);
+    if (writable && !pending[kWrite])
+      stream->Write(ToByteBuffer(EncodeHeartbeat({})), Begin(kWrite));
+  }
+
   absl::Status Translate(const grpc::Status& status) {
-    // We cancel only what we no longer listen to, so this came from a server that is shutting down
-    // or wants its stream back.
-    const bool broken = status.error_code() == grpc::CANCELLED && status.error_details().empty();
-    const int code = broken ? grpc::UNAVAILABLE : status.error_code();
-    if (code != grpc::UNAVAILABLE || !status.error_details().empty()) answered = true;
-    absl::Status ended = FromWire({code, status.error_message(), status.error_details()});
+    // A server's own errors all have details. We cancel only what we no longer listen to, so a bare
+    // CANCELLED is from a server that is shutting down or wants its stream back. The other two are
+    // what gRPC makes of a proxy's RST_STREAM or HTTP error.
+    const grpc::StatusCode given = status.error_code();
+    const bool is_bare = status.error_details().empty();
+    const bool was_reset = is_bare && (given == grpc::INTERNAL || given == grpc::UNKNOWN);
+    const int code = was_reset || (is_bare && given == grpc::CANCELLED) ? grpc::UNAVAILABLE : given;
+    if (code != grpc::UNAVAILABLE || !is_bare) answered = true;
+    absl::Status ended = FromWire(
+        {code, status.error_message() + (was_reset ? kProxyHint : ""), status.error_details()});
     return server_.empty() ? ended : Annotate(ended, "data server " + Printable(server_));
   }
 
@@ -141,29 +176,40 @@ class Stream::Call {
   std::optional<absl::Status> outcome;
 };
 
-Stream::Stream(Connection& connection, Lane lane, std::string_view method, std::string server)
-    : connection_(connection),
+Stream::Stream(Watch& watch, Lane lane, std::string_view method, std::string server)
+    : connection_(watch.connection()),
       lane_(lane),
       server_(std::move(server)),
-      call_(std::make_unique<Call>(connection, connection.Take(lane, server_), method, server_)) {}
+      loans_(std::make_unique<Loans>()),
+      call_(std::make_unique<Call>(watch, connection_.Take(lane, server_), method, server_)) {}
 
 Stream::~Stream() {
-  const bool broken = call_->outcome && absl::IsUnavailable(*call_->outcome);
+  bool broken = call_->outcome && absl::IsUnavailable(*call_->outcome);
   if (call_->answered) connection_.SetReached();
-  if (!call_->outcome) call_->context.TryCancel();
-  const bool stuck = !call_->Drain(Within(std::chrono::milliseconds(500))).ok();
   if (broken && lane_ == Lane::kData) connection_.Avoid(server_);
-  connection_.Return(lane_, server_, call_->channel, broken || stuck);
-  if (stuck) Call::Bury(std::move(call_));
+  if (!call_->outcome) call_->context.TryCancel();
+  // gRPC holds a cancelled write until the peer has taken the bytes.
+  const Line line = call_->line;
+  const auto cut = [&] {
+    line.tether->Cut();
+    broken = true;
+  };
+  while (!call_->Drain(Within(kCancelLimit)).ok()) cut();
+  call_ = nullptr;
+  while (!loans_->AwaitReturn(kCancelLimit)) cut();
+  connection_.Return(lane_, server_, line, broken);
 }
 
-absl::Status Stream::Send(const Outbound& frame, const Tick& tick, bool last) {
+void Stream::ReportTo(Watch* watch) { call_->watch = watch; }
+
+absl::Status Stream::Send(Outbound frame, const Tick& tick, bool last) {
   Call& call = *call_;
   RETURN_IF_ERROR(call.Await(tick, [&] { return !call.pending[Call::kWrite]; }));
   if (!call.writable || call.outcome) {
     RETURN_IF_ERROR(call.Drain(tick));
     return call.Failure();
   }
+  loans_->Track(frame);
   grpc::WriteOptions options;
   if (last) options.set_last_message();
   call.stream->Write(ToByteBuffer(frame), options, call.Begin(Call::kWrite));
@@ -211,7 +257,7 @@ absl::Status Ask(Connection& connection, std::string_view method,
   Watch watch(connection, call);
   return watch.Retry([&] {
     restart();
-    Stream stream(connection, Lane::kControl, method);
+    Stream stream(watch, Lane::kControl, method);
     RETURN_IF_ERROR(stream.Send(Encode(request), watch.tick(), /*last=*/true));
     do {
       RETURN_IF_ERROR(stream.Receive(reply, watch.tick()));

@@ -16,13 +16,17 @@ namespace shardkeep {
 class Stream {
  public:
   // `method` is such as "DataService/Read". `server` is as Connection::Take has it.
-  Stream(Connection& connection, Lane lane, std::string_view method, std::string server = "");
-  // Cancels the call if it is still open.
+  Stream(Watch& watch, Lane lane, std::string_view method, std::string server = "");
+  // Cancels the call if it is still open. gRPC has let go of every payload when this returns, even
+  // if that takes breaking the connection to a frozen server.
   ~Stream();
 
-  // Waits for the previous message to leave, and then starts this one on its way. `last` tells the
-  // server that no more follow.
-  absl::Status Send(const Outbound& frame, const Tick& tick, bool last = false);
+  // Heartbeats go to the constructor's watch. A stream that outlives it needs another, or null.
+  void ReportTo(Watch* watch);
+
+  // Waits for the previous message to leave, and then starts this one on its way. Its payload is
+  // borrowed until the stream is destroyed. `last` tells the server that no more follow.
+  absl::Status Send(Outbound frame, const Tick& tick, bool last = false);
 
   // The end of the call is an error here, even if its status is OK.
   absl::StatusOr<Inbound> Receive(const Tick& tick);
@@ -38,10 +42,12 @@ class Stream {
 
  private:
   class Call;
+  class Loans;
 
   Connection& connection_;
   const Lane lane_;
   const std::string server_;
+  const std::unique_ptr<Loans> loans_;
   std::unique_ptr<Call> call_;
 };
 

@@ -9,6 +9,7 @@
 #include "common/bytes.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "shardkeep/v1/types.pb.h"
 
 namespace shardkeep {
 namespace {
@@ -27,8 +28,33 @@ bool SeldomPasses(const absl::Status& status) {
 
 }  // namespace
 
-Watch::Watch(Connection& connection, const CallOptions& call, absl::Duration grace)
-    : connection_(connection), call_(call), grace_(grace) {}
+Watch::Watch(Connection& connection, const CallOptions& call, std::string party,
+             absl::Duration grace)
+    : connection_(connection), call_(call), party_(std::move(party)), grace_(grace) {}
+
+void Watch::Hear(const v1::Heartbeat& heartbeat) {
+  if (heartbeat.advancing()) Alive();
+  const MutexLock lock(heard_mu_);
+  queue_advanced_ |= heartbeat.advancing();
+  if (heartbeat.waiting_for().empty()) return;
+  hold_up_ = heartbeat.waiting_for();
+  hold_up_is_news_ = true;
+  hold_up_at_bytes_ = moved_bytes_;
+}
+
+bool Watch::TakeNews(v1::Heartbeat* news) {
+  const MutexLock lock(heard_mu_);
+  if (!queue_advanced_ && !hold_up_is_news_) return false;
+  news->set_advancing(std::exchange(queue_advanced_, false));
+  if (std::exchange(hold_up_is_news_, false)) news->set_waiting_for(hold_up_);
+  return true;
+}
+
+std::string Watch::HoldUp() {
+  const MutexLock lock(heard_mu_);
+  if (hold_up_.empty() || hold_up_at_bytes_ != moved_bytes_) return "";
+  return " (it was waiting for " + Printable(hold_up_) + ")";
+}
 
 absl::Status Watch::Fatal(absl::Status status) {
   if (!status.ok()) fatal_ = true;
@@ -42,8 +68,9 @@ absl::Status Watch::Check() {
   }
   if (cancelled_) return absl::CancelledError("the call was cancelled");
   if (Since(alive_at_) <= call_.timeout + grace_) return absl::OkStatus();
-  return Error(absl::StatusCode::kDeadlineExceeded, "no progress with the server at {} for {}",
-               Printable(connection_.options().address), absl::FormatDuration(call_.timeout));
+  return Error(absl::StatusCode::kDeadlineExceeded, "no progress with the server at {} for {}{}",
+               Printable(connection_.options().address), absl::FormatDuration(call_.timeout),
+               HoldUp());
 }
 
 bool Watch::WorthRetrying(const absl::Status& status) const {
@@ -69,10 +96,11 @@ absl::Status Watch::Retry(absl::FunctionRef<absl::Status()> attempt) {
     if (!WorthRetrying(status)) return status;
     setback = status;
     if (SeldomPasses(status)) ++strikes_;
-    absl::Status unreachable = SeldomPasses(status)
-                                   ? status
-                                   : Annotate(status, "cannot reach a server at " +
-                                                          Printable(connection_.options().address));
+    absl::Status unreachable =
+        SeldomPasses(status)
+            ? status
+            : Annotate(status, "cannot reach a server at " +
+                                   Printable(connection_.options().address) + HoldUp());
     // A catalog that answers keeps the deadline away, although no data server may. But the time
     // for which an attempt was well, as in waiting for slower ranks, is not time spent stuck.
     const auto well_for = std::max(alive_at_.load(), attempted) - attempted;

@@ -11,6 +11,10 @@
 
 namespace shardkeep {
 
+namespace v1 {
+class Heartbeat;
+}
+
 // Asked at least every kTick by whatever waits. An error ends the wait with that error.
 using Tick = std::function<absl::Status()>;
 inline constexpr absl::Duration kTick = absl::Milliseconds(50);
@@ -19,10 +23,12 @@ inline constexpr absl::Duration kTick = absl::Milliseconds(50);
 class Watch {
  public:
   // The deadline is `grace` longer than the timeout, for when the server has a better error to
-  // give.
-  Watch(Connection& connection, const CallOptions& call, absl::Duration grace = {});
+  // give. `party` is from PartyOf, for a call that moves pieces.
+  Watch(Connection& connection, const CallOptions& call, std::string party = "",
+        absl::Duration grace = {});
 
   Connection& connection() const { return connection_; }
+  const std::string& party() const { return party_; }
   absl::Duration timeout() const { return call_.timeout; }
 
   // Both put off the deadline, from any thread.
@@ -37,6 +43,11 @@ class Watch {
   int64_t moved_bytes() const { return moved_bytes_; }
   // Starts the count that the caller sees from 0 again.
   void Rewind() { rewound_bytes_ = moved_bytes_; }
+
+  // Takes a heartbeat from any of the call's streams, on any thread.
+  void Hear(const v1::Heartbeat& heartbeat);
+  // What has been heard since the last time. False, and nothing is set, if there was no news.
+  bool TakeNews(v1::Heartbeat* news);
 
   // Marks a failure of the caller's own, such as a callback's, as not worth retrying. Any thread.
   absl::Status Fatal(absl::Status status);
@@ -59,9 +70,12 @@ class Watch {
   static absl::Duration Since(Instant then) { return absl::FromChrono(Now() - then); }
 
   absl::Status Check();
+  // Says what the server was last waiting for, unless bytes have moved since.
+  std::string HoldUp();
 
   Connection& connection_;
   const CallOptions& call_;
+  const std::string party_;
   const absl::Duration grace_;
   const Tick tick_ = [this] { return Check(); };
   std::atomic<Instant> alive_at_ = Now();
@@ -73,6 +87,12 @@ class Watch {
   int64_t rewound_bytes_ = 0;
   Instant asked_at_ = Now();
   bool cancelled_ = false;
+
+  Mutex heard_mu_;
+  bool queue_advanced_ ABSL_GUARDED_BY(heard_mu_) = false;
+  std::string hold_up_ ABSL_GUARDED_BY(heard_mu_);
+  bool hold_up_is_news_ ABSL_GUARDED_BY(heard_mu_) = false;
+  int64_t hold_up_at_bytes_ ABSL_GUARDED_BY(heard_mu_) = 0;
 };
 
 }  // namespace shardkeep

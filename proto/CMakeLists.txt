@@ -11,7 +11,7 @@ add_custom_command(
   DEPENDS ${protos})
 
 add_library(shardkeep_proto STATIC ${sources} byte_buffer.cc channel.cc convert.cc credentials.cc
-  frame.cc piece_read.cc same_host.cc)
+  frame.cc heartbeat.cc piece_read.cc same_host.cc tether.cc)
 set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -w)
 target_include_directories(shardkeep_proto SYSTEM PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)

@@ -9,6 +9,7 @@
 #include "common/text.h"
 #include "proto/credentials.h"
 #include "proto/grpc_setup.h"
+#include "proto/tether.h"
 
 namespace shardkeep {
 
@@ -33,8 +34,8 @@ absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> ChannelCredentials(
   return grpc::SslCredentials(options);
 }
 
-std::shared_ptr<grpc::Channel> Dial(const Destination& destination,
-                                    const std::shared_ptr<grpc::ChannelCredentials>& credentials) {
+Line Dial(const Destination& destination,
+          const std::shared_ptr<grpc::ChannelCredentials>& credentials) {
   grpc::ChannelArguments arguments;
   // Otherwise channels to one address share a connection.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
@@ -52,8 +53,10 @@ std::shared_ptr<grpc::Channel> Dial(const Destination& destination,
     arguments.SetSslTargetNameOverride(other.substr(0, other.rfind(':')));
   }
   const std::string& address = destination.address;
-  return grpc::CreateCustomChannel(address.starts_with("unix:") ? address : "dns:///" + address,
-                                   credentials, arguments);
+  std::shared_ptr<Tether> tether = Tether::Tie(arguments);
+  return {grpc::CreateCustomChannel(address.starts_with("unix:") ? address : "dns:///" + address,
+                                    credentials, arguments),
+          std::move(tether)};
 }
 
 }  // namespace shardkeep

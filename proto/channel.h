@@ -15,6 +15,8 @@ class ChannelCredentials;
 
 namespace shardkeep {
 
+class Tether;
+
 absl::Status ValidateHostPort(const std::string& address);
 
 // PEM files, each of which may be empty.
@@ -38,7 +40,12 @@ struct Destination {
 };
 
 // A channel with a connection of its own.
-std::shared_ptr<grpc::Channel> Dial(const Destination& destination,
-                                    const std::shared_ptr<grpc::ChannelCredentials>& credentials);
+struct Line {
+  std::shared_ptr<grpc::Channel> channel;
+  std::shared_ptr<Tether> tether;
+};
+
+Line Dial(const Destination& destination,
+          const std::shared_ptr<grpc::ChannelCredentials>& credentials);
 
 }  // namespace shardkeep

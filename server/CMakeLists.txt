@@ -1,6 +1,7 @@
 # The store: everything but the network and the background threads.
 add_library(shardkeep_store STATIC
-  access/access.cc access/tokens.cc base/logging.cc base/setting_lines.cc base/threads.cc
+  access/access.cc access/tokens.cc
+  base/descriptors.cc base/logging.cc base/setting_lines.cc base/threads.cc
   storage/blob_names.cc storage/data_directory.cc storage/descriptor.cc storage/file_system.cc
   storage/host_claim.cc storage/local_blob_store.cc storage/pack.cc storage/read_history.cc
   storage/record.cc
@@ -9,7 +10,7 @@ add_library(shardkeep_store STATIC
   planner/layout.cc planner/manifest.cc planner/merge_entries.cc planner/plan_cache.cc
   planner/reconcile.cc
   catalog/apply.cc catalog/catalog.cc catalog/checkpoints.cc catalog/contents.cc catalog/leases.cc
-  catalog/ledger.cc catalog/recovery.cc catalog/retention.cc catalog/rows.cc
+  catalog/ledger.cc catalog/patient_env.cc catalog/recovery.cc catalog/retention.cc catalog/rows.cc
   jobs/attempts.cc
   save/assemble.cc save/assignment.cc save/open_save.cc save/save_steps.cc save/saves.cc
   load/loads.cc load/pages.cc
@@ -23,7 +24,7 @@ target_link_libraries(shardkeep_store
 
 add_library(shardkeep_serving STATIC
   cluster/catalog_link.cc cluster/roster.cc
-  rpc/call.cc rpc/catalog_calls.cc rpc/cluster_calls.cc rpc/lane.cc rpc/listener.cc
+  rpc/acceptor.cc rpc/call.cc rpc/catalog_calls.cc rpc/cluster_calls.cc rpc/lane.cc rpc/listener.cc
   rpc/load_handler.cc rpc/methods.cc rpc/read_handler.cc rpc/save_handler.cc rpc/simple_calls.cc
   rpc/upkeep_calls.cc rpc/write_handler.cc
   upkeep/background.cc exporter.cc server.cc)

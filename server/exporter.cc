@@ -8,6 +8,7 @@
 
 #include "common/status.h"
 #include "common/text.h"
+#include "server/base/descriptors.h"
 #include "server/cluster/roster.h"
 #include "server/rpc/roles.h"
 #include "server/store.h"
@@ -98,6 +99,13 @@ void AddActivity(const Metrics& counted, Scrape& scrape) {
       .Add(counted.load_whole, "whole");
 }
 
+void AddDescriptors(const Roles& roles, Scrape& scrape) {
+  scrape.Gauge("open_descriptors", CountOpenDescriptors(), "Connections and open files.");
+  scrape.Gauge("descriptor_limit", DescriptorLimit(), "The most that it may have.");
+  scrape.Total("refused_connections", *roles.refused_connections,
+               "Connections closed at once for lack of descriptors.");
+}
+
 absl::Status AddDisk(BlobStore& blobs, Scrape& scrape) {
   ASSIGN_OR_RETURN(const Space space, blobs.GetSpace());
   scrape.Gauge("capacity_bytes", space.capacity_bytes, "The size of the disk.");
@@ -137,6 +145,7 @@ class Figures final : public prometheus::Collectable {
   std::vector<prometheus::MetricFamily> Collect() const override {
     Scrape scrape;
     AddActivity(roles_.metrics, scrape);
+    AddDescriptors(roles_, scrape);
     absl::Status whole = AddDisk(roles_.blobs, scrape);
     if (roles_.store != nullptr) whole.Update(AddCatalog(*roles_.store, *roles_.roster, scrape));
     scrape.Gauge("scrape_error", whole.ok() ? 0 : 1,

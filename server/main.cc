@@ -1,6 +1,5 @@
 // shardkeep-server.
 #include <fcntl.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -13,6 +12,7 @@
 #include "common/text.h"
 #include "proto/credentials.h"
 #include "server/backup.h"
+#include "server/base/descriptors.h"
 #include "server/base/version.h"
 #include "server/command_line.h"
 #include "server/shutdown.h"
@@ -85,10 +85,7 @@ absl::Status Serve(const Invocation& asked) {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGHUP, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
-  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
-    files.rlim_cur = files.rlim_max;  // Each rank has several connections.
-    setrlimit(RLIMIT_NOFILE, &files);
-  }
+  RaiseDescriptorLimit();  // Each rank has several connections.
 
   std::optional<Descriptor> users;  // Released last, so that the next user finds the rest free.
   ServerOptions options = asked.server;

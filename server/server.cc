@@ -102,6 +102,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
                                               : server->BecomeCatalog(options));
   Roles& roles = *server->roles_;
   roles.same_host = options.listen.same_host;
+  roles.refused_connections = &server->listener_->refused_connections();
   if (server->exporter_) {
     server->exporter_->Serve(roles);
     Log(Level::kInfo, "serving metrics", {{"port", server->exporter_->port()}});
@@ -164,6 +165,9 @@ void Server::Drain(absl::Duration grace) {
   for (bool waiting = !saves.empty(); waiting && clock.Steady() < end;) {
     waiting = std::ranges::any_of(saves, &OpenSave::IsUnderWay);
     absl::SleepFor(absl::Milliseconds(20));
+  }
+  if (const std::string slow = store_->blobs->waits().LongerThan(absl::Seconds(1)); !slow.empty()) {
+    Log(Level::kWarning, "storage is not answering", {{"waiting_for", slow}});
   }
 }
 

@@ -64,8 +64,8 @@ class Server {
 
   ReadHistory read_history_;
   std::optional<Roles> roles_;
-  std::unique_ptr<Exporter> exporter_;
   std::unique_ptr<Listener> listener_;
+  std::unique_ptr<Exporter> exporter_;
   std::unique_ptr<Periodic> watcher_;
   // It stops first, because a call may be waiting for its collection to end.
   std::unique_ptr<Background> background_;

@@ -20,7 +20,7 @@ class Rank {
       : entries_(RowsOf(state, rank, kRanks)),
         held_(Must(HeldState::Describe(entries_))),
         watch_(connection, call_),
-        session_(connection, Lane::kControl, "PlanningService/Save") {
+        session_(watch_, Lane::kControl, "PlanningService/Save") {
     v1::SaveRequest request;
     request.mutable_join()->set_name("run/wide");
     request.mutable_join()->set_request_id(1);

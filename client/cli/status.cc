@@ -53,6 +53,13 @@ std::string OperationText(const Operation& operation) {
   return text + RanksText(operation.ranks);
 }
 
+std::string DescriptorsText(const ServerStatus& status) {
+  std::string text = fmt::format("{} of {}", status.open_descriptors, status.descriptor_limit);
+  if (status.refused_connections == 0) return text;
+  return fmt::format("{}; {} refused, so raise the limit", text,
+                     Count(status.refused_connections, "connection"));
+}
+
 std::string StatusText(const ServerStatus& status, std::string_view address) {
   Table table({{""}, {""}});
   table.Add({"Server", fmt::format("{}, version {}, up for {}", address, status.version,
@@ -66,6 +73,7 @@ std::string StatusText(const ServerStatus& status, std::string_view address) {
                      Count(status.checkpoints, "checkpoint"), HumanBytes(status.logical_bytes),
                      HumanBytes(status.pack_bytes), HumanBytes(status.reused_bytes))});
   }
+  if (status.descriptor_limit > 0) table.Add({"Open files", DescriptorsText(status)});
   for (const std::string& server : status.data_servers)
     table.Add({"Data server", Printable(server)});
   if (status.damaged_pieces > 0) {
@@ -108,6 +116,9 @@ Json StatusJson(const ServerStatus& status) {
                       {"reused_bytes", status.reused_bytes},
                       {"pack_bytes", status.pack_bytes},
                       {"damaged_pieces", status.damaged_pieces},
+                      {"open_descriptors", status.open_descriptors},
+                      {"descriptor_limit", status.descriptor_limit},
+                      {"refused_connections", status.refused_connections},
                       {"data_servers", Json::ArrayOf(status.data_servers)},
                       {"operations", Json::ArrayOf(status.operations, OperationJson)}};
 }

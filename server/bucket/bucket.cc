@@ -117,6 +117,7 @@ absl::StatusOr<HttpResponse> Bucket::Attempt(HttpRequest request) {
 absl::StatusOr<HttpResponse> Bucket::Send(const HttpRequest& request) {
   const Clock& clock = Clock::Real();
   if (const MutexLock lock(mu_); clock.Steady() < outage_until_) return outage_;
+  const Waits::Scope waiting(waits_);
   absl::Time give_up_at = absl::InfiniteFuture();
   for (absl::Duration pause = kFirstPause;; pause = std::min(2 * pause, kLongestPause)) {
     absl::StatusOr<HttpResponse> response = Attempt(request);

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "server/base/metrics.h"
+#include "server/base/waits.h"
 #include "server/bucket/aws_keys.h"
 #include "server/bucket/bucket_options.h"
 #include "server/storage/file_system.h"
@@ -46,6 +47,8 @@ class Bucket {
   // OK if it is absent.
   absl::Status Delete(const std::string& name);
 
+  const Waits& waits() const { return waits_; }
+
  private:
   std::string UrlOf(const std::string& name) const { return root_ + prefix_ + name; }
   // Gives the first response that is not worth retrying.
@@ -61,6 +64,7 @@ class Bucket {
   const std::string prefix_;
   const absl::Duration patience_;
   Metrics& metrics_;
+  Waits waits_{"the object store " + url_};
   Http http_;
   AwsKeySource keys_{http_, region_};
 

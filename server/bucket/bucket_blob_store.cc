@@ -196,6 +196,7 @@ class BucketBlobStore final : public BlobStore {
 
   absl::StatusOr<Space> GetSpace() override { return PosixFileSystem().GetSpace(directory_); }
   absl::Status Health() override { return absl::OkStatus(); }
+  const Waits& waits() const override { return bucket_->waits(); }
   int64_t pack_bytes() const override { return kPackBytes; }
 
  private:

@@ -137,6 +137,16 @@ absl::StatusOr<PackId> Catalog::HomeOf(PackId origin) const {
   return home ? PackId::Decode(*home) : origin;
 }
 
+absl::StatusOr<std::set<PackId>> Catalog::HomesOf(const v1::ManifestRow& manifest) const {
+  std::set<PackId> homes;
+  for (const std::string& encoded : manifest.origin_pack_ids()) {
+    ASSIGN_OR_RETURN(const PackId origin, PackId::Decode(encoded));
+    ASSIGN_OR_RETURN(const PackId home, HomeOf(origin));
+    homes.insert(home);
+  }
+  return homes;
+}
+
 absl::StatusOr<PieceSets> Catalog::LivePieces(const v1::PackRecord& pack,
                                               std::span<const ManifestId> ignored) const {
   ASSIGN_OR_RETURN(const std::vector<PackId> origins, OriginsOf(pack));

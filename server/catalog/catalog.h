@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -56,6 +57,8 @@ class Catalog {
   absl::StatusOr<std::vector<PackId>> AllPacks() const;
   // The pack that now holds whatever is left of an origin's pieces.
   absl::StatusOr<PackId> HomeOf(PackId origin) const;
+  // The packs that hold a manifest's pieces.
+  absl::StatusOr<std::set<PackId>> HomesOf(const v1::ManifestRow& manifest) const;
   // The pieces in a pack that any manifest uses. `ignored` is in ascending order.
   absl::StatusOr<PieceSets> LivePieces(const v1::PackRecord& pack,
                                        std::span<const ManifestId> ignored = {}) const;

@@ -7,11 +7,9 @@
 
 namespace shardkeep {
 
-Contents::Contents(BlobStore& blobs, const Catalog& catalog, Ledger& ledger, Leases& leases,
-                   int64_t cache_bytes)
+Contents::Contents(BlobStore& blobs, const Catalog& catalog, Leases& leases, int64_t cache_bytes)
     : blobs_(blobs),
       catalog_(catalog),
-      ledger_(ledger),
       leases_(leases),
       layouts_(cache_bytes / 4),
       manifests_(cache_bytes / 2),
@@ -33,7 +31,7 @@ absl::StatusOr<OpenedCheckpoint> Contents::Open(const CheckpointName& name) {
 
 absl::StatusOr<LeasedManifest> Contents::Open(std::string_view project, ManifestId id) {
   auto lease = std::make_shared<const Lease>(leases_, id);
-  RETURN_IF_ERROR(ledger_.Settle());
+  RETURN_IF_ERROR(leases_.Confirm(id));
   ASSIGN_OR_RETURN(const std::optional<v1::ManifestRow> row, catalog_.FindManifest(id));
   if (!row || row->project() != project) {
     return NotFound("it was deleted, and collected after this load's lease ran out");

@@ -8,7 +8,6 @@
 #include "server/base/lru_cache.h"
 #include "server/catalog/catalog.h"
 #include "server/catalog/leases.h"
-#include "server/catalog/ledger.h"
 #include "server/planner/manifest.h"
 #include "server/storage/pack.h"
 
@@ -28,8 +27,7 @@ struct OpenedCheckpoint : LeasedManifest {
 // Thread-safe. Manifests and packs never change, so what was read from them is cached.
 class Contents {
  public:
-  Contents(BlobStore& blobs, const Catalog& catalog, Ledger& ledger, Leases& leases,
-           int64_t cache_bytes);
+  Contents(BlobStore& blobs, const Catalog& catalog, Leases& leases, int64_t cache_bytes);
 
   // Accepts RUN/latest.
   absl::StatusOr<OpenedCheckpoint> Open(const CheckpointName& name);
@@ -53,7 +51,6 @@ class Contents {
  private:
   BlobStore& blobs_;
   const Catalog& catalog_;
-  Ledger& ledger_;
   Leases& leases_;
   LruCache<std::string, Layout> layouts_;  // By the SHA-256 of their encoding.
   LruCache<ManifestId, Manifest> manifests_;

@@ -1,9 +1,10 @@
 #include "server/catalog/leases.h"
 
+#include "server/catalog/ledger.h"
+
 namespace shardkeep {
 
 Lease::Lease(Leases& leases, Leased what) : leases_(leases), what_(what) {
-  const MutexLock begin(leases_.begin_mu_);
   const MutexLock lock(leases_.mu_);
   ++leases_.held_[what_].count;
 }
@@ -21,18 +22,23 @@ void Lease::Linger() const {
   leases_.held_[what_].lingers_until = leases_.clock_.Steady() + leases_.period_;
 }
 
-absl::Status Leases::Exclusively(absl::FunctionRef<absl::Status(IsLeased)> condemn) {
-  const MutexLock begin(begin_mu_);
-  {
-    const MutexLock lock(mu_);
-    absl::erase_if(held_, [now = clock_.Steady()](const auto& held) {
-      return held.second.count == 0 && held.second.lingers_until <= now;
-    });
-  }
-  return condemn([&](Leased what) {
-    const MutexLock lock(mu_);
-    return held_.contains(what);
-  });
+absl::Status Leases::Confirm(Leased what) {
+  if (const MutexLock lock(mu_); !claimed_.contains(what)) return absl::OkStatus();
+  return ledger_.CatchUp();
+}
+
+bool Leases::Claim(Leased what) {
+  const MutexLock lock(mu_);
+  const auto holders = held_.find(what);
+  if (holders != held_.end() && !holders->second.AreGone(clock_.Steady())) return false;
+  claimed_.insert(what);
+  return true;
+}
+
+void Leases::DropClaims() {
+  const MutexLock lock(mu_);
+  claimed_.clear();
+  absl::erase_if(held_, [now = clock_.Steady()](const auto& it) { return it.second.AreGone(now); });
 }
 
 }  // namespace shardkeep

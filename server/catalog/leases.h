@@ -9,7 +9,7 @@
 #include <variant>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/functional/function_ref.h"
+#include "absl/container/flat_hash_set.h"
 #include "common/mutex.h"
 #include "server/base/clock.h"
 #include "server/base/ids.h"
@@ -19,6 +19,7 @@ namespace shardkeep {
 using Leased = std::variant<ManifestId, SaveId>;
 
 class Leases;
+class Ledger;
 
 // Ends when it is destroyed.
 class Lease {
@@ -36,31 +37,39 @@ class Lease {
   const Leased what_;
 };
 
-// Thread-safe. A lease protects only what was not yet condemned, so take it first, then settle
-// the ledger, and then look.
+// Thread-safe. A lease protects only what was not yet condemned, so take it, Confirm it, and only
+// then look at the catalog. Taking one never waits.
 class Leases {
  public:
-  using IsLeased = absl::FunctionRef<bool(Leased)>;
-
-  Leases(const Clock& clock, absl::Duration period) : clock_(clock), period_(period) {}
+  Leases(Ledger& ledger, const Clock& clock, absl::Duration period)
+      : ledger_(ledger), clock_(clock), period_(period) {}
 
   absl::Duration period() const { return period_; }
 
-  // No lease begins until `condemn` has returned. Never call it from inside Ledger::Append.
-  absl::Status Exclusively(absl::FunctionRef<absl::Status(IsLeased)> condemn);
+  // After OK, the catalog shows whether `what` was condemned before its lease began. It waits for
+  // the log only if the collector has a claim on that very thing.
+  absl::Status Confirm(Leased what);
+
+  // The collector claims whatever it is about to condemn, inside Ledger::Append. False if leased.
+  bool Claim(Leased what);
+  // For after an Append has succeeded, when no record is under way or in doubt.
+  void DropClaims();
 
  private:
   friend class Lease;
   struct Holders {
     int count = 0;
     absl::Time lingers_until = absl::InfinitePast();
+
+    bool AreGone(absl::Time now) const { return count == 0 && lingers_until <= now; }
   };
 
+  Ledger& ledger_;
   const Clock& clock_;
   const absl::Duration period_;
-  Mutex begin_mu_ ABSL_ACQUIRED_BEFORE(mu_);
   Mutex mu_;
   absl::flat_hash_map<Leased, Holders> held_ ABSL_GUARDED_BY(mu_);
+  absl::flat_hash_set<Leased> claimed_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace shardkeep

@@ -63,8 +63,7 @@ absl::Status Ledger::Append(Need need, absl::FunctionRef<absl::Status(v1::LogRec
   return unless_replaced(Put(record, need));
 }
 
-absl::Status Ledger::Settle() {
-  if (!has_doubts_) return absl::OkStatus();
+absl::Status Ledger::CatchUp() {
   return Append(Need::kEssential, [](v1::LogRecord&) { return absl::OkStatus(); });
 }
 

@@ -21,7 +21,8 @@
 
 namespace shardkeep {
 
-// Thread-safe.
+// Thread-safe. A change holds the ledger's lock while its record is written, so whatever calls
+// Append may wait as long as the storage does. Health and the catalog's answers never wait for it.
 class Ledger {
  public:
   Ledger(BlobStore& blobs, Rows& rows, const Clock& clock, uint64_t records_per_snapshot)
@@ -38,7 +39,9 @@ class Ledger {
   absl::Status Append(Need need, absl::FunctionRef<absl::Status(v1::LogRecord&)> decide);
 
   // After OK, the catalog shows whether the last failed Append took effect. Usually does nothing.
-  absl::Status Settle();
+  absl::Status Settle() { return has_doubts_ ? CatchUp() : absl::OkStatus(); }
+  // The same, and it waits for an Append that is under way.
+  absl::Status CatchUp();
 
   // Looks for a successor's record, so that a server with nothing to write learns of it too.
   absl::Status CheckNotReplaced();

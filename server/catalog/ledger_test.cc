@@ -82,6 +82,7 @@ class Interrupted final : public BlobStore {
   absl::Status Delete(const std::string& name) override { return blobs_.Delete(name); }
   absl::StatusOr<Space> GetSpace() override { return blobs_.GetSpace(); }
   absl::Status Health() override { return blobs_.Health(); }
+  const Waits& waits() const override { return blobs_.waits(); }
   int64_t pack_bytes() const override { return blobs_.pack_bytes(); }
 
   std::function<void()> meanwhile = [] {};

@@ -9,6 +9,7 @@
 
 #include "common/limits.h"
 #include "common/status.h"
+#include "server/catalog/patient_env.h"
 #include "server/storage/descriptor.h"
 
 namespace shardkeep {
@@ -58,7 +59,7 @@ class PrefixIterator {
 
 absl::StatusOr<std::unique_ptr<Rows>> Rows::Open(const std::string& directory, rocksdb::Env* env) {
   rocksdb::Options options;
-  if (env != nullptr) options.env = env;
+  options.env = env != nullptr ? env : PatientEnv();
   options.create_if_missing = true;
   options.info_log = std::make_shared<Silence>();
   options.write_buffer_size = 16 * kMiB;

@@ -108,7 +108,8 @@ class GrpcLink final : public RemoteLink {
 
   std::shared_ptr<grpc::Channel> Channel() {
     const MutexLock lock(mu_);
-    return channel_ ? channel_ : channel_ = Dial({.address = options_.address}, credentials_);
+    return channel_ ? channel_
+                    : channel_ = Dial({.address = options_.address}, credentials_).channel;
   }
 
   absl::Status Ask(std::string_view method, const google::protobuf::MessageLite& request,

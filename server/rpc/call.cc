@@ -1,7 +1,9 @@
 #include "server/rpc/call.h"
 
+#include "absl/strings/numbers.h"
 #include "proto/byte_buffer.h"
 #include "proto/convert.h"
+#include "proto/heartbeat.h"
 #include "server/store.h"
 
 namespace shardkeep {
@@ -25,19 +27,21 @@ Call::Call(const Method& method, Lane& lane, const Serving& serving,
            std::shared_ptr<const void> keep)
     : keep_(std::move(keep)), method_(method), lane_(lane), serving_(serving) {}
 
-void* Call::Tag(Completion::Function note) {
+void* Call::Tag(std::function<bool(bool ok)> note) {
   return new Completion([self = shared_from_this(), note = std::move(note)](bool ok) {
     const MutexLock lock(self->mu_);
-    note(ok);
-    self->active_at_ = Clock::Real().Steady();
+    const bool is_news = note(ok);
     self->StartOperations();
+    if (!is_news) return;
+    if (self->admitted_) self->lane_.NoteMessage();
+    self->active_at_ = Clock::Real().Steady();
     self->Wake();
   });
 }
 
 void Call::Await(const std::function<void(grpc::ServerContext*, Stream*, void*)>& request,
                  std::function<void()> accepted) {
-  void* done = Tag([this](bool) ABSL_NO_THREAD_SAFETY_ANALYSIS { over_ = true; });
+  void* done = Tag([this](bool) ABSL_NO_THREAD_SAFETY_ANALYSIS { return over_ = true; });
   context_.AsyncNotifyWhenDone(done);
   request(
       &context_, &stream_,
@@ -49,14 +53,29 @@ void Call::Await(const std::function<void(grpc::ServerContext*, Stream*, void*)>
       }));
 }
 
+std::string_view Call::Header(const char* name) const {
+  const auto found = context_.client_metadata().find(name);
+  if (found == context_.client_metadata().end()) return {};
+  return {found->second.data(), found->second.size()};
+}
+
+// Clients that do not say are told apart by their hosts.
+std::string Call::Party() const {
+  if (const std::string_view said = Header(kPartyHeader); !said.empty()) return std::string(said);
+  const std::string peer = context_.peer();
+  return peer.substr(0, peer.rfind(':'));
+}
+
 void Call::Begin() {
-  const auto header = context_.client_metadata().find("authorization");
-  caller_.emplace(serving_.access,
-                  header == context_.client_metadata().end()
-                      ? std::string_view()
-                      : std::string_view(header->second.data(), header->second.size()));
+  caller_.emplace(serving_.access, Header("authorization"));
+  if (uint32_t ms = 0; absl::SimpleAtoi(std::string(Header(kHeartbeatHeader)), &ms)) {
+    const MutexLock lock(mu_);
+    beat_every_ = absl::Milliseconds(ms);
+    beat_at_ = Clock::Real().Steady();
+    lane_messages_ = lane_.messages();
+  }
   if (const absl::Status known = caller_->Authenticate(); known.ok()) {
-    lane_.Enter(*this);
+    lane_.Enter(*this, Party());
   } else {
     End(known);
   }
@@ -80,6 +99,18 @@ void Call::EvictIfIdleFor(absl::Duration limit) {
   if (writing_ || finishing_) context_.TryCancel();
   evicted_ = true;
   Wake();
+}
+
+void Call::BeatIfDue(absl::Time now) {
+  const MutexLock lock(mu_);
+  if (now - beat_at_ < beat_every_) return;
+  beat_at_ = now;
+  v1::Heartbeat heartbeat;
+  const uint64_t messages_before = std::exchange(lane_messages_, lane_.messages());
+  heartbeat.set_advancing(!admitted_ && lane_messages_ > messages_before);
+  heartbeat.set_waiting_for(serving_.roles.blobs.waits().LongerThan(beat_every_));
+  heartbeat_ = EncodeHeartbeat(heartbeat);
+  StartOperations();
 }
 
 void Call::Wake() {
@@ -133,6 +164,7 @@ bool Call::Advance() {
     handler_ = method_.make_handler({serving_.roles, *caller_, wake});
   }
   Handler::Step step = handler_->Poll();
+  if (std::holds_alternative<Handler::Hold>(step)) return true;
   if (std::holds_alternative<Handler::Wait>(step)) return !Deliver();
   if (const auto* status = std::get_if<absl::Status>(&step)) {
     End(*status);
@@ -169,26 +201,40 @@ void Call::End(const absl::Status& status) {
   StartOperations();
 }
 
+bool Call::Arrive(bool ok) {
+  reading_ = false;
+  requests_ended_ = !ok;
+  if (!ok) return true;
+  Inbound frame = TakeInbound(arriving_);
+  if (v1::Heartbeat answer; DecodeHeartbeat(frame, &answer)) return false;
+  request_ = std::move(frame);
+  return true;
+}
+
+void Call::StartWrite(const Outbound& frame, bool is_heartbeat) {
+  writing_ = true;
+  stream_.Write(ToByteBuffer(frame),
+                Tag([this, is_heartbeat](bool ok) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+                  writing_ = false;
+                  over_ |= !ok;
+                  return !ok || !is_heartbeat;
+                }));
+}
+
 void Call::StartOperations() {
   if (over_ || finishing_) return;
   if (admitted_ && !outcome_ && !request_ && !requests_ended_ && !std::exchange(reading_, true)) {
-    stream_.Read(&arriving_, Tag([this](bool ok) ABSL_NO_THREAD_SAFETY_ANALYSIS {
-      reading_ = false;
-      requests_ended_ = !ok;
-      if (ok) request_ = TakeInbound(arriving_);
-    }));
+    stream_.Read(&arriving_,
+                 Tag([this](bool ok) ABSL_NO_THREAD_SAFETY_ANALYSIS { return Arrive(ok); }));
   }
   if (writing_) return;
-  if (reply_) {
-    writing_ = true;
-    stream_.Write(ToByteBuffer(*reply_), Tag([this](bool ok) ABSL_NO_THREAD_SAFETY_ANALYSIS {
-                    writing_ = false;
-                    over_ |= !ok;
-                  }));
-    reply_.reset();
+  if (heartbeat_ && !outcome_) {
+    StartWrite(*std::exchange(heartbeat_, std::nullopt), /*is_heartbeat=*/true);
+  } else if (reply_) {
+    StartWrite(*std::exchange(reply_, std::nullopt), /*is_heartbeat=*/false);
   } else if (outcome_) {
     finishing_ = true;
-    stream_.Finish(*outcome_, Tag([](bool) {}));
+    stream_.Finish(*outcome_, Tag([](bool) { return true; }));
   }
 }
 

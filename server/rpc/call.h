@@ -2,7 +2,8 @@
 //
 // A call has no thread of its own. Completions and wakers note what happened and schedule Drive,
 // which runs the handler until it has to wait. One request is read ahead and one reply queued, so
-// the network and the disk work at once, and a call holds at most four messages.
+// the network and the disk work at once, and a call holds at most four messages. Heartbeats come
+// and go without the handler, which may be blocked or not made yet.
 #pragma once
 
 #include <grpcpp/server_context.h>
@@ -55,14 +56,18 @@ class Call final : public Lane::Occupant, public std::enable_shared_from_this<Ca
 
   void Admit() override;
   void EvictIfIdleFor(absl::Duration limit) override;
+  void BeatIfDue(absl::Time now) override;
 
  private:
   // What Drive may do next.
   enum class Turn { kRest, kPoll, kEvict, kCleanUp };
 
   void Begin();
-  // A tag that runs `note` under the lock, and then has the call looked at.
-  void* Tag(Completion::Function note);
+  std::string_view Header(const char* name) const;
+  std::string Party() const;
+  // A tag that runs `note` under the lock. Unless that returns false, as it does for a heartbeat,
+  // the call has been active and is looked at.
+  void* Tag(std::function<bool(bool ok)> note);
   void Wake() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Drive();
   Turn NextTurn(bool waiting);
@@ -70,6 +75,9 @@ class Call final : public Lane::Occupant, public std::enable_shared_from_this<Ca
   bool Advance();
   bool Deliver();
   void End(const absl::Status& status);
+  // Returns whether the handler has any reason to hear of it.
+  bool Arrive(bool ok) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void StartWrite(const Outbound& frame, bool is_heartbeat) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void StartOperations() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   const std::shared_ptr<const void> keep_;
@@ -100,6 +108,10 @@ class Call final : public Lane::Occupant, public std::enable_shared_from_this<Ca
   std::optional<Outbound> reply_ ABSL_GUARDED_BY(mu_);
   std::optional<grpc::Status> outcome_ ABSL_GUARDED_BY(mu_);
   absl::Time active_at_ ABSL_GUARDED_BY(mu_);
+  absl::Duration beat_every_ ABSL_GUARDED_BY(mu_) = absl::InfiniteDuration();
+  absl::Time beat_at_ ABSL_GUARDED_BY(mu_);
+  uint64_t lane_messages_ ABSL_GUARDED_BY(mu_) = 0;  // At the last heartbeat.
+  std::optional<Outbound> heartbeat_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace shardkeep

@@ -23,8 +23,10 @@ class Handler {
  public:
   // For a request, or for the waker.
   struct Wait {};
+  // For the waker alone.
+  struct Hold {};
   // A status ends the call.
-  using Step = std::variant<Wait, Outbound, absl::Status>;
+  using Step = std::variant<Wait, Hold, Outbound, absl::Status>;
 
   virtual ~Handler() = default;
   virtual Step Poll() = 0;
@@ -44,8 +46,16 @@ struct CallContext {
 };
 
 // Calls of each kind have threads and a limit of their own, so that none can starve another.
-// Heartbeats and queries never wait for a blob.
-enum class Traffic { kControl, kData, kLongWork, kHeartbeat, kQuery };
+enum class Traffic {
+  kSave,
+  kLoad,
+  kChange,  // Waits for the log.
+  kData,
+  kLongWork,
+  // These two never wait for a blob.
+  kHeartbeat,
+  kQuery,
+};
 
 // Which role a server must have to answer.
 enum class Needs { kCatalog, kData, kNothing };

@@ -1,31 +1,64 @@
 #include "server/rpc/lane.h"
 
+#include "server/base/clock.h"
+
 namespace shardkeep {
 
-void Lane::Enter(Occupant& occupant) {
-  if (capacity_ == kUnlimited) return occupant.Admit();
+void Lane::Enter(Occupant& occupant, const std::string& party) {
   const MutexLock lock(mu_);
-  waiting_.push_back(&occupant);
+  // Where nobody waits, there is nothing to share out.
+  const auto [named, is_new] = by_name_.try_emplace(capacity_ == kUnlimited ? "" : party);
+  if (is_new) named->second = parties_.insert(parties_.end(), {named->first});
+  std::list<Occupant*>& waiting = named->second->waiting;
+  places_[&occupant] = {named->second, waiting.insert(waiting.end(), &occupant)};
   AdmitWaiting();
 }
 
 void Lane::Leave(Occupant& occupant) {
   const MutexLock lock(mu_);
-  if (admitted_.remove(&occupant) == 0) waiting_.remove(&occupant);
+  const auto found = places_.extract(&occupant);
+  if (found.empty()) return;
+  const auto& [party, in_party, admitted] = found.mapped();
+  (admitted ? party->admitted : party->waiting).erase(in_party);
+  if (admitted) {
+    --admitted_;
+    parties_.splice(parties_.end(), parties_, party);
+  }
+  if (party->admitted.empty() && party->waiting.empty()) {
+    by_name_.erase(party->name);
+    parties_.erase(party);
+  }
   AdmitWaiting();
 }
 
+Lane::Parties::iterator Lane::NextParty() {
+  auto best = parties_.end();
+  if (admitted_ == capacity_) return best;
+  for (auto party = parties_.begin(); party != parties_.end(); ++party) {
+    if (party->waiting.empty()) continue;
+    if (party->admitted.empty()) return party;
+    if (best == parties_.end() || party->admitted.size() < best->admitted.size()) best = party;
+  }
+  return admitted_ < capacity_ - capacity_ / 8 ? best : parties_.end();
+}
+
 void Lane::AdmitWaiting() {
-  while (!waiting_.empty() && admitted_.size() < capacity_) {
-    admitted_.splice(admitted_.end(), waiting_, waiting_.begin());
-    admitted_.back()->Admit();
+  for (auto party = NextParty(); party != parties_.end(); party = NextParty()) {
+    party->admitted.splice(party->admitted.end(), party->waiting, party->waiting.begin());
+    parties_.splice(parties_.end(), parties_, party);
+    places_.at(party->admitted.back()).admitted = true;
+    ++admitted_;
+    party->admitted.back()->Admit();
   }
 }
 
-void Lane::EvictIdle(absl::Duration limit) {
+void Lane::Tick(absl::Duration idle_limit) {
+  const absl::Time now = Clock::Real().Steady();
   const MutexLock lock(mu_);
-  if (waiting_.empty()) return;
-  for (Occupant* occupant : admitted_) occupant->EvictIfIdleFor(limit);
+  for (const auto& [occupant, place] : places_) {
+    occupant->BeatIfDue(now);
+    if (place.admitted && admitted_ < places_.size()) occupant->EvictIfIdleFor(idle_limit);
+  }
 }
 
 }  // namespace shardkeep

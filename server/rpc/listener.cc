@@ -17,17 +17,20 @@
 #include "common/text.h"
 #include "proto/credentials.h"
 #include "proto/grpc_setup.h"
+#include "server/rpc/acceptor.h"
 #include "server/rpc/call.h"
 #include "server/rpc/methods.h"
 
 namespace shardkeep {
 namespace {
 
-constexpr int kControlThreads = 16;
+constexpr int kPlanningThreads = 16;
+constexpr int kChangeThreads = 8;
 constexpr int kQueryThreads = 4;
 constexpr int kLongCalls = 4;
 // Calls of each method that gRPC can hand over without waiting for us.
 constexpr int kOffers = 4;
+constexpr absl::Duration kTickEvery = absl::Milliseconds(50);
 
 // On the wire every call is a stream each way, so all methods are served as that, in raw bytes.
 class RawService final : public grpc::Service {
@@ -63,15 +66,27 @@ absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> Credentials(const Liste
   return grpc::SslServerCredentials(tls);
 }
 
-void Configure(grpc::ServerBuilder& builder) {
+// gRPC says nothing if it cannot use the credentials for connections that it is handed, so they are
+// tried on a server that has no methods and a name that nobody knows.
+bool AreUsable(const std::shared_ptr<grpc::ServerCredentials>& credentials) {
+  grpc::ServerBuilder builder;
+  builder.AddListeningPort(fmt::format("unix-abstract:shardkeep-{:x}", RandomId()), credentials);
+  const std::unique_ptr<grpc::ServerCompletionQueue> queue = builder.AddCompletionQueue();
+  return builder.BuildAndStart() != nullptr;
+}
+
+void Configure(grpc::ServerBuilder& builder, const ListenOptions& options) {
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
   // gRPC would inflate a message before it checked that limit.
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
   // Every connection, even an idle one, holds a buffer of this size. The default is 4 MiB.
   builder.AddChannelArgument(GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE, 256 * 1024);
-  // Two servers on one port would each get some of a job's ranks.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  // A connection with no call holds a descriptor for nothing. Its client dials again when it has
+  // one.
+  const auto unused_ms = static_cast<int>(absl::ToInt64Milliseconds(options.unused_limit));
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, unused_ms);
+  builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, unused_ms / 2);
   // Notice hosts that vanish, and let clients do the same.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 60'000);
@@ -81,14 +96,15 @@ void Configure(grpc::ServerBuilder& builder) {
 
 class GrpcListener final : public Listener {
  public:
-  explicit GrpcListener(const ListenOptions& options)
-      : data_(options.max_streams, options.max_streams),
-        evictor_(options.idle_limit / 8, [this, limit = options.idle_limit] {
-          data_.EvictIdle(limit);
-          long_work_.EvictIdle(limit);
+  GrpcListener(const ListenOptions& options, std::unique_ptr<Acceptor> acceptor)
+      : acceptor_(std::move(acceptor)),
+        data_(options.max_streams, options.max_streams),
+        ticker_(kTickEvery, [this, limit = options.idle_limit] {
+          for (Lane* lane : lanes_) lane->Tick(limit);
         }) {}
 
   ~GrpcListener() override {
+    acceptor_->Stop();
     if (server_) server_->Shutdown(std::chrono::system_clock::now());
     keep_ = nullptr;
     calls_gone_.get_future().wait();
@@ -105,10 +121,15 @@ class GrpcListener final : public Listener {
       grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     });
     grpc::ServerBuilder builder;
-    Configure(builder);
+    Configure(builder, options);
     ASSIGN_OR_RETURN(const auto credentials, Credentials(options));
-    int port = 0;
-    builder.AddListeningPort(options.address, credentials, &port);
+    if (!options.tls_cert_file.empty() && !AreUsable(credentials)) {
+      return InvalidArgument(
+          "cannot listen on {}: the TLS key is not the certificate's, or a PEM file is malformed",
+          Quote(options.address));
+    }
+    door_ = builder.experimental().AddExternalConnectionAcceptor(
+        grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, credentials);
     for (const auto* descriptor : AllServices()) {
       builder.RegisterService(&services_.emplace_back(*descriptor));
     }
@@ -117,17 +138,13 @@ class GrpcListener final : public Listener {
     for (unsigned i = 0; i < std::clamp(std::thread::hardware_concurrency(), 2U, 16U); ++i) {
       pollers_.emplace_back([this] { RunCompletions(); });
     }
-    if (!server_) {
-      return Error(
-          absl::StatusCode::kUnavailable, "cannot listen on {}: it is in use or not this host's{}",
-          Quote(options.address),
-          options.tls_cert_file.empty() ? "" : ", or the TLS key is not the certificate's");
-    }
-    address_ = options.address;
-    if (!address_.starts_with("unix:")) {
-      address_ = fmt::format("{}:{}", address_.substr(0, address_.rfind(':')), port);
-    }
+    if (!server_) return absl::InternalError("cannot start gRPC");
     server_->GetHealthCheckService()->SetServingStatus(false);
+    acceptor_->Start([this](int socket) {
+      grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection{
+          .fd = socket};
+      door_->HandleNewConnection(&connection);
+    });
     return absl::OkStatus();
   }
 
@@ -141,7 +158,8 @@ class GrpcListener final : public Listener {
     server_->GetHealthCheckService()->SetServingStatus(true);
   }
 
-  const std::string& address() const override { return address_; }
+  const std::string& address() const override { return acceptor_->address(); }
+  const Counter& refused_connections() const override { return acceptor_->refused(); }
   void AnnounceShutdown() override { server_->GetHealthCheckService()->Shutdown(); }
 
  private:
@@ -154,8 +172,7 @@ class GrpcListener final : public Listener {
 
   void Offer(RawService& service, int index, const std::shared_ptr<const void>& keep) {
     const Method& method = methods_.at(service.descriptor().method(index)->full_name());
-    Lane& lane = *std::array{&control_, &data_, &long_work_, &heartbeats_, &queries_}.at(
-        static_cast<size_t>(method.traffic));
+    Lane& lane = *lanes_.at(static_cast<size_t>(method.traffic));
     std::make_shared<Call>(method, lane, *serving_, keep)
         ->Await(
             [&](grpc::ServerContext* context, Call::Stream* stream, void* tag) {
@@ -167,26 +184,33 @@ class GrpcListener final : public Listener {
 
   std::optional<Serving> serving_;
   const Methods methods_ = AllMethods();
-  std::string address_;
+  const std::unique_ptr<Acceptor> acceptor_;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> door_;
   std::promise<void> calls_gone_;
   // Every call holds a copy.
   std::shared_ptr<const void> keep_{nullptr, [this](const void*) { calls_gone_.set_value(); }};
   std::deque<RawService> services_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
-  Lane control_{kControlThreads, Lane::kUnlimited};
+  Lane saves_{kPlanningThreads, Lane::kUnlimited};
+  Lane loads_{kPlanningThreads, Lane::kUnlimited};
+  Lane changes_{kChangeThreads, Lane::kUnlimited};
   Lane data_;
   Lane long_work_{kLongCalls, kLongCalls};
   Lane heartbeats_{1, Lane::kUnlimited};
   Lane queries_{kQueryThreads, Lane::kUnlimited};
-  Periodic evictor_;
+  // By Traffic.
+  const std::array<Lane*, 7> lanes_ = {&saves_,     &loads_,      &changes_, &data_,
+                                       &long_work_, &heartbeats_, &queries_};
+  Periodic ticker_;
   std::vector<std::jthread> pollers_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Listener>> Listener::Bind(const ListenOptions& options) {
-  auto listener = std::make_unique<GrpcListener>(options);
+  ASSIGN_OR_RETURN(std::unique_ptr<Acceptor> acceptor, Acceptor::Bind(options.address));
+  auto listener = std::make_unique<GrpcListener>(options, std::move(acceptor));
   RETURN_IF_ERROR(listener->Listen(options));
   return listener;
 }

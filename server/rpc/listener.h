@@ -24,6 +24,8 @@ struct ListenOptions {
   bool same_host = true;
   // How long a stream may idle while others wait for its place.
   absl::Duration idle_limit = absl::Seconds(30);
+  // How long a connection may go without a call.
+  absl::Duration unused_limit = absl::Seconds(30);
 };
 
 // Destroying it cancels the open calls, and waits until their handlers are gone.
@@ -36,6 +38,7 @@ class Listener {
   virtual void Serve(const Roles& roles, const Access& access) = 0;
   // With the port that was picked.
   virtual const std::string& address() const = 0;
+  virtual const Counter& refused_connections() const = 0;
   // Makes health checks answer NOT_SERVING.
   virtual void AnnounceShutdown() = 0;
 };

@@ -15,8 +15,8 @@ std::vector<const google::protobuf::ServiceDescriptor*> AllServices() {
 
 Methods AllMethods() {
   Methods methods = {
-      {"shardkeep.v1.PlanningService.Save", {Traffic::kControl, MakeSaveHandler}},
-      {"shardkeep.v1.PlanningService.Load", {Traffic::kControl, MakeLoadHandler}},
+      {"shardkeep.v1.PlanningService.Save", {Traffic::kSave, MakeSaveHandler}},
+      {"shardkeep.v1.PlanningService.Load", {Traffic::kLoad, MakeLoadHandler}},
       {"shardkeep.v1.DataService.Write", {Traffic::kData, MakeWriteHandler, Needs::kData}},
       {"shardkeep.v1.DataService.Read", {Traffic::kData, MakeReadHandler, Needs::kData}},
       {"shardkeep.v1.DataService.LendPack", LendPackMethod()},

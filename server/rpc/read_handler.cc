@@ -186,6 +186,6 @@ std::unique_ptr<Handler> MakeReadHandler(CallContext context) {
   return std::make_unique<ReadHandler>(std::move(context));
 }
 
-Method LendPackMethod() { return Unary(LendPack); }
+Method LendPackMethod() { return Unary(LendPack, Traffic::kLoad); }
 
 }  // namespace shardkeep

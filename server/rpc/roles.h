@@ -23,6 +23,7 @@ struct Roles {
   CatalogLink* link = nullptr;
   // Whether a client on this host may be given descriptors.
   bool same_host = false;
+  const Counter* refused_connections = nullptr;
 };
 
 }  // namespace shardkeep

@@ -167,6 +167,7 @@ class SaveHandler final : public Handler {
           done_bytes_ = request.progress_bytes();
           save_->Progress(seat_, std::min<uint64_t>(done_bytes_, INT64_MAX));
         }
+        Hear(request.heard());
         return absl::OkStatus();
       default:
         return InvalidArgument("the message has no step that this server knows");
@@ -206,6 +207,12 @@ class SaveHandler final : public Handler {
     return absl::OkStatus();
   }
 
+  void Hear(const v1::Heartbeat& heard) {
+    if (heard.advancing()) save_->Progress(seat_, std::nullopt);
+    if (heard.waiting_for().empty()) return;
+    save_->NoteHoldUp(seat_, Printable(Shorten(heard.waiting_for(), kMaxFailureBytes)));
+  }
+
   absl::Status Resign(std::string_view text) {
     return GiveUp(Error({Reason::kRankFailed, {}, {seat_.rank}}, "{} failed: {}", Rank(),
                         Printable(Shorten(text, kMaxFailureBytes))));
@@ -235,7 +242,7 @@ class SaveHandler final : public Handler {
     RETURN_IF_ERROR(assignment_->AddReport(page));
     if (!page.last()) return absl::OkStatus();
     RETURN_IF_ERROR(caller_.Require(Right::kWrite, save_->terms().name.project()));
-    RETURN_IF_ERROR(store_.ledger.Settle());  // A record in doubt may condemn its packs.
+    RETURN_IF_ERROR(store_.leases.Confirm(save_->terms().id));
     ASSIGN_OR_RETURN(std::optional<RankReport> report,
                      assignment_->Check(store_.catalog, store_.contents));
     if (!report) {

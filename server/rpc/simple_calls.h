@@ -37,7 +37,7 @@ Method Streaming(Traffic traffic,
 
 template <typename Request, typename Response>
 Method Unary(absl::Status (*answer)(const CallContext&, const Request&, Response&),
-             Traffic traffic = Traffic::kControl) {
+             Traffic traffic = Traffic::kChange) {
   return MakeMethod(traffic, [answer](const CallContext& call, const Inbound& frame, Replies& out) {
     Request request;
     RETURN_IF_ERROR(Decode(frame, &request).status());

@@ -1,4 +1,5 @@
 // The methods of AdminService that look at the data, the space and the open operations.
+#include "server/base/descriptors.h"
 #include "server/base/version.h"
 #include "server/cluster/roster.h"
 #include "server/rpc/methods.h"
@@ -100,6 +101,9 @@ absl::StatusOr<v1::ServerStatus> DescribeServer(const CallContext& call) {
   server.set_read_only_reason(std::string(Message(store.ledger.Health())));
   for (std::string& address : call.roles.roster->Registered())
     server.add_data_servers(std::move(address));
+  server.set_open_descriptors(CountOpenDescriptors());
+  server.set_descriptor_limit(DescriptorLimit());
+  server.set_refused_connections(*call.roles.refused_connections);
   if (!call.caller.MayRead(kEveryProject)) return server;
   ASSIGN_OR_RETURN(const Space space, store.blobs->GetSpace());
   ASSIGN_OR_RETURN(const v1::AppliedRow totals, store.catalog.Applied());
@@ -155,7 +159,7 @@ Methods UpkeepMethods() {
           {"Verify", Streaming(Traffic::kLongWork, Verify)},
           {"GetTensorStats", Streaming(Traffic::kLongWork, GetTensorStats)},
           {"GetStatus", Streaming(Traffic::kQuery, GetStatus)},
-          {"Abort", Unary(Abort)}};
+          {"Abort", Unary(Abort, Traffic::kQuery)}};
 }
 
 }  // namespace shardkeep

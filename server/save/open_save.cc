@@ -5,6 +5,7 @@
 #include "common/digest.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "proto/heartbeat.h"
 #include "server/base/logging.h"
 #include "shardkeep/v1/admin.pb.h"
 
@@ -32,10 +33,12 @@ std::string Disagreement(const SaveTerms& a, const SaveTerms& b) {
 
 }  // namespace
 
-OpenSave::OpenSave(SaveTerms terms, const SaveSteps& steps, Attempts& attempts, Leases& leases,
-                   const Clock& clock)
+OpenSave::OpenSave(SaveTerms terms, const absl::StatusOr<uint64_t>& to_replace,
+                   const SaveSteps& steps, ThreadPool& committers, Attempts& attempts,
+                   Leases& leases, const Clock& clock)
     : terms_(std::move(terms)),
       steps_(steps),
+      committers_(committers),
       attempts_(attempts),
       clock_(clock),
       opened_at_(clock.Steady()),
@@ -45,10 +48,8 @@ OpenSave::OpenSave(SaveTerms terms, const SaveSteps& steps, Attempts& attempts, 
       heartbeat_at_(opened_at_) {
   if (!terms_.has_options) return;
   const MutexLock lock(mu_);
-  const absl::StatusOr<uint64_t> version =
-      steps_.checkpoints.VersionToReplace(terms_.name, terms_.overwrite);
-  seen_version_ = version.value_or(0);
-  if (!version.ok()) Finish(version.status());
+  seen_version_ = to_replace.value_or(0);
+  if (!to_replace.ok()) Finish(to_replace.status());
 }
 
 bool OpenSave::Join(const Seat& seat, const SaveTerms& terms) {
@@ -209,24 +210,27 @@ void OpenSave::Assign(const std::map<int, std::shared_ptr<const RankPlan>>& task
 }
 
 void OpenSave::SubmitReport(const Seat& seat, RankReport report) {
-  SaveHarvest harvest;
-  {
-    const MutexLock lock(mu_);
-    DropRetired();
-    Rank* rank = Find(seat);
-    if (rank == nullptr || phase_ != Phase::kWriting || rank->task != report.shards) return;
-    rank->task = nullptr;
-    rank->report = std::make_shared<const RankReport>(std::move(report));
-    progressed_at_ = clock_.Steady();
-    if (++ready_ < terms_.world_size) return;
-    Enter(Phase::kCommitting);
-    harvest = {plan_, seen_version_};
-    for (const auto& [number, each] : ranks_) {
-      harvest.reports.push_back(each.report);
-      harvest.request_ids.push_back(each.request_id);
-      harvest.labels.insert(each.labels.begin(), each.labels.end());
-    }
+  const MutexLock lock(mu_);
+  DropRetired();
+  Rank* rank = Find(seat);
+  if (rank == nullptr || phase_ != Phase::kWriting || rank->task != report.shards) return;
+  rank->task = nullptr;
+  rank->report = std::make_shared<const RankReport>(std::move(report));
+  progressed_at_ = clock_.Steady();
+  if (++ready_ < terms_.world_size) return;
+  Enter(Phase::kCommitting);
+  SaveHarvest harvest{plan_, seen_version_};
+  for (const auto& [number, each] : ranks_) {
+    harvest.reports.push_back(each.report);
+    harvest.request_ids.push_back(each.request_id);
+    harvest.labels.insert(each.labels.begin(), each.labels.end());
   }
+  committers_.Run([self = shared_from_this(), harvest = std::move(harvest)]() mutable {
+    self->Conclude(std::move(harvest));
+  });
+}
+
+void OpenSave::Conclude(SaveHarvest harvest) {
   absl::StatusOr<SaveSteps::Conclusion> conclusion = steps_.Conclude(terms_, harvest);
   harvest = {};  // Its lease on the base ends before any rank hears of the commit.
 
@@ -246,6 +250,13 @@ void OpenSave::Progress(const Seat& seat, std::optional<int64_t> done_bytes) {
     rank->done_bytes = done_bytes.value_or(rank->done_bytes);
     progressed_at_ = clock_.Steady();
   }
+}
+
+void OpenSave::NoteHoldUp(const Seat& seat, std::string what) {
+  const MutexLock lock(mu_);
+  if (Find(seat) == nullptr) return;
+  hold_up_ = std::move(what);
+  hold_up_at_ = clock_.Steady();
 }
 
 void OpenSave::GiveUp(const Seat& seat, const absl::Status& why) {
@@ -314,6 +325,12 @@ std::vector<int> OpenSave::WaitingFor() const {
   return awaited;
 }
 
+// The storage that a server has been waiting for, if any has.
+std::string OpenSave::HoldUp(absl::Time now) const {
+  if (now - hold_up_at_ < timeout_ / 2) return hold_up_;
+  return steps_.contents.blobs().waits().LongerThan(HeartbeatInterval(timeout_));
+}
+
 // Ranks may queue for the server's disk, so a connected one is late only if nobody is progressing.
 absl::Status OpenSave::Overdue(absl::Time now) const {
   const std::string timeout = absl::FormatDuration(timeout_);
@@ -337,6 +354,10 @@ absl::Status OpenSave::Overdue(absl::Time now) const {
                  DescribeRanks(gone), timeout);
   }
   if (now - progressed_at_ <= timeout_) return absl::OkStatus();
+  if (const std::string storage = HoldUp(now); !storage.empty()) {
+    return Error(absl::StatusCode::kDeadlineExceeded,
+                 "no progress for {}: the server is waiting for {}", timeout, storage);
+  }
   const std::vector<int> stalled = WaitingFor();
   return Error({Reason::kRanksStalled, {}, stalled}, "{} made no progress for {}",
                DescribeRanks(stalled), timeout);
@@ -351,7 +372,7 @@ bool OpenSave::Tick() {
   }
   if (const absl::Status overdue = Overdue(now); !overdue.ok()) Fail(overdue);
   // If our own disk hangs, the heartbeats stop, and so the ranks' own deadlines pass.
-  if (now - heartbeat_at_ > timeout_ / 3 && now - progressed_at_ <= timeout_) {
+  if (now - heartbeat_at_ > HeartbeatInterval(timeout_) && now - progressed_at_ <= timeout_) {
     heartbeat_at_ = now;
     for (auto& [number, rank] : ranks_) {
       rank.heartbeat_due = true;

@@ -2,9 +2,9 @@
 //
 //   joining -> planning -> writing <-> committing -> done
 //
-// It has no thread. The rank whose plan or report completes a phase runs the next step, and the
-// others are woken when there is something for them. A save can fail in any phase but committing:
-// once the log record may exist, only the commit itself can say how it went.
+// It has no thread. The rank whose plan is the last one plans, the commit goes to threads that may
+// wait for the log, and ranks are woken when there is something for them. A save can fail in any
+// phase but committing: once the log record may exist, only the commit itself can say how it went.
 #pragma once
 
 #include <cstdint>
@@ -36,14 +36,15 @@ struct Seat {
 };
 
 // Thread-safe. Calls with a seat that has been replaced do nothing.
-class OpenSave {
+class OpenSave : public std::enable_shared_from_this<OpenSave> {
  public:
   struct Nothing {};
   struct Heartbeat {};
   using News = std::variant<Nothing, Heartbeat, Task, SaveOutcome, absl::Status>;
 
-  OpenSave(SaveTerms terms, const SaveSteps& steps, Attempts& attempts, Leases& leases,
-           const Clock& clock);
+  // `to_replace` is Checkpoints::VersionToReplace's answer.
+  OpenSave(SaveTerms terms, const absl::StatusOr<uint64_t>& to_replace, const SaveSteps& steps,
+           ThreadPool& committers, Attempts& attempts, Leases& leases, const Clock& clock);
 
   // Set before any rank has a task.
   uint64_t attempt() const { return attempt_; }
@@ -61,6 +62,8 @@ class OpenSave {
   void SubmitReport(const Seat& seat, RankReport report);
   // `done_bytes` is for operators to see.
   void Progress(const Seat& seat, std::optional<int64_t> done_bytes);
+  // The rank's data server is waiting for `what`, so the rank is not the one to blame.
+  void NoteHoldUp(const Seat& seat, std::string what);
   void GiveUp(const Seat& seat, const absl::Status& why);
 
   // False if it is too late.
@@ -101,14 +104,17 @@ class OpenSave {
   void DropPlan(Rank& rank) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Assign(const std::map<int, std::shared_ptr<const RankPlan>>& tasks)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void Conclude(SaveHarvest harvest);
   void Enter(Phase phase) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Finish(absl::StatusOr<SaveOutcome> outcome) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   bool Fail(const absl::Status& why) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   std::vector<int> WaitingFor() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  std::string HoldUp(absl::Time now) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status Overdue(absl::Time now) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   const SaveTerms terms_;
   const SaveSteps& steps_;
+  ThreadPool& committers_;
   Attempts& attempts_;
   const Clock& clock_;
   const absl::Time opened_at_;
@@ -127,6 +133,8 @@ class OpenSave {
   absl::Time phase_began_ ABSL_GUARDED_BY(mu_);
   absl::Time progressed_at_ ABSL_GUARDED_BY(mu_);
   absl::Time heartbeat_at_ ABSL_GUARDED_BY(mu_);
+  std::string hold_up_ ABSL_GUARDED_BY(mu_);
+  absl::Time hold_up_at_ ABSL_GUARDED_BY(mu_) = absl::InfinitePast();
   std::shared_ptr<const SavePlan> plan_ ABSL_GUARDED_BY(mu_);
   absl::StatusOr<SaveOutcome> outcome_ ABSL_GUARDED_BY(mu_);
 };

@@ -1,6 +1,7 @@
 // Where a rank finds the save that it belongs to.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <variant>
@@ -10,7 +11,7 @@
 
 namespace shardkeep {
 
-// Thread-safe.
+// Thread-safe. Deadlines and `status` need its lock, so that is never held across I/O.
 class Saves {
  public:
   Saves(const SaveSteps& steps, const Catalog& catalog, Ledger& ledger, Attempts& attempts,
@@ -33,6 +34,12 @@ class Saves {
   void Drain();
 
  private:
+  static constexpr int kCommitThreads = 16;
+
+  absl::StatusOr<Joined> JoinOpen(const Seat& seat, const SaveTerms& terms,
+                                  const absl::StatusOr<uint64_t>& to_replace)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+
   const SaveSteps steps_;
   const Catalog& catalog_;
   Ledger& ledger_;
@@ -42,7 +49,9 @@ class Saves {
 
   mutable Mutex mu_;
   std::map<SaveId, std::shared_ptr<OpenSave>> saves_ ABSL_GUARDED_BY(mu_);
+  std::atomic<uint64_t> departures_ = 0;  // From saves_. It changes only under the lock.
   bool draining_ ABSL_GUARDED_BY(mu_) = false;
+  ThreadPool committers_{kCommitThreads};  // Last, since its tasks use the rest.
 };
 
 }  // namespace shardkeep

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/base/waits.h"
 #include "server/storage/file_system.h"
 
 namespace shardkeep {
@@ -41,6 +42,8 @@ class BlobStore {
   virtual absl::StatusOr<Space> GetSpace() = 0;
   // OK, or the fault (Reason::kReadOnly) since which every write and deletion is refused.
   virtual absl::Status Health() = 0;
+  // The requests that the storage has yet to answer.
+  virtual const Waits& waits() const = 0;
   // The size that suits a pack here.
   virtual int64_t pack_bytes() const = 0;
 };

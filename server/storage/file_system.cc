@@ -79,6 +79,16 @@ class PosixReadableFile final : public ReadableFile {
   int64_t size_bytes_;
 };
 
+class PosixDirectory final : public Directory {
+ public:
+  explicit PosixDirectory(Descriptor file) : file_(std::move(file)) {}
+
+  absl::Status Sync() override { return Checked(fsync(file_.get()), "sync", file_.path()); }
+
+ private:
+  Descriptor file_;
+};
+
 class Posix final : public FileSystem {
  public:
   absl::StatusOr<std::unique_ptr<WritableFile>> Create(const std::string& path) override {
@@ -121,9 +131,9 @@ class Posix final : public FileSystem {
     return ErrnoError("create", directory);
   }
 
-  absl::Status SyncDirectory(const std::string& directory) override {
-    ASSIGN_OR_RETURN(const Descriptor file, Descriptor::Open(directory, O_RDONLY | O_DIRECTORY));
-    return Checked(fsync(file.get()), "sync", directory);
+  absl::StatusOr<std::unique_ptr<Directory>> OpenDirectory(const std::string& directory) override {
+    ASSIGN_OR_RETURN(Descriptor file, Descriptor::Open(directory, O_RDONLY | O_DIRECTORY));
+    return std::make_unique<PosixDirectory>(std::move(file));
   }
 
   absl::StatusOr<Space> GetSpace(const std::string& directory) override {
@@ -135,6 +145,11 @@ class Posix final : public FileSystem {
 };
 
 }  // namespace
+
+absl::Status FileSystem::SyncDirectory(const std::string& directory) {
+  ASSIGN_OR_RETURN(const std::unique_ptr<Directory> opened, OpenDirectory(directory));
+  return opened->Sync();
+}
 
 FileSystem& PosixFileSystem() {
   static Posix posix;

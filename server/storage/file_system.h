@@ -53,6 +53,13 @@ class ReadableFile {
   virtual int descriptor() const { return -1; }
 };
 
+class Directory {
+ public:
+  virtual ~Directory() = default;
+  // Makes the names in it durable.
+  virtual absl::Status Sync() = 0;
+};
+
 struct FileInfo {
   std::string name;
   int64_t size_bytes = 0;
@@ -63,7 +70,7 @@ struct Space {
   int64_t free_bytes = 0;
 };
 
-// Thread-safe. A change to a directory is durable only after SyncDirectory.
+// Thread-safe. A change to a directory is durable only after that has been synced.
 class FileSystem {
  public:
   virtual ~FileSystem() = default;
@@ -77,8 +84,12 @@ class FileSystem {
   virtual absl::StatusOr<std::vector<FileInfo>> List(const std::string& directory) = 0;
   // The parent must exist. OK if the directory does.
   virtual absl::Status MakeDirectory(const std::string& directory) = 0;
-  virtual absl::Status SyncDirectory(const std::string& directory) = 0;
+  virtual absl::StatusOr<std::unique_ptr<Directory>> OpenDirectory(
+      const std::string& directory) = 0;
   virtual absl::StatusOr<Space> GetSpace(const std::string& directory) = 0;
+
+  // For callers to whom a failure to open it and a failure to sync it are alike.
+  absl::Status SyncDirectory(const std::string& directory);
 };
 
 FileSystem& PosixFileSystem();

@@ -72,6 +72,7 @@ class LocalBlobStore final : public BlobStore {
 
   absl::StatusOr<Space> GetSpace() override { return files_.GetSpace(root_); }
 
+  const Waits& waits() const override { return waits_; }
   int64_t pack_bytes() const override { return kPackBytes; }
 
   absl::Status Health() override {
@@ -105,20 +106,24 @@ class LocalBlobStore final : public BlobStore {
     }
 
     absl::Status Commit() override {
+      const Waits::Scope waiting(store_.waits_);
       RETURN_IF_ERROR(Flush());
       const absl::Status synced = file_->Sync();
       // With delayed allocation a sync can run out of space. Only this file is then in doubt.
       if (absl::IsResourceExhausted(synced)) return synced;
       RETURN_IF_ERROR(store_.StopUnless(synced));
       RETURN_IF_ERROR(store_.CheckWritable());
+      // Opened first: once the blob has its name, any failure leaves it in doubt.
+      ASSIGN_OR_RETURN(const std::unique_ptr<Directory> folder,
+                       store_.files_.OpenDirectory(store_.Path(name_.substr(0, name_.find('/')))));
       RETURN_IF_ERROR(store_.files_.Link(temporary_, store_.Path(name_)));
-      return store_.StopUnless(
-          store_.files_.SyncDirectory(store_.Path(name_.substr(0, name_.find('/')))));
+      return store_.StopUnless(folder->Sync());
     }
 
    private:
     absl::Status Flush() {
       if (buffered_bytes_ == 0) return absl::OkStatus();
+      const Waits::Scope waiting(store_.waits_);
       RETURN_IF_ERROR(store_.MakeRoom(need_, buffered_bytes_));
       return file_->Append({buffer_.get(), static_cast<size_t>(std::exchange(buffered_bytes_, 0))});
     }
@@ -186,6 +191,7 @@ class LocalBlobStore final : public BlobStore {
   FileSystem& files_;
   const std::string root_;
   const std::function<absl::Status()> check_root_;
+  Waits waits_{"its disk"};
   Mutex mu_;
   absl::Status fault_ ABSL_GUARDED_BY(mu_);
   Mutex ballast_mu_;

@@ -73,24 +73,25 @@ absl::StatusOr<Collection> Collector::Run(Reach reach, bool dry_run, const Pace&
   return pass.result;
 }
 
+absl::Status Collector::AppendClaiming(absl::FunctionRef<absl::Status(v1::LogRecord&)> decide) {
+  RETURN_IF_ERROR(ledger_.Append(Need::kEssential, decide));
+  leases_.DropClaims();
+  return absl::OkStatus();
+}
+
 absl::Status Collector::CondemnManifests(Pass& pass) {
-  RETURN_IF_ERROR(leases_.Exclusively([&](Leases::IsLeased is_leased) {
-    return ledger_.Append(Need::kEssential, [&](v1::LogRecord& record) {
-      ASSIGN_OR_RETURN(pass.manifests, catalog_.UnnamedManifests());
-      std::erase_if(pass.manifests, is_leased);
-      for (const ManifestId id : pass.manifests) {
-        ASSIGN_OR_RETURN(const std::optional<v1::ManifestRow> row, catalog_.FindManifest(id));
-        if (!row || row->references() > 0)
-          return absl::InternalError("the catalog contradicts itself");
-        for (const std::string& encoded : row->origin_pack_ids()) {
-          ASSIGN_OR_RETURN(const PackId origin, PackId::Decode(encoded));
-          ASSIGN_OR_RETURN(const PackId home, catalog_.HomeOf(origin));
-          pass.packs.insert(home);
-        }
-        if (!pass.dry_run) record.mutable_condemn()->add_manifest_ids(Number(id));
-      }
-      return absl::OkStatus();
-    });
+  RETURN_IF_ERROR(AppendClaiming([&](v1::LogRecord& record) {
+    ASSIGN_OR_RETURN(pass.manifests, catalog_.UnnamedManifests());
+    std::erase_if(pass.manifests, [&](ManifestId id) { return !leases_.Claim(id); });
+    for (const ManifestId id : pass.manifests) {
+      ASSIGN_OR_RETURN(const std::optional<v1::ManifestRow> row, catalog_.FindManifest(id));
+      if (!row || row->references() > 0)
+        return absl::InternalError("the catalog contradicts itself");
+      ASSIGN_OR_RETURN(const std::set<PackId> homes, catalog_.HomesOf(*row));
+      pass.packs.insert(homes.begin(), homes.end());
+      if (!pass.dry_run) record.mutable_condemn()->add_manifest_ids(Number(id));
+    }
+    return absl::OkStatus();
   }));
   for (const ManifestId id : pass.manifests) {
     const absl::StatusOr<std::unique_ptr<ReadableFile>> file = blobs_.Open(ManifestName(id));
@@ -122,18 +123,16 @@ absl::Status Collector::CondemnOrphans(Pass& pass) {
       if (leased) suspects.push_back(std::move(blob));
     }
   }
-  return leases_.Exclusively([&](Leases::IsLeased is_leased) {
-    return ledger_.Append(Need::kEssential, [&](v1::LogRecord& record) {
-      for (const FileInfo& blob : suspects) {
-        // Its commit may have come since.
-        ASSIGN_OR_RETURN(const std::optional<Leased> leased, holder(blob.name));
-        if (!leased || is_leased(*leased)) continue;
-        if (!pass.dry_run) record.mutable_condemn()->add_orphans(blob.name);
-        pass.result.freed_bytes += blob.size_bytes;
-        if (std::holds_alternative<SaveId>(*leased)) ++pass.result.deleted_packs;
-      }
-      return absl::OkStatus();
-    });
+  return AppendClaiming([&](v1::LogRecord& record) {
+    for (const FileInfo& blob : suspects) {
+      // Its commit may have come since.
+      ASSIGN_OR_RETURN(const std::optional<Leased> leased, holder(blob.name));
+      if (!leased || !leases_.Claim(*leased)) continue;
+      if (!pass.dry_run) record.mutable_condemn()->add_orphans(blob.name);
+      pass.result.freed_bytes += blob.size_bytes;
+      if (std::holds_alternative<SaveId>(*leased)) ++pass.result.deleted_packs;
+    }
+    return absl::OkStatus();
   });
 }
 

@@ -69,6 +69,8 @@ class Collector {
     Collection result;
   };
 
+  // Appends a record whose `decide` calls Leases::Claim.
+  absl::Status AppendClaiming(absl::FunctionRef<absl::Status(v1::LogRecord&)> decide);
   absl::Status CondemnManifests(Pass& pass);
   absl::Status CondemnOrphans(Pass& pass);
   absl::Status CondemnEmptyPacks(Pass& pass);

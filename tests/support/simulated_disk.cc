@@ -261,14 +261,28 @@ absl::Status SimulatedDisk::MakeDirectory(const std::string& directory) {
             [&] { return Add(directory, std::make_shared<Node>(Node{.is_directory = true})); });
 }
 
-absl::Status SimulatedDisk::SyncDirectory(const std::string& directory) {
-  return Do({Kind::kSyncDirectory, directory}, [&] {
-    const std::shared_ptr<Node> node = Find(directory);
-    if (node == nullptr) return NotFound("there is no {}", directory);
-    node->synced_entries = node->entries;
-    node->unsynced_changes.clear();
-    return absl::OkStatus();
-  });
+class SimulatedDisk::Folder final : public Directory {
+ public:
+  Folder(SimulatedDisk& disk, std::string path) : disk_(disk), path_(std::move(path)) {}
+
+  absl::Status Sync() override {
+    return disk_.Do({Kind::kSyncDirectory, path_}, [&] {
+      const std::shared_ptr<Node> node = disk_.Find(path_);
+      if (node == nullptr) return NotFound("there is no {}", path_);
+      node->synced_entries = node->entries;
+      node->unsynced_changes.clear();
+      return absl::OkStatus();
+    });
+  }
+
+ private:
+  SimulatedDisk& disk_;
+  const std::string path_;
+};
+
+absl::StatusOr<std::unique_ptr<Directory>> SimulatedDisk::OpenDirectory(
+    const std::string& directory) {
+  return std::make_unique<Folder>(*this, directory);
 }
 
 absl::StatusOr<Space> SimulatedDisk::GetSpace(const std::string& /*directory*/) {

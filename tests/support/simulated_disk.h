@@ -58,7 +58,7 @@ class SimulatedDisk final : public FileSystem {
   absl::Status Remove(const std::string& path) override;
   absl::StatusOr<std::vector<FileInfo>> List(const std::string& directory) override;
   absl::Status MakeDirectory(const std::string& directory) override;
-  absl::Status SyncDirectory(const std::string& directory) override;
+  absl::StatusOr<std::unique_ptr<Directory>> OpenDirectory(const std::string& directory) override;
   absl::StatusOr<Space> GetSpace(const std::string& directory) override;
   // Within one directory. It replaces `new_path`, atomically.
   absl::Status Rename(const std::string& path, const std::string& new_path);
@@ -67,6 +67,7 @@ class SimulatedDisk final : public FileSystem {
   struct Node;
   class Writer;
   class Reader;
+  class Folder;
   using Entries = std::map<std::string, std::shared_ptr<Node>>;
 
   absl::Status Do(const Step& step, const std::function<absl::Status()>& change);

@@ -120,6 +120,11 @@ struct ServerStatus {
   std::vector<Operation> operations;
   // HOST:PORT of each that has registered.
   std::vector<std::string> data_servers;
+  // Each connection takes a descriptor. The limit is 0 if the server is too old to say.
+  int64_t open_descriptors = 0;
+  int64_t descriptor_limit = 0;
+  // Since its start, for lack of descriptors.
+  int64_t refused_connections = 0;
 };
 
 // Thread-safe and cheap to copy. A change that returns OK survives power loss.

@@ -140,7 +140,8 @@ nb::object Status(const Client& client, double timeout) {
   return Make("ServerStatus", status.version, ToDatetime(status.start_time),
               status.read_only_reason, status.capacity_bytes, status.free_bytes, status.checkpoints,
               status.logical_bytes, status.reused_bytes, status.pack_bytes, status.damaged_pieces,
-              ListOf(status.operations, OperationOf), status.data_servers);
+              ListOf(status.operations, OperationOf), status.data_servers, status.open_descriptors,
+              status.descriptor_limit, status.refused_connections);
 }
 
 void Abort(const Client& client, uint64_t id, double timeout) {

@@ -171,3 +171,6 @@ class ServerStatus:
     damaged_pieces: int
     operations: list[Operation]
     data_servers: list[str]
+    open_descriptors: int = 0
+    descriptor_limit: int = 0
+    refused_connections: int = 0
