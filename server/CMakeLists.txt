@@ -13,9 +13,9 @@ add_library(shardkeep_store STATIC
   catalog/ledger.cc catalog/patient_env.cc catalog/recovery.cc catalog/retention.cc catalog/rows.cc
   jobs/attempts.cc
   save/assemble.cc save/assignment.cc save/open_save.cc save/save_steps.cc save/saves.cc
-  load/loads.cc load/pages.cc
-  upkeep/collector.cc upkeep/compaction.cc upkeep/inspector.cc upkeep/tensor_stats.cc
-  upkeep/verify.cc
+  load/attendance.cc load/loads.cc load/pages.cc
+  upkeep/collector.cc upkeep/compaction.cc upkeep/fragments.cc upkeep/inspector.cc
+  upkeep/tensor_stats.cc upkeep/verify.cc
   store.cc)
 target_link_libraries(shardkeep_store
   PUBLIC shardkeep_proto
@@ -45,8 +45,8 @@ if(NOT SKBUILD)
 endif()
 
 shardkeep_test(server_test
-  SOURCES catalog/ledger_test.cc planner/reconcile_test.cc storage/file_system_test.cc
-          storage/read_history_test.cc
+  SOURCES base/lru_cache_test.cc catalog/ledger_test.cc planner/reconcile_test.cc rpc/lane_test.cc
+          storage/file_system_test.cc storage/read_history_test.cc upkeep/fragments_test.cc
   LIBRARIES shardkeep_testing)
 shardkeep_test(blob_store_test
   SOURCES bucket/block_cache_test.cc storage/blob_store_test.cc LIBRARIES shardkeep_testing)

@@ -57,7 +57,7 @@ Store::Store(const StoreOptions& options, std::unique_ptr<Metrics> counted,
       attempts(clock),
       saves({plans, contents, checkpoints, inspector, *metrics}, catalog, ledger, attempts, leases,
             clock),
-      loads(contents, *metrics, clock) {}
+      loads(contents, catalog, attempts, *metrics, clock) {}
 
 absl::StatusOr<std::unique_ptr<Store>> Store::Open(const StoreOptions& options) {
   using Rebuild = StoreOptions::Rebuild;
@@ -74,9 +74,9 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Open(const StoreOptions& options) 
                                                               ? OnLogDamage::kSkip
                                                               : OnLogDamage::kRefuse));
   const absl::Time now = store->clock.Steady();
-  store->collector = std::make_unique<Collector>(store->contents, store->catalog, store->ledger,
-                                                 store->leases, store->inspector, *store->metrics,
-                                                 store->clock, is_new ? now : now + options.lease);
+  store->collector = std::make_unique<Collector>(
+      store->contents, store->checkpoints, store->catalog, store->ledger, store->leases,
+      store->inspector, *store->metrics, store->clock, is_new ? now : now + options.lease);
   return store;
 }
 

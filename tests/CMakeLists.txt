@@ -5,9 +5,13 @@ target_link_libraries(shardkeep_testing
   PRIVATE shardkeep_warnings RocksDB::rocksdb-shared)
 target_compile_options(shardkeep_testing PRIVATE -O1)
 
-foreach(name coordination damage io_error many_ranks power_loss round_trip space)
+foreach(name coordination damage io_error latest many_ranks power_loss round_trip space)
   shardkeep_test(${name}_test SOURCES ${name}_test.cc LIBRARIES shardkeep_testing)
 endforeach()
+
+shardkeep_test(borrowed_memory_test SOURCES borrowed_memory_test.cc LIBRARIES shardkeep::client fmt::fmt)
+target_compile_definitions(borrowed_memory_test PRIVATE SHARDKEEP_SERVER="$<TARGET_FILE:shardkeep-server>")
+add_dependencies(borrowed_memory_test shardkeep-server)
 
 add_library(shardkeep_fuzz_targets STATIC fuzz/targets.cc fuzz/fuzzer.cc)
 target_link_libraries(shardkeep_fuzz_targets

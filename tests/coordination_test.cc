@@ -3,7 +3,6 @@
 #include <latch>
 
 #include "server/store.h"
-#include "shardkeep/v1/planning.pb.h"
 #include "tests/support/checks.h"
 #include "tests/support/test_server.h"
 
@@ -240,29 +239,6 @@ TEST_F(Coordination, ASaveRidesThroughARestartWithoutSendingAgain) {
   EXPECT_EQ(Must(zero.get()).sent_bytes, 1000);
   EXPECT_OK(one.get());
   EXPECT_EQ(Must(server_.Read("run/a")), first_);
-}
-
-TEST_F(Coordination, RanksOfANewAttemptAgreeOnLatestWhateverTheLastOneLeft) {
-  const auto open = [&](int rank, uint64_t incarnation) {
-    v1::Member member;
-    member.set_job("job");
-    member.set_rank(rank);
-    member.set_world_size(2);
-    member.set_incarnation(incarnation);
-    v1::OpenLoad request;
-    *request.mutable_member() = member;
-    server_.clock().Skip(absl::Seconds(1));
-    const auto presence = Must(server_.store().attempts.Enter("run", member));
-    const auto reader = Must(server_.store().loads.Open(*CheckpointName::Parse("run/latest"),
-                                                        request, presence->process(), [] {}));
-    reader->Close();
-    return reader->opened().checkpoint.name();
-  };
-  Must(server_.Save("run/a", first_));
-  EXPECT_EQ(open(0, 1), "run/a");  // Its rank 1 dies before it asks.
-  Must(server_.Save("run/b", second_));
-  const std::string first_answer = open(1, 2);
-  EXPECT_EQ(open(0, 3), first_answer);
 }
 
 TEST(Connecting, NoServerIsAnErrorThatNamesTheAddress) {

@@ -182,6 +182,28 @@ TEST_F(RottenPiece, FailsALoadByItsKey) {
   ExpectNextSaveIsSound();
 }
 
+TEST_F(RottenPiece, HasItsPackReadOnceHoweverManyMeetIt) {
+  OnRanks(8, [&](int) {
+    for (int i = 0; i < 3; ++i) EXPECT_THAT(server_.Read("run/a"), Fails(Reason::kDamaged, "'t0'"));
+    return absl::OkStatus();
+  });
+  EXPECT_EQ(server_.store().metrics->verified_bytes, 2000);
+}
+
+TEST(RottenPieces, OneThatRotsLaterInTheSamePackIsRecordedToo) {
+  SimulatedDisk disk;
+  TestServer server(disk);
+  Must(server.Save("run/a", NoisyState({1, 2})));
+  const std::string pack = "/simulated/packs/" + Must(disk.List("/simulated/packs"))[0].name;
+  for (const int damaged : {1, 2}) {
+    std::string contents = disk.Files().at(pack);
+    contents[2007 - 1000 * damaged] ^= 4;
+    disk.Tamper(pack, contents);
+    EXPECT_THAT(server.Read("run/a"), Fails(Reason::kDamaged, "fails its checksum"));
+    EXPECT_EQ(Must(server.admin().Status()).damaged_pieces, damaged);
+  }
+}
+
 TEST_F(RottenPiece, IsTracedToEveryCheckpointThatSharesIt) {
   EXPECT_THAT(Must(server_.admin().Verify("other")).damage, IsEmpty());
   const std::vector<Damage> damage = Must(server_.admin().Verify("run/b")).damage;

@@ -1,4 +1,6 @@
 // Collection beside live traffic: it frees everything that is dead, and nothing else.
+#include <future>
+#include <latch>
 #include <set>
 
 #include "server/store.h"
@@ -161,6 +163,31 @@ TEST(Space, KeepLastThreeStaysNearTheLiveBytesOver200Saves) {
   EXPECT_LE(worst, 1.3);
 }
 
+TEST(Space, SavesThatChangeLittleLeaveFewPacks) {
+  for (const int keep_last : {0, 2}) {
+    SimulatedDisk disk;
+    TestServer server(disk);
+    ASSERT_OK(server.admin().SetRetention("run", {.keep_last = keep_last}));
+    std::vector<uint64_t> seeds(100);
+    std::iota(seeds.begin(), seeds.end(), 0);
+    States saved;
+    for (int step = 0; step < 60; ++step) {
+      seeds[step] += 100;
+      const std::string name = fmt::format("run/{}", step);
+      Must(server.Save(name, saved[name] = NoisyState(seeds)));
+      if (step % 7 == 0) Must(server.admin().Collect());
+    }
+    // The background does the rest unasked.
+    while (Must(server.store().catalog.AllPacks()).size() > 4)
+      absl::SleepFor(absl::Milliseconds(10));
+    server.Restart();
+    for (const auto& [name, state] : Must(ReadAll(server.store()))) EXPECT_EQ(state, saved[name]);
+    EXPECT_EQ(Must(server.client().List("run")).size(), keep_last == 0 ? 60 : 2);
+    server.CollectAll();
+    EXPECT_EQ(server.CollectAll().moved_bytes, 0);
+  }
+}
+
 TEST(Space, CompactionPastItsTurnIsLeftToTheNextCollection) {
   SimulatedDisk disk;
   {
@@ -247,6 +274,29 @@ TEST_F(Leasing, AnAbandonedSaveIsReclaimed) {
   EXPECT_GT(server_.PackBytes(), before);
   server_.CollectAll();
   EXPECT_EQ(server_.PackBytes(), before);
+}
+
+TEST_F(Leasing, ALeaseThatBeginsWhileItsManifestIsBeingCondemnedProtectsNothing) {
+  const ManifestId id = Must(server_.store().contents.Open(*CheckpointName::Parse("run/a"))).id;
+  Must(server_.Save("other/a", state_));
+  std::latch logging(1);
+  std::latch go_on(1);
+  ASSERT_OK(server_.client().Delete("run/a"));
+  std::jthread condemner([&] {
+    EXPECT_OK(server_.store().ledger.Append(Need::kEssential, [&](v1::LogRecord& record) {
+      if (server_.store().leases.Claim(id)) record.mutable_condemn()->add_manifest_ids(Number(id));
+      logging.count_down();
+      go_on.wait();
+      return absl::OkStatus();
+    }));
+  });
+  logging.wait();
+  auto late = std::async(std::launch::async,
+                         [&] { return server_.store().contents.Open("run", id).status(); });
+  EXPECT_EQ(Must(server_.Read("other/a")), state_);  // It does not wait for the log.
+  late.wait_for(std::chrono::milliseconds(50));
+  go_on.count_down();
+  EXPECT_THAT(late.get(), Fails(StatusCode::kNotFound, "collected"));
 }
 
 TEST_F(Leasing, TheBackgroundCollectsUnasked) {

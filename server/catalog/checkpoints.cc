@@ -55,7 +55,14 @@ absl::StatusOr<v1::Checkpoint> Checkpoints::Commit(const CheckpointName& name,
     return absl::OkStatus();
   }));
   RetainAfterCommit(name.run());
+  const MutexLock lock(mu_);
+  saved_runs_.emplace(name.run());
   return committed;
+}
+
+std::set<std::string> Checkpoints::TakeSavedRuns() {
+  const MutexLock lock(mu_);
+  return std::exchange(saved_runs_, {});
 }
 
 Catalog::Maybe<v1::OutcomeRow> Checkpoints::Identify(const CheckpointName& name,

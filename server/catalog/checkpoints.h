@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -37,6 +39,9 @@ class Checkpoints {
   absl::StatusOr<RetentionOutcome> SetRetention(std::string_view run, const v1::Retention& policy,
                                                 bool dry_run);
 
+  // The runs that have had a commit since the last call.
+  std::set<std::string> TakeSavedRuns();
+
  private:
   // Without `policy`, applies the run's own.
   absl::StatusOr<RetentionOutcome> Retain(std::string_view run, const v1::Retention* policy,
@@ -49,6 +54,8 @@ class Checkpoints {
 
   const Catalog& catalog_;
   Ledger& ledger_;
+  Mutex mu_;
+  std::set<std::string> saved_runs_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace shardkeep

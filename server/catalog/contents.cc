@@ -6,6 +6,20 @@
 #include "server/storage/record.h"
 
 namespace shardkeep {
+namespace {
+
+// More than a run's merged packs usually number, and few enough to try for every piece.
+constexpr size_t kMergedPacksTried = 8;
+
+int64_t ManifestBytes(const Manifest& manifest) {
+  return manifest.MemoryBytes() + manifest.layout().MemoryBytes();
+}
+
+int64_t IndexBytes(const PackIndex& index) {
+  return std::ssize(index.pieces()) * sizeof(PackedPiece);
+}
+
+}  // namespace
 
 Contents::Contents(BlobStore& blobs, const Catalog& catalog, Leases& leases, int64_t cache_bytes)
     : blobs_(blobs),
@@ -36,12 +50,8 @@ absl::StatusOr<LeasedManifest> Contents::Open(std::string_view project, Manifest
   if (!row || row->project() != project) {
     return NotFound("it was deleted, and collected after this load's lease ran out");
   }
-  std::shared_ptr<const Manifest> manifest = manifests_.Find(id);
-  if (!manifest) {
-    ASSIGN_OR_RETURN(manifest, ReadManifest(id));
-    manifest =
-        manifests_.Insert(id, manifest, manifest->MemoryBytes() + manifest->layout().MemoryBytes());
-  }
+  ASSIGN_OR_RETURN(std::shared_ptr<const Manifest> manifest,
+                   manifests_.FindOrLoad(id, [&] { return ReadManifest(id); }, ManifestBytes));
   return LeasedManifest{id, std::move(manifest), std::move(lease)};
 }
 
@@ -55,7 +65,7 @@ absl::StatusOr<LeasedManifest> Contents::Put(std::shared_ptr<const Manifest> man
   record.set_pieces(manifest->EncodePieces());
   RETURN_IF_ERROR(
       PutRecord(blobs_, ManifestName(id), RecordKind::kManifest, record, Need::kOrdinary));
-  manifests_.Insert(id, manifest, manifest->MemoryBytes() + manifest->layout().MemoryBytes());
+  manifests_.Insert(id, manifest, ManifestBytes(*manifest));
   return LeasedManifest{id, std::move(manifest), std::move(lease)};
 }
 
@@ -67,11 +77,10 @@ absl::StatusOr<std::shared_ptr<const Manifest>> Contents::ReadManifest(ManifestI
   RETURN_IF_ERROR(read);
   if (record.manifest_id() != Number(id)) return Damaged("{}: it holds another manifest", name);
 
-  const std::string layout_id = Sha256(record.layout());
-  absl::StatusOr<std::shared_ptr<const Layout>> layout = layouts_.Find(layout_id);
-  if (*layout == nullptr) layout = Layout::Decode(record.layout());
+  const absl::StatusOr<std::shared_ptr<const Layout>> layout = layouts_.FindOrLoad(
+      Sha256(record.layout()), [&] { return Layout::Decode(record.layout()); },
+      [](const Layout& decoded) { return decoded.MemoryBytes(); });
   if (!layout.ok()) return Annotate(layout.status(), name);
-  layouts_.Insert(layout_id, *layout, (*layout)->MemoryBytes());
   absl::StatusOr<Manifest> manifest = Manifest::Decode(*layout, record.pieces());
   if (!manifest.ok()) return Annotate(manifest.status(), name);
   return std::make_shared<const Manifest>(*std::move(manifest));
@@ -83,23 +92,34 @@ absl::StatusOr<std::shared_ptr<const PackIndex>> Contents::PackFor(std::string_v
     ASSIGN_OR_RETURN(const PackId home, catalog_.HomeOf(origin));
     const std::string name = PackName(project, home);
     if (std::exchange(tried, home) == home) return Damaged("{} is gone", name);
-    if (std::shared_ptr<const PackIndex> cached = packs_.Find(name)) return cached;
-    absl::StatusOr<PackIndex> read = PackIndex::Read(blobs_, project, home);
-    if (absl::IsNotFound(read.status())) continue;  // Compaction may just have replaced it.
-    RETURN_IF_ERROR(read.status());
-    auto index = std::make_shared<const PackIndex>(*std::move(read));
-    Remember(index);
-    return index;
+    const auto read = [&]() -> absl::StatusOr<std::shared_ptr<const PackIndex>> {
+      ASSIGN_OR_RETURN(PackIndex index, PackIndex::Read(blobs_, project, home));
+      return std::make_shared<const PackIndex>(std::move(index));
+    };
+    absl::StatusOr<std::shared_ptr<const PackIndex>> index =
+        packs_.FindOrLoad(name, read, IndexBytes);
+    if (!absl::IsNotFound(index.status())) return index;  // Compaction may just have replaced it.
   }
 }
 
 void Contents::Remember(const std::shared_ptr<const PackIndex>& index) {
-  packs_.Insert(index->name(), index, std::ssize(index->pieces()) * sizeof(PackedPiece));
+  packs_.Insert(index->name(), index, IndexBytes(*index));
+}
+
+// After many saves that each changed little, thousands of origins share a few packs.
+absl::StatusOr<std::shared_ptr<const PackIndex>> PieceFinder::PackFor(PieceId id) {
+  for (const std::shared_ptr<const PackIndex>& pack : merged_) {
+    if (pack->Find(id) != nullptr) return pack;
+  }
+  ASSIGN_OR_RETURN(std::shared_ptr<const PackIndex> pack, contents_.PackFor(project_, id.origin));
+  if (pack->id() == id.origin) return pack;
+  if (merged_.size() == kMergedPacksTried) merged_.pop_back();
+  return *merged_.insert(merged_.begin(), std::move(pack));
 }
 
 absl::StatusOr<PieceFinder::Location> PieceFinder::Find(const Piece& piece) {
   const auto [found, is_new] = packs_.try_emplace(piece.id.origin);
-  if (is_new) found->second = contents_.PackFor(project_, piece.id.origin);
+  if (is_new) found->second = PackFor(piece.id);
   RETURN_IF_ERROR(found->second.status());
   const PackIndex& pack = **found->second;
   const PackedPiece* packed = pack.Find(piece.id);
@@ -110,7 +130,7 @@ absl::StatusOr<PieceFinder::Location> PieceFinder::Find(const Piece& piece) {
 }
 
 absl::StatusOr<Bytes> PieceFinder::Read(const Piece& piece, MutableBytes scratch) {
-  for (std::optional<PackId> tried;; packs_.erase(piece.id.origin)) {
+  for (std::optional<PackId> tried;; packs_.erase(piece.id.origin), merged_.clear()) {
     ASSIGN_OR_RETURN(const Location at, Find(piece));
     if (std::exchange(tried, at.pack->id()) == tried) return Damaged("{} is gone", at.pack->name());
     const absl::StatusOr<std::unique_ptr<ReadableFile>> file =

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "server/base/lru_cache.h"
 #include "server/catalog/catalog.h"
@@ -24,7 +25,8 @@ struct OpenedCheckpoint : LeasedManifest {
   v1::Checkpoint checkpoint;
 };
 
-// Thread-safe. Manifests and packs never change, so what was read from them is cached.
+// Thread-safe. Manifests and packs never change, so each is read once, however many ask at the
+// same moment, and then cached.
 class Contents {
  public:
   Contents(BlobStore& blobs, const Catalog& catalog, Leases& leases, int64_t cache_bytes);
@@ -57,8 +59,8 @@ class Contents {
   LruCache<std::string, PackIndex> packs_;  // By name.
 };
 
-// Finds many of a leased manifest's pieces, with one lookup for each origin. Compaction makes its
-// answers stale, so do not keep it long. Use it from one thread.
+// Finds many of a leased manifest's pieces, with at most one lookup for each origin. Compaction
+// makes its answers stale, so do not keep it long. Use it from one thread.
 class PieceFinder {
  public:
   struct Location {
@@ -76,9 +78,12 @@ class PieceFinder {
   absl::StatusOr<Bytes> Read(const Piece& piece, MutableBytes scratch);
 
  private:
+  absl::StatusOr<std::shared_ptr<const PackIndex>> PackFor(PieceId id);
+
   Contents& contents_;
   const std::string project_;
   absl::flat_hash_map<PackId, absl::StatusOr<std::shared_ptr<const PackIndex>>> packs_;
+  std::vector<std::shared_ptr<const PackIndex>> merged_;  // Those of them that were found last.
 };
 
 }  // namespace shardkeep

@@ -36,8 +36,8 @@ class InProcessLink final : public CatalogLink {
 
   PackId NewPackId(SaveId save) override { return DrawPackId(save, *roster_.Serving(), ""); }
 
-  void ReportDamage(const std::string& project, PackId pack) override {
-    store_.inspector.InspectReported(project, pack).IgnoreError();
+  void ReportDamage(const std::string& project, PackId pack, int64_t offset_bytes) override {
+    store_.inspector.InspectReported(project, pack, offset_bytes).IgnoreError();
   }
 
  private:
@@ -64,10 +64,11 @@ class GrpcLink final : public RemoteLink {
     return DrawPackId(save, servers_, address_);
   }
 
-  void ReportDamage(const std::string& project, PackId pack) override {
+  void ReportDamage(const std::string& project, PackId pack, int64_t offset_bytes) override {
     v1::ReportDamageRequest request;
     request.set_project(project);
     request.set_pack_id(pack.Encode());
+    request.set_offset_bytes(offset_bytes);
     v1::ReportDamageResponse response;
     if (const absl::Status told = Ask("ReportDamage", request, &response, kReportTimeout);
         !told.ok()) {

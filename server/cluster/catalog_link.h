@@ -19,8 +19,9 @@ class CatalogLink {
 
   // An id whose reads will be sent to this server, where the pack is already in the cache.
   virtual PackId NewPackId(SaveId save) = 0;
-  // Has the catalog inspect a pack that did not read well. It does not take our word for it.
-  virtual void ReportDamage(const std::string& project, PackId pack) = 0;
+  // Has the catalog inspect a pack in which a piece did not read well. It does not take our word
+  // for it.
+  virtual void ReportDamage(const std::string& project, PackId pack, int64_t offset_bytes) = 0;
 };
 
 std::unique_ptr<CatalogLink> LinkInProcess(Store& store, Roster& roster);

@@ -4,6 +4,7 @@
 
 #include "common/limits.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "shardkeep/v1/admin.pb.h"
 #include "shardkeep/v1/planning.pb.h"
 
@@ -12,6 +13,8 @@ namespace {
 
 // How far apart the ranks of one load may open it.
 constexpr absl::Duration kGroupLife = absl::Minutes(30);
+// How far apart the ranks of one attempt usually do.
+constexpr absl::Duration kHesitation = absl::Seconds(5);
 constexpr int kMaxRanksShown = 65'536;
 
 }  // namespace
@@ -20,21 +23,33 @@ absl::StatusOr<std::unique_ptr<Loads::Reader>> Loads::Open(
     const CheckpointName& name, const v1::OpenLoad& open,
     const std::shared_ptr<const Process>& process, Waker wake) {
   const absl::Time began = clock_.Steady();
+  const bool resumes = open.resume_manifest_id() != 0;
+  std::optional<v1::Checkpoint> current;
+  if (!resumes && open.member().world_size() > 1) {
+    ASSIGN_OR_RETURN(current, catalog_.Find(name));
+  }
   auto reader = std::make_unique<Reader>(*this);
-  reader->wake_ = std::move(wake);
   {
     const MutexLock lock(mu_);
     RETURN_IF_ERROR(CheckLimit("open loads", groups_.size() + 1, kMaxOpenLoads));
-  }
-  reader->group_ = GroupFor(name, open, process);
-  {
-    const MutexLock lock(mu_);
+    reader->group_ = resumes ? GroupToResume(name, open, *process)
+                             : GroupToOpen(name, open, *process, current ? current->version() : 0);
+    if (!reader->group_) {
+      hesitant_.push_back(std::move(wake));
+      return nullptr;
+    }
+    Group& group = *reader->group_;
+    reader->wake_ = std::move(wake);
     reader->rank_ = static_cast<int>(open.member().rank());
-    reader->group_->readers.push_back(reader.get());
+    reader->answer_ = group.answer;
+    group.used_at = clock_.Steady();
+    group.attendance.Enter(reader->rank_, process, group.used_at);
+    group.readers.push_back(reader.get());
   }
-  absl::StatusOr<OpenedCheckpoint> opened = Resolve(*reader->group_, name, open);
+  absl::StatusOr<OpenedCheckpoint> opened =
+      resumes ? Resume(name, ManifestId{open.resume_manifest_id()}) : Resolve(*reader, name);
   if (!opened.ok()) {
-    reader->Close();
+    if (!absl::IsUnavailable(opened.status())) reader->Close();
     return opened.status();
   }
   reader->opened_ = *std::move(opened);
@@ -43,48 +58,87 @@ absl::StatusOr<std::unique_ptr<Loads::Reader>> Loads::Open(
   return reader;
 }
 
-std::shared_ptr<Loads::Group> Loads::GroupFor(const CheckpointName& name, const v1::OpenLoad& open,
-                                              const std::shared_ptr<const Process>& process) {
-  const v1::Member& member = open.member();
-  const int rank = static_cast<int>(member.rank());
-  // A resumed stream has its version already, and so needs no agreement.
-  const uint64_t id =
-      open.resume_manifest_id() != 0 ? RandomId() : CallId("load", name.full(), member, RandomId());
-  std::shared_ptr<Group> earlier;  // Freed after the lock is released.
-  const MutexLock lock(mu_);
+std::shared_ptr<Loads::Group> Loads::NewGroup(uint64_t id, const CheckpointName& name,
+                                              const v1::OpenLoad& open,
+                                              Attendance attendance) const {
+  const int world_size = static_cast<int>(open.member().world_size());
+  // NOLINTNEXTLINE(modernize-make-shared): it cannot name an aggregate's fields.
+  return std::shared_ptr<Group>(
+      new Group{.id = id,
+                .name = name.full(),
+                .job = open.member().job(),
+                .world_size = world_size,
+                .is_shared = world_size > 1 && open.resume_manifest_id() == 0,
+                .opened_at = clock_.Steady(),
+                .attendance = std::move(attendance)});
+}
+
+std::shared_ptr<Loads::Group> Loads::GroupToOpen(const CheckpointName& name,
+                                                 const v1::OpenLoad& open, const Process& process,
+                                                 uint64_t current_version) {
+  const uint64_t id = CallId("load", name.full(), open.member(), RandomId());
+  const int rank = static_cast<int>(open.member().rank());
+  const int world_size = static_cast<int>(open.member().world_size());
   std::shared_ptr<Group>& group = groups_[id];
-  // A restarted job counts its calls from 0 again, and must not get the earlier attempt's answer.
-  const auto is_retired = [](const auto& asker) { return asker.second->retired(); };
-  if (group && (group->name != name.full() || std::ranges::all_of(group->askers, is_retired))) {
-    earlier = std::exchange(group, nullptr);
+  if (!group || group->name != name.full() || group->world_size != world_size) {
+    return group = NewGroup(id, name, open, Attendance(world_size));
   }
-  if (!group) {
-    group = std::make_shared<Group>();
-    group->id = id;
-    group->name = name.full();
-    group->job = member.job();
-    group->world_size = static_cast<int>(member.world_size());
-    group->awaited = open.resume_manifest_id() != 0 ? 1 : group->world_size;
-    group->opened_at = clock_.Steady();
+  const Attendance::Arrival arrival =
+      group->attendance.Classify(rank, process, attempts_.restarts());
+  if (arrival == Attendance::Arrival::kSuccessor) {
+    std::shared_ptr<Group> next =
+        NewGroup(id, name, open, group->attendance.ForSuccessor(rank, process));
+    if (!next->attendance.empty()) next->inherited_version = group->version;
+    return group = std::move(next);
   }
-  group->askers[rank] = process;
-  group->used_at = clock_.Steady();
+  if (arrival == Attendance::Arrival::kLatecomer && group->version != current_version) {
+    if (!group->hesitant_until) group->hesitant_until = clock_.Steady() + kHesitation;
+    if (clock_.Steady() < *group->hesitant_until) return nullptr;
+    group->hesitant_until.reset();
+  }
   return group;
 }
 
-absl::StatusOr<OpenedCheckpoint> Loads::Resolve(Group& group, const CheckpointName& name,
-                                                const v1::OpenLoad& open) {
-  if (open.resume_manifest_id() != 0) {
-    absl::StatusOr<LeasedManifest> leased =
-        contents_.Open(name.project(), ManifestId{open.resume_manifest_id()});
-    if (!leased.ok()) return Annotate(leased.status(), name.full());
-    return OpenedCheckpoint{*std::move(leased), {}};
+// A resumed stream has its version already, and names that where its first may have said `latest`.
+std::shared_ptr<Loads::Group> Loads::GroupToResume(const CheckpointName& name,
+                                                   const v1::OpenLoad& open,
+                                                   const Process& process) {
+  for (const CheckpointName& asked : {name, name.Latest()}) {
+    const auto found = groups_.find(CallId("load", asked.full(), open.member(), RandomId()));
+    if (found != groups_.end() &&
+        found->second->attendance.Has(static_cast<int>(open.member().rank()), process)) {
+      return found->second;
+    }
   }
-  const MutexLock lock(group.resolving);
-  if (!group.resolved || absl::IsUnavailable(group.resolved->status())) {
-    group.resolved = contents_.Open(name);
+  const uint64_t id = RandomId();
+  return groups_[id] =
+             NewGroup(id, name, open, Attendance(static_cast<int>(open.member().world_size())));
+}
+
+absl::StatusOr<OpenedCheckpoint> Loads::Resume(const CheckpointName& name, ManifestId id) {
+  absl::StatusOr<LeasedManifest> leased = contents_.Open(name.project(), id);
+  if (!leased.ok()) return Annotate(leased.status(), name.full());
+  return OpenedCheckpoint{*std::move(leased), {}};
+}
+
+absl::StatusOr<OpenedCheckpoint> Loads::Resolve(Reader& reader, const CheckpointName& name) {
+  Answer& answer = *reader.answer_;
+  const MutexLock resolving(answer.mu);
+  if (answer.opened) return *answer.opened;
+  absl::StatusOr<OpenedCheckpoint> opened = contents_.Open(name);
+  if (absl::IsUnavailable(opened.status())) return opened;
+
+  const MutexLock lock(mu_);
+  Group& group = *reader.group_;
+  group.version = opened.ok() ? opened->checkpoint.version() : 0;
+  if (group.inherited_version && group.inherited_version != group.version) {
+    group.attendance.RetireAll(attempts_);
+    opened = Error({Reason::kJobRestarted},
+                   "{}: some ranks of job {} were given an older checkpoint, because an earlier "
+                   "attempt with that id left its load unfinished; start the job again",
+                   name.full(), Quote(group.job));
   }
-  return *group.resolved;
+  return *(answer.opened = std::move(opened));
 }
 
 void Loads::Leave(Reader& reader) {
@@ -92,23 +146,23 @@ void Loads::Leave(Reader& reader) {
   Group& group = *reader.group_;
   std::erase(group.readers, &reader);
   group.used_at = clock_.Steady();
-  if (reader.closed_) group.finished.insert(reader.rank_);
+  group.attendance.Leave(reader.rank_, reader.closed_, group.used_at);
   if (reader.closed_ && reader.opened_.lease) {
     metrics_.load_whole.Observe(group.used_at - group.opened_at);
   }
-  // Nobody can ask for a group of one again.
-  if (group.awaited > 1 && std::ssize(group.finished) < group.awaited) return;
-  // A process younger than the load may be of the job's next attempt, whose other ranks are to
-  // come.
-  const auto is_newer = [&](const auto& asker) {
-    return asker.second->started() > group.opened_at;
-  };
-  if (group.awaited > 1 && std::ranges::any_of(group.askers, is_newer)) return;
+  if (group.is_shared && !group.attendance.complete()) return;
+  group.answer = nullptr;
+  if (group.attendance.has_latecomers()) return;  // A successor may have to know of them.
   const auto listed = groups_.find(group.id);
   if (listed != groups_.end() && listed->second == reader.group_) groups_.erase(listed);
 }
 
 void Loads::Tick() {
+  const MutexLock lock(mu_);
+  for (const Waker& wake : std::exchange(hesitant_, {})) wake();
+}
+
+void Loads::Expire() {
   const MutexLock lock(mu_);
   std::erase_if(groups_, [oldest = clock_.Steady() - kGroupLife](const auto& it) {
     return it.second->readers.empty() && it.second->used_at < oldest;

@@ -22,7 +22,9 @@ absl::Status ReportDamage(const CallContext& call, const v1::ReportDamageRequest
                           v1::ReportDamageResponse&) {
   RETURN_IF_ERROR(call.caller.Require(Right::kAdmin, kEveryProject));
   ASSIGN_OR_RETURN(const PackId pack, PackId::Decode(request.pack_id()));
-  return call.store().inspector.InspectReported(request.project(), pack);
+  std::optional<int64_t> offset_bytes;
+  if (request.has_offset_bytes()) offset_bytes = request.offset_bytes();
+  return call.store().inspector.InspectReported(request.project(), pack, offset_bytes);
 }
 
 }  // namespace

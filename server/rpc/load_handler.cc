@@ -9,12 +9,18 @@
 namespace shardkeep {
 namespace {
 
+constexpr absl::Duration kBetweenEmptyPages = absl::Milliseconds(250);
+
 class LoadHandler final : public Handler {
  public:
   explicit LoadHandler(CallContext context)
       : context_(std::move(context)), store_(context_.store()) {}
 
   Step Poll() override {
+    if (open_) {
+      if (const absl::Status opened = TryToOpen(); !opened.ok()) return opened;
+      if (open_) return Hesitate();
+    }
     if (reader_ && reader_->aborted()) {
       reader_->Close();
       return Error(absl::StatusCode::kAborted, "{}: an operator aborted this load", name_);
@@ -59,10 +65,28 @@ class LoadHandler final : public Handler {
  private:
   absl::Status Open(const v1::OpenLoad& open) {
     RETURN_IF_ERROR(context_.caller.Require(Right::kRead, ProjectOf(open.name())));
-    ASSIGN_OR_RETURN(const CheckpointName name, CheckpointName::Parse(open.name()));
+    RETURN_IF_ERROR(CheckpointName::Parse(open.name()).status());
     RETURN_IF_ERROR(ValidateMember(open.member()));
-    ASSIGN_OR_RETURN(presence_, store_.attempts.Enter(name.project(), open.member()));
-    ASSIGN_OR_RETURN(reader_, store_.loads.Open(name, open, presence_->process(), context_.wake));
+    ASSIGN_OR_RETURN(presence_, store_.attempts.Enter(ProjectOf(open.name()), open.member()));
+    open_ = open;
+    return absl::OkStatus();
+  }
+
+  // An empty page now and then keeps a short timeout from passing.
+  Step Hesitate() {
+    const absl::Time now = store_.clock.Steady();
+    if (now - paged_at_ < kBetweenEmptyPages) return Hold();
+    paged_at_ = now;
+    v1::LoadResponse response;
+    response.mutable_listing();
+    return Encode(response);
+  }
+
+  absl::Status TryToOpen() {
+    ASSIGN_OR_RETURN(const CheckpointName name, CheckpointName::Parse(open_->name()));
+    ASSIGN_OR_RETURN(reader_, store_.loads.Open(name, *open_, presence_->process(), context_.wake));
+    if (!reader_) return absl::OkStatus();
+    const v1::OpenLoad open = *std::exchange(open_, std::nullopt);
     view_.emplace(*reader_->opened().manifest, open.member());
     name_ = name.full();
     if (open.resume_manifest_id() == 0) {
@@ -93,7 +117,7 @@ class LoadHandler final : public Handler {
     if (reads_->lost()) {
       // Once the damage is on record, no save reuses the piece.
       ASSIGN_OR_RETURN(const PackId home, store_.catalog.HomeOf(*reads_->lost()));
-      store_.inspector.InspectLive(home).IgnoreError();
+      store_.inspector.InspectReported(ProjectOf(name_), home, std::nullopt).IgnoreError();
     }
     if (!planned.ok() || !page.last()) return planned;
     reads_.reset();
@@ -106,6 +130,8 @@ class LoadHandler final : public Handler {
   Store& store_;
   std::string name_;
   std::unique_ptr<Attempts::Presence> presence_;
+  std::optional<v1::OpenLoad> open_;  // Until there is a reader.
+  absl::Time paged_at_ = absl::InfinitePast();
   std::unique_ptr<Loads::Reader> reader_;
   std::optional<RankView> view_;
   std::optional<ListingPages> listing_;

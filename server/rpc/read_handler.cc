@@ -99,7 +99,9 @@ class ReadHandler final : public Handler {
     if (absl::IsNotFound(sent.status()) || absl::IsDataLoss(sent.status())) {
       result.set_outcome(absl::IsNotFound(sent.status()) ? v1::READ_OUTCOME_MISSING
                                                          : v1::READ_OUTCOME_DAMAGED);
-      if (reported_.insert(pack).second) context_.roles.link->ReportDamage(project_, pack);
+      if (reported_.insert(pack).second) {
+        context_.roles.link->ReportDamage(project_, pack, read.offset_bytes);
+      }
       return absl::OkStatus();
     }
     RETURN_IF_ERROR(sent.status());

@@ -2,7 +2,6 @@
 
 #include "common/status.h"
 #include "server/base/logging.h"
-#include "server/base/threads.h"
 #include "server/save/assemble.h"
 
 namespace shardkeep {
@@ -64,8 +63,7 @@ absl::StatusOr<SaveSteps::Conclusion> SaveSteps::Conclude(const SaveTerms& terms
   }
   std::vector<PackId> reused;
   for (const auto& [origin, slots] : used) reused.push_back(origin);
-  RETURN_IF_ERROR(
-      RunOverlapped(reused.size(), [&](size_t i) { return inspector.Glance(reused[i]); }));
+  RETURN_IF_ERROR(inspector.Glance(reused));
 
   ASSIGN_OR_RETURN(const LeasedManifest stored,
                    contents.Put(assembly.manifest, harvest.plan->global->encoded_layout));

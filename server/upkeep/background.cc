@@ -18,7 +18,7 @@ bool Report(std::string_view event, const absl::Status& status) {
 }
 
 absl::Status KeepHouse(Store& store) {
-  store.loads.Tick();
+  store.loads.Expire();
   store.attempts.Expire();
   if (!store.ledger.Health().ok()) return absl::OkStatus();
   RETURN_IF_ERROR(store.ledger.Settle());
@@ -31,7 +31,11 @@ absl::Status KeepHouse(Store& store) {
 Background::Background(Store& store, const UpkeepOptions& options)
     : store_(store),
       options_(options),
-      deadlines_(absl::Milliseconds(50), [&store] { store.saves.Tick(); }),
+      deadlines_(absl::Milliseconds(50),
+                 [&store] {
+                   store.saves.Tick();
+                   store.loads.Tick();
+                 }),
       housekeeping_(absl::Seconds(10),
                     [&store] { Report("cannot maintain the log", KeepHouse(store)); }),
       collector_([this] { CollectForever(); }),

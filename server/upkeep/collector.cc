@@ -7,6 +7,7 @@
 #include "server/base/logging.h"
 #include "server/base/threads.h"
 #include "server/storage/blob_names.h"
+#include "server/upkeep/fragments.h"
 
 namespace shardkeep {
 namespace {
@@ -35,7 +36,7 @@ absl::StatusOr<Collection> Collector::Collect(Reach reach, bool dry_run, const P
   const MutexLock lock(mu_);
   absl::StatusOr<Collection> result = Run(reach, dry_run, pace, turn);
   --running_;
-  if (result.ok() && !dry_run && result->freed_bytes > 0) {
+  if (result.ok() && !dry_run && result->freed_bytes + result->moved_bytes > 0) {
     metrics_.collected_bytes += result->freed_bytes;
     metrics_.compacted_bytes += result->moved_bytes;
     Log(Level::kInfo, "collected",
@@ -64,6 +65,7 @@ absl::StatusOr<Collection> Collector::Run(Reach reach, bool dry_run, const Pace&
     ASSIGN_OR_RETURN(const std::vector<PackId> all, catalog_.AllPacks());
     pass.packs.insert(all.begin(), all.end());
   }
+  RETURN_IF_ERROR(FindFragments(reach, pass));
   RETURN_IF_ERROR(CondemnEmptyPacks(pass));
   // Before compaction, which needs room.
   if (!dry_run && (reach == Reach::kEverything || !pass.manifests.empty())) {
@@ -136,6 +138,36 @@ absl::Status Collector::CondemnOrphans(Pass& pass) {
   });
 }
 
+absl::Status Collector::FindFragments(Reach reach, Pass& pass) {
+  std::set<std::string> runs;
+  if (!pass.dry_run) runs = checkpoints_.TakeSavedRuns();
+  if (reach == Reach::kEverything) {
+    RETURN_IF_ERROR(catalog_.ForEachRun("", [&](std::string_view run, uint64_t) {
+      runs.emplace(run);
+      return true;
+    }));
+  }
+  for (const std::string& run : runs) RETURN_IF_ERROR(FindFragmentsOf(run, pass));
+  pass.packs.insert(pass.fragments.begin(), pass.fragments.end());
+  return absl::OkStatus();
+}
+
+// Only the latest is looked at: the others were once the latest, and share most of its packs.
+absl::Status Collector::FindFragmentsOf(std::string_view run, Pass& pass) {
+  ASSIGN_OR_RETURN(const std::optional<v1::Checkpoint> latest, catalog_.Latest(run));
+  if (!latest) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const auto manifest, catalog_.FindManifest(ManifestId{latest->manifest_id()}));
+  if (!manifest) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::set<PackId> homes, catalog_.HomesOf(*manifest));
+  std::vector<PackSize> used;
+  for (const PackId id : homes) {
+    ASSIGN_OR_RETURN(const std::optional<v1::PackRecord> pack, catalog_.FindPack(id));
+    if (pack) used.push_back({id, static_cast<int64_t>(pack->size_bytes()), pack->pieces()});
+  }
+  for (const PackId id : ChooseFragments(used, blobs_.pack_bytes())) pass.fragments.insert(id);
+  return absl::OkStatus();
+}
+
 absl::Status Collector::CondemnEmptyPacks(Pass& pass) {
   std::vector<v1::PackRecord> empty;
   for (const PackId id : pass.packs) {
@@ -168,7 +200,9 @@ absl::Status Collector::NoteIfSparse(v1::PackRecord pack, PieceSets live, Pass& 
     ASSIGN_OR_RETURN(const SlotSet damaged, catalog_.DamagedSlots(origin));
     if (damaged.Overlaps(slots)) return absl::OkStatus();
   }
-  if (sparse.live_pieces == sparse.record.pieces()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const PackId id, PackId::Decode(sparse.record.pack_id()));
+  const bool is_fragment = pass.fragments.contains(id);
+  if (sparse.live_pieces == sparse.record.pieces() && !is_fragment) return absl::OkStatus();
   const absl::StatusOr<std::shared_ptr<const PackIndex>> index =
       contents_.PackFor(sparse.record.project(), sparse.live.begin()->first);
   if (absl::IsDataLoss(index.status())) return absl::OkStatus();  // For the scrub to record.
@@ -185,9 +219,9 @@ absl::Status Collector::NoteIfSparse(v1::PackRecord pack, PieceSets live, Pass& 
   }
   // Damage that is no longer live is counted until its pack goes.
   ASSIGN_OR_RETURN(const bool has_damage, HasDamage(catalog_, sparse.record));
-  if (found == sparse.live_pieces &&
-      (has_damage ||
-       static_cast<double>(sparse.live_bytes) < kSparseBelow * static_cast<double>(all_bytes))) {
+  sparse.is_due_alone = has_damage || static_cast<double>(sparse.live_bytes) <
+                                          kSparseBelow * static_cast<double>(all_bytes);
+  if (found == sparse.live_pieces && (sparse.is_due_alone || is_fragment)) {
     pass.sparse.push_back(std::move(sparse));
   }
   return absl::OkStatus();
@@ -217,7 +251,7 @@ absl::Status Collector::CompactSparsePacks(Pass& pass, const Pace& pace) {
     }
     const std::span<const SparsePack> merged =
         std::exchange(left, left.subspan(count)).first(count);
-    if (live_bytes > room_bytes) continue;
+    if (live_bytes > room_bytes || (count == 1 && !merged.front().is_due_alone)) continue;
 
     const absl::StatusOr<int64_t> new_bytes =
         pass.dry_run ? live_bytes : Compact(merged, blobs_, catalog_, ledger_, inspector_, pace);

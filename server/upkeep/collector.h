@@ -9,6 +9,7 @@
 #include <set>
 #include <vector>
 
+#include "server/catalog/checkpoints.h"
 #include "server/catalog/contents.h"
 #include "server/upkeep/compaction.h"
 
@@ -26,17 +27,19 @@ struct Collection {
 class Collector {
  public:
   enum class Reach {
-    // Only what the checkpoints deleted since the last collection used, and what that one left.
-    // Costs nothing if there is neither.
+    // Only what the checkpoints saved or deleted since the last collection use, and what that one
+    // left. Costs nothing if there is none of those.
     kRecent,
     // Every pack, and blobs that no commit came for.
     kEverything,
   };
 
-  Collector(Contents& contents, const Catalog& catalog, Ledger& ledger, Leases& leases,
-            Inspector& inspector, Metrics& metrics, const Clock& clock, absl::Time not_before)
+  Collector(Contents& contents, Checkpoints& checkpoints, const Catalog& catalog, Ledger& ledger,
+            Leases& leases, Inspector& inspector, Metrics& metrics, const Clock& clock,
+            absl::Time not_before)
       : contents_(contents),
         blobs_(contents.blobs()),
+        checkpoints_(checkpoints),
         catalog_(catalog),
         ledger_(ledger),
         leases_(leases),
@@ -65,6 +68,7 @@ class Collector {
     absl::Time turn_end;
     std::vector<ManifestId> manifests;  // Condemned, or would be.
     std::set<PackId> packs;             // To be looked at.
+    std::set<PackId> fragments;         // Those of them that are to be merged, however live.
     std::vector<SparsePack> sparse;
     Collection result;
   };
@@ -73,6 +77,8 @@ class Collector {
   absl::Status AppendClaiming(absl::FunctionRef<absl::Status(v1::LogRecord&)> decide);
   absl::Status CondemnManifests(Pass& pass);
   absl::Status CondemnOrphans(Pass& pass);
+  absl::Status FindFragments(Reach reach, Pass& pass);
+  absl::Status FindFragmentsOf(std::string_view run, Pass& pass);
   absl::Status CondemnEmptyPacks(Pass& pass);
   absl::Status NoteIfSparse(v1::PackRecord pack, PieceSets live, Pass& pass);
   absl::Status CompactSparsePacks(Pass& pass, const Pace& pace) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
@@ -82,6 +88,7 @@ class Collector {
 
   Contents& contents_;
   BlobStore& blobs_;
+  Checkpoints& checkpoints_;
   const Catalog& catalog_;
   Ledger& ledger_;
   Leases& leases_;

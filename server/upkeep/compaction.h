@@ -1,4 +1,4 @@
-// Rewrites the live pieces of sparse packs into a new one.
+// Rewrites the live pieces of sparse or small packs into a new one.
 #pragma once
 
 #include <cstdint>
@@ -17,6 +17,8 @@ struct SparsePack {
   PieceSets live;
   int64_t live_bytes = 0;
   int64_t live_pieces = 0;
+  // False if it is only small, so that rewriting it gains nothing unless others go with it.
+  bool is_due_alone = false;
 };
 
 // The packs are of one project, and no other compaction or search for orphans is running. The new

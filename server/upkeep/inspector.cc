@@ -3,10 +3,19 @@
 #include "common/limits.h"
 #include "common/status.h"
 #include "server/base/logging.h"
+#include "server/base/threads.h"
 #include "server/storage/blob_names.h"
 #include "server/storage/pack.h"
 
 namespace shardkeep {
+namespace {
+
+bool Explains(const Inspection& found, std::optional<int64_t> offset_bytes) {
+  return !found.damaged.empty() && (found.damaged_offsets.empty() || !offset_bytes ||
+                                    found.damaged_offsets.contains(*offset_bytes));
+}
+
+}  // namespace
 
 absl::StatusOr<Inspection> Inspector::Read(const v1::PackRecord& pack, const PieceSets& pieces,
                                            const Pace& pace) {
@@ -30,6 +39,7 @@ absl::StatusOr<Inspection> Inspector::Read(const v1::PackRecord& pack, const Pie
                                               {scratch.get(), piece.form.length_bytes});
     if (read.ok()) sound[piece.id.origin].Add(piece.id.slot);
     if (!absl::IsDataLoss(read) && !absl::IsNotFound(read)) RETURN_IF_ERROR(read);
+    if (!read.ok()) found.damaged_offsets.insert(piece.offset_bytes);
     found.read_bytes += piece.form.length_bytes;
     metrics_.verified_bytes += piece.form.length_bytes;
     RETURN_IF_ERROR(pace(piece.form.length_bytes));
@@ -42,28 +52,42 @@ absl::StatusOr<Inspection> Inspector::Read(const v1::PackRecord& pack, const Pie
   return found;
 }
 
+absl::Status Inspector::Record(const v1::PackRecord& pack, const PieceSets& inspected,
+                               const PieceSets& damaged) {
+  ASSIGN_OR_RETURN(const PackId id, PackId::Decode(pack.pack_id()));
+  v1::LogRecord news;
+  const auto decide = [&](v1::LogRecord& record) {
+    ASSIGN_OR_RETURN(const std::optional<v1::PackRecord> current, catalog_.FindPack(id));
+    if (!current) return absl::OkStatus();
+    for (const auto& [origin, slots] : inspected) {
+      ASSIGN_OR_RETURN(const SlotSet known, catalog_.DamagedSlots(origin));
+      SlotSet now = known;
+      now.RemoveAll(slots);
+      if (damaged.contains(origin)) now.AddAll(damaged.at(origin));
+      if (now == known) continue;
+      v1::PieceSet& set = *record.mutable_damage()->add_pieces();
+      set.set_origin_pack_id(origin.Encode());
+      set.set_slots(now.bits());
+    }
+    return absl::OkStatus();
+  };
+  // Most inspections find nothing new, and so need not wait for the log.
+  RETURN_IF_ERROR(decide(news));
+  if (!news.has_damage()) return absl::OkStatus();
+  int64_t count = 0;
+  for (const auto& [origin, slots] : damaged) count += slots.size();
+  Log(count == 0 ? Level::kInfo : Level::kError, "pack inspected",
+      {{"pack", PackName(pack.project(), id)}, {"damaged_pieces", count}});
+  return ledger_.Append(Need::kEssential, decide);
+}
+
 absl::StatusOr<std::optional<Inspection>> Inspector::Inspect(const v1::PackRecord& pack,
                                                              const PieceSets& pieces,
                                                              const Pace& pace) {
   ASSIGN_OR_RETURN(const PackId id, PackId::Decode(pack.pack_id()));
   ASSIGN_OR_RETURN(Inspection found, Read(pack, pieces, pace));
-  const absl::Status recorded = ledger_.Append(Need::kEssential, [&](v1::LogRecord& record) {
-    ASSIGN_OR_RETURN(const std::optional<v1::PackRecord> current, catalog_.FindPack(id));
-    if (!current) return absl::OkStatus();
-    for (const auto& [origin, inspected] : pieces) {
-      ASSIGN_OR_RETURN(const SlotSet known, catalog_.DamagedSlots(origin));
-      SlotSet damaged = known;
-      damaged.RemoveAll(inspected);
-      if (found.damaged.contains(origin)) damaged.AddAll(found.damaged[origin]);
-      if (damaged == known) continue;
-      v1::PieceSet& set = *record.mutable_damage()->add_pieces();
-      set.set_origin_pack_id(origin.Encode());
-      set.set_slots(damaged.bits());
-      Log(damaged.empty() ? Level::kInfo : Level::kError, "pack inspected",
-          {{"pack", PackName(pack.project(), id)}, {"damaged_pieces", damaged.size()}});
-    }
-    return absl::OkStatus();
-  });
+  const absl::Status recorded = Record(pack, pieces, found.damaged);
+  reported_.Erase(id);
   // A read-only server still says what it found, and saves nothing that could reuse it.
   if (GetErrorInfo(recorded).reason != Reason::kReadOnly) RETURN_IF_ERROR(recorded);
   ASSIGN_OR_RETURN(const std::optional<v1::PackRecord> current, catalog_.FindPack(id));
@@ -78,13 +102,35 @@ absl::Status Inspector::InspectLive(PackId pack, const Pace& pace) {
   return Inspect(*record, live, pace).status();
 }
 
-absl::Status Inspector::InspectReported(std::string_view project, PackId pack) {
+absl::Status Inspector::InspectReported(std::string_view project, PackId pack,
+                                        std::optional<int64_t> offset_bytes) {
   ASSIGN_OR_RETURN(const std::optional<v1::PackRecord> record, catalog_.FindPack(pack));
-  return record && record->project() == project ? InspectLive(pack) : absl::OkStatus();
+  if (!record || record->project() != project) return absl::OkStatus();
+  if (const auto earlier = reported_.Find(pack); earlier && !Explains(*earlier, offset_bytes)) {
+    reported_.Erase(pack, earlier.get());
+  }
+  const auto inspect = [&]() -> absl::StatusOr<std::shared_ptr<const Inspection>> {
+    ASSIGN_OR_RETURN(const PieceSets live, catalog_.LivePieces(*record));
+    ASSIGN_OR_RETURN(std::optional<Inspection> found, Inspect(*record, live, FullSpeed));
+    return std::make_shared<const Inspection>(std::move(found).value_or(Inspection()));
+  };
+  const auto bytes = [](const Inspection& found) {
+    return 64 * (std::ssize(found.damaged) + std::ssize(found.damaged_offsets));
+  };
+  return reported_.FindOrLoad(pack, inspect, bytes).status();
 }
 
-absl::Status Inspector::Glance(PackId origin) {
-  ASSIGN_OR_RETURN(const PackId home, catalog_.HomeOf(origin));
+absl::Status Inspector::Glance(std::span<const PackId> origins) {
+  std::set<PackId> homes;
+  for (const PackId origin : origins) {
+    ASSIGN_OR_RETURN(const PackId home, catalog_.HomeOf(origin));
+    homes.insert(home);
+  }
+  const std::vector<PackId> packs(homes.begin(), homes.end());
+  return RunOverlapped(packs.size(), [&](size_t i) { return GlanceAt(packs[i]); });
+}
+
+absl::Status Inspector::GlanceAt(PackId home) {
   ASSIGN_OR_RETURN(const std::optional<v1::PackRecord> record, catalog_.FindPack(home));
   if (!record) return absl::OkStatus();  // Compaction has just moved it, checking every piece.
   const absl::StatusOr<std::unique_ptr<ReadableFile>> file =
@@ -105,12 +151,17 @@ void Inspector::NoteManifest(ManifestId id, bool damaged) {
 }
 
 absl::StatusOr<int64_t> Inspector::CountDamagedManifests() {
-  const MutexLock lock(mu_);
-  for (auto id = damaged_manifests_.begin(); id != damaged_manifests_.end();) {
-    ASSIGN_OR_RETURN(const std::optional<v1::ManifestRow> row, catalog_.FindManifest(*id));
-    id = row ? std::next(id) : damaged_manifests_.erase(id);
+  std::set<ManifestId> noted;
+  {
+    const MutexLock lock(mu_);
+    noted = damaged_manifests_;
   }
-  return std::ssize(damaged_manifests_);
+  int64_t count = 0;
+  for (const ManifestId id : noted) {
+    ASSIGN_OR_RETURN(const std::optional<v1::ManifestRow> row, catalog_.FindManifest(id));
+    row ? void(++count) : NoteManifest(id, /*damaged=*/false);
+  }
+  return count;
 }
 
 }  // namespace shardkeep

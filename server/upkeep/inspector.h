@@ -4,7 +4,10 @@
 #include <cstdint>
 #include <optional>
 #include <set>
+#include <span>
 
+#include "common/limits.h"
+#include "server/base/lru_cache.h"
 #include "server/base/metrics.h"
 #include "server/catalog/ledger.h"
 #include "server/upkeep/pace.h"
@@ -13,6 +16,8 @@ namespace shardkeep {
 
 struct Inspection {
   PieceSets damaged;
+  // Where those pieces start. Empty if the pack could not be read at all.
+  std::set<int64_t> damaged_offsets = {};
   int64_t read_bytes = 0;
 };
 
@@ -29,11 +34,13 @@ class Inspector {
   // The same for all its live pieces. Does nothing for a pack that the catalog does not know.
   absl::Status InspectLive(PackId pack, const Pace& pace = FullSpeed);
 
-  // The same, if the pack is that project's.
-  absl::Status InspectReported(std::string_view project, PackId pack);
+  // The same, if the pack is that project's, for a reader that failed on the piece at
+  // `offset_bytes` or on the whole pack. Readers that meet the same damage share one inspection.
+  absl::Status InspectReported(std::string_view project, PackId pack,
+                               std::optional<int64_t> offset_bytes);
 
-  // Inspects the pack that holds an origin's pieces only if it is missing or has the wrong size.
-  absl::Status Glance(PackId origin);
+  // Inspects those of the packs with these origins' pieces that are missing or have the wrong size.
+  absl::Status Glance(std::span<const PackId> origins);
 
   // What is found of manifests is kept only in memory, since no save can reuse a damaged one.
   void NoteManifest(ManifestId id, bool damaged);
@@ -44,10 +51,16 @@ class Inspector {
   absl::StatusOr<Inspection> Read(const v1::PackRecord& pack, const PieceSets& pieces,
                                   const Pace& pace);
 
+  absl::Status Record(const v1::PackRecord& pack, const PieceSets& inspected,
+                      const PieceSets& damaged);
+  absl::Status GlanceAt(PackId home);
+
   BlobStore& blobs_;
   const Catalog& catalog_;
   Ledger& ledger_;
   Metrics& metrics_;
+  // What reports led to, until the pack is next inspected for another reason.
+  LruCache<PackId, Inspection> reported_{4 * kMiB};
   Mutex mu_;
   std::set<ManifestId> damaged_manifests_ ABSL_GUARDED_BY(mu_);
 };

@@ -1,6 +1,8 @@
 """How the ranks of a real process group find each other."""
 
 import contextlib
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -111,3 +113,20 @@ def test_latest_is_one_checkpoint_for_all_ranks(ranks, store, run, interface):
     store.save(f"{run}/step-1", {"step": 1})
     seen = ranks.run(3, load_latest_while_a_commit_lands, store.address, run, interface)
     assert seen == [[1, 2]] * 3
+
+
+EVALUATOR = """
+import sys, shardkeep
+address, run, rank = sys.argv[1:]
+store = shardkeep.connect(address)
+report = store.load(f"{run}/latest", {}, rank=int(rank), world_size=2, job_id=run)
+print(report.checkpoint.step)
+"""
+
+
+def test_a_job_with_a_fixed_id_gets_the_new_latest_each_time_it_runs(store, run):
+    store.set_retention(run, keep_last=1)
+    for step in 100, 200:
+        store.save(f"{run}/step-{step}", {"step": step})
+        command = [sys.executable, "-c", EVALUATOR, store.address, run]
+        assert [int(subprocess.check_output([*command, rank])) for rank in "01"] == [step, step]
