@@ -9,6 +9,7 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/checkpoint.cc
   binding/client.cc
   binding/formats.cc
+  binding/gil.cc
   binding/module.cc
   binding/operations.cc
   binding/save_state.cc)

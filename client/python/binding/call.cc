@@ -1,5 +1,7 @@
 #include "call.h"
 
+#include <unistd.h>
+
 #include <string>
 
 #include "absl/time/time.h"
@@ -67,26 +69,33 @@ Call::Call(double timeout_seconds, nb::handle on_progress) {
     Unwrap(absl::InvalidArgumentError("timeout must be a positive number of seconds"));
   }
   options_.timeout = absl::Seconds(timeout_seconds);
-  options_.keep_going = [this, on_progress](int64_t done_bytes) {
-    bool raised_earlier = false;
-    const auto check = [&] {
-      raised_earlier = exception_ != nullptr;
-      if (PyErr_CheckSignals() != 0) throw nb::python_error();
-      if (on_progress && !on_progress.is_none()) on_progress(done_bytes);
-    };
-    return CallBack(check).ok() && !raised_earlier;
+  const bool reports = on_progress && !on_progress.is_none();
+  const bool gets_signals = gettid() == getpid();
+  // What begins that late is a destructor's call on the main thread, and the exit waits for it.
+  const bool began_at_exit = IsExiting();
+  options_.keep_going = [=, this](int64_t done_bytes) {
+    if (IsExiting()) return began_at_exit;
+    if (reports || gets_signals) {
+      CallBack([&] {
+        if (PyErr_CheckSignals() != 0) throw nb::python_error();
+        if (reports) on_progress(done_bytes);
+      }).IgnoreError();
+    }
+    return !has_raised_;
   };
 }
 
 absl::Status Call::CallBack(const std::function<void()>& python) {
-  const nb::gil_scoped_acquire acquire;
-  try {
-    python();
-    return absl::OkStatus();
-  } catch (const nb::python_error& error) {
-    if (!exception_) exception_ = std::current_exception();
-    return absl::AbortedError(nb::repr(error.value()).c_str());
-  }
+  absl::Status status;
+  const bool ran = RunWithGil([&] {
+    try {
+      python();
+    } catch (const nb::python_error& error) {
+      if (!has_raised_.exchange(true)) exception_ = std::current_exception();
+      status = absl::AbortedError(nb::repr(error.value()).c_str());
+    }
+  });
+  return ran ? status : absl::CancelledError("the interpreter is exiting");
 }
 
 Progress Call::ProgressTo(nb::handle on_progress) {

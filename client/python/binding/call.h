@@ -1,12 +1,14 @@
 // Runs a blocking call of the C++ client for a Python thread.
 #pragma once
 
+#include <atomic>
 #include <exception>
 #include <functional>
 #include <utility>
 
 #include "absl/status/statusor.h"
 #include "client/formats/progress.h"
+#include "gil.h"
 #include "module.h"
 
 namespace shardkeep::python {
@@ -20,7 +22,7 @@ T Unwrap(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
-// One call. It runs without the GIL, and Ctrl-C ends it.
+// One call. It runs without the GIL, and Ctrl-C ends it, as does the interpreter's exit.
 //
 // A Python exception cannot unwind through the client's threads. So one that a callback or a signal
 // handler raises travels as a status, and is raised again once the call has returned.
@@ -37,7 +39,7 @@ class Call {
   template <typename Body>
   auto Run(Body body) {
     auto result = [&] {
-      const nb::gil_scoped_release release;
+      const WithoutGil released;
       return body();
     }();
     if (exception_) std::rethrow_exception(exception_);
@@ -55,6 +57,7 @@ class Call {
 
  private:
   CallOptions options_;
+  std::atomic<bool> has_raised_ = false;
   std::exception_ptr exception_;  // The first one. Guarded by the GIL.
 };
 

@@ -100,7 +100,7 @@ Checkpoint& OpenCheckpoint::get() {
 
 void OpenCheckpoint::Close() {
   std::unique_ptr<Checkpoint> closing = std::move(checkpoint_);
-  const nb::gil_scoped_release release;
+  const WithoutGil released;
   closing.reset();
 }
 

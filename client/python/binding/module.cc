@@ -19,6 +19,7 @@ void FailAtExit() {
 void Bind(nb::module_& module) {
   // Programs need not close their stores, and daemon threads keep theirs past the interpreter.
   nb::set_leak_warnings(false);
+  AwaitNativeWorkAtExit();
   module.def("fail_at_exit", FailAtExit);
   module.def("dtype_number",
              [](std::string_view name) { return static_cast<int>(Unwrap(DTypeFromName(name))); });

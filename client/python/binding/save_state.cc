@@ -164,7 +164,7 @@ std::vector<int64_t> SaveState::Stage(uintptr_t address, int threads) {
     }
   }
   Unwrap([&] {
-    const nb::gil_scoped_release release;
+    const WithoutGil released;
     return RunCopies(copies, std::min<int64_t>(threads, used_bytes / kBytesPerCopyThread));
   }());
   for (const auto& [shard, slot] : slots) {

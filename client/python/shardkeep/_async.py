@@ -5,7 +5,9 @@ import concurrent.futures
 import contextlib
 import logging
 import mmap
+import multiprocessing
 import os
+import sys
 import threading
 import weakref
 from collections import deque
@@ -118,6 +120,7 @@ class SaveQueue:
         except BaseException as error:
             _log.error("the background save of %r failed: %s", future.name, error)
             _unseen_failures[future] = self
+            _watch_exit_of_forked_child()
             # The traceback's frames would pin the staging buffer for as long as the future lives.
             outcome, settle = error.with_traceback(None), future.set_exception  # type: ignore[assignment]
         with self._lock:
@@ -149,17 +152,50 @@ def stop_if_exiting(_done_bytes: int) -> None:
 def _at_exit() -> None:
     # The interpreter has already waited for the workers, unless Ctrl-C cut that short.
     _exiting.set()
+    if _report_unseen_failures():
+        _core.fail_at_exit()
+
+
+def _report_unseen_failures() -> bool:
     for queue in list(_queues.values()):
         queue.wait()
-    if _unseen_failures:
-        _core.fail_at_exit()
-    for future in list(_unseen_failures):
+    failed = list(_unseen_failures)
+    for future in failed:
         _log.critical(
             "exiting with status 1: %r was not saved: %s", future.name, future.exception()
         )
+    return bool(failed)
+
+
+def _watch_exit_of_forked_child() -> None:
+    """multiprocessing ends the children that it forks with os._exit, which skips `_at_exit`.
+
+    But it waits for their threads first, so one that outlasts the others has the last word.
+    """
+
+    def outlast_the_others() -> None:
+        threading.main_thread().join()
+        while others := [
+            thread
+            for thread in threading.enumerate()
+            if thread is not watcher and not thread.daemon and thread.is_alive()
+        ]:
+            others[0].join()
+        if _report_unseen_failures():
+            for stream in sys.stdout, sys.stderr:
+                with contextlib.suppress(AttributeError, OSError, ValueError):
+                    stream.flush()
+            os._exit(1)
+
+    is_forked = multiprocessing.parent_process() and multiprocessing.get_start_method() != "spawn"
+    if is_forked and _watching.acquire(blocking=False):
+        watcher = threading.Thread(target=outlast_the_others, name="shardkeep-exit", daemon=False)
+        watcher.start()
 
 
 def _forget_parent() -> None:
+    global _watching
+    _watching = threading.Lock()
     _queues.clear()
     _unseen_failures.clear()
 
@@ -167,5 +203,6 @@ def _forget_parent() -> None:
 _queues: weakref.WeakValueDictionary[str, SaveQueue] = weakref.WeakValueDictionary()
 _unseen_failures: dict[SaveFuture, SaveQueue] = {}
 _exiting = threading.Event()
+_watching = threading.Lock()  # Taken once: two watchers would wait for each other.
 atexit.register(_at_exit)
 os.register_at_fork(after_in_child=_forget_parent)

@@ -1,0 +1,66 @@
+#include "gil.h"
+
+#include <cxxabi.h>
+#include <pthread.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <optional>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/time/clock.h"
+
+namespace shardkeep::python {
+namespace {
+
+// Long enough to cancel a call to a server that is frozen.
+constexpr int kMostPauses = 1000;
+constexpr absl::Duration kPause = absl::Milliseconds(5);
+
+std::atomic<int> threads_without_gil = 0;
+// A call whose callback sleeps will never end.
+std::atomic<bool> a_callback_sleeps = false;
+
+[[noreturn]] void SleepForever() {
+  for (;;) pause();
+}
+
+}  // namespace
+
+void AwaitNativeWorkAtExit() {
+  pthread_atfork(nullptr, nullptr, [] { threads_without_gil = 0; });
+  Py_AtExit([] {
+    for (int i = 0; i < kMostPauses && threads_without_gil > 0 && !a_callback_sleeps; ++i) {
+      absl::SleepFor(kPause);
+    }
+  });
+}
+
+WithoutGil::WithoutGil() : state_((++threads_without_gil, PyEval_SaveThread())) {}
+
+WithoutGil::~WithoutGil() {
+  --threads_without_gil;
+  try {
+    PyEval_RestoreThread(state_);
+  } catch (const abi::__forced_unwind&) {
+    SleepForever();
+  }
+}
+
+bool RunWithGil(absl::FunctionRef<void()> python) {
+  if (IsExiting()) return false;
+  std::optional<PyGILState_STATE> state;
+  const absl::Cleanup release = [&] {
+    if (state) PyGILState_Release(*state);
+  };
+  try {
+    state = PyGILState_Ensure();
+    python();
+  } catch (const abi::__forced_unwind&) {
+    a_callback_sleeps = true;
+    SleepForever();
+  }
+  return true;
+}
+
+}  // namespace shardkeep::python
