@@ -1,8 +1,10 @@
 """Real Lightning trainers that save to Shardkeep and resume from it."""
 
 import os
+import pickle
 from pathlib import PurePosixPath
 
+import fsspec
 import lightning
 import pytest
 import torch
@@ -254,3 +256,46 @@ def test_a_sharded_strategy_loads_just_the_model_strictly(ranks, server, run):
     model = fit(server.url(run), epochs=1)
     expected = model.net(torch.stack(BATCHES)).square().mean().item()
     assert ranks.run(2, validate_sharded, server.url(run)) == pytest.approx([expected] * 2)
+
+
+def test_a_trainer_without_the_plug_in_fails_at_its_first_checkpoint(server, store, run):
+    with pytest.raises(shardkeep.InvalidArgumentError, match="CheckpointIO"):
+        trainer_for(server.url(run), epochs=1).fit(Regression(), iter_again(BATCHES))
+    assert store.list(run) == []
+
+
+def test_no_way_of_writing_through_fsspec_passes_in_silence(server, store, name):
+    store.save(name, {"step": 1})
+    files, url = fsspec.filesystem("shardkeep"), server.url(f"{name}-2")
+    for write in [
+        *(lambda mode=mode: files.open(url, mode) for mode in ("wb", "w", "ab", "xb", "r+b")),
+        lambda: files.pipe(url, b"data"),
+        lambda: files.put(__file__, url),
+        lambda: files.touch(url),
+        lambda: files.copy(server.url(name), url),
+        lambda: files.mv(server.url(name), url),
+        lambda: files.rm(server.url(name)),
+    ]:
+        with pytest.raises((shardkeep.InvalidArgumentError, NotImplementedError)):
+            write()
+
+
+def test_load_from_checkpoint_takes_a_url(server, run):
+    trained = fit(server.url(run), epochs=1)
+    loaded = Regression.load_from_checkpoint(server.url(f"{run}/latest"))
+    assert_same(loaded.state_dict(), trained.state_dict())
+    with fsspec.open(server.url(f"{run}/latest")) as file:
+        checkpoint = torch.load(file)
+    assert checkpoint["state_dict"]._metadata == trained.state_dict()._metadata
+    with pytest.raises(FileNotFoundError):
+        Regression.load_from_checkpoint(server.url(f"{run}/absent"))
+
+
+def test_a_pickled_object_in_a_url_loads_only_if_the_reader_allows_it(server, store, name):
+    with pytest.warns(shardkeep.CheckpointWarning, match="pickled"):
+        store.save(name, {"folder": PurePosixPath("/data")})
+    with fsspec.open(server.url(name)) as file:
+        with pytest.raises(pickle.UnpicklingError):
+            torch.load(file, weights_only=True)
+        file.seek(0)
+        assert torch.load(file, weights_only=False) == {"folder": PurePosixPath("/data")}

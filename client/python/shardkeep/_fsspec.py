@@ -1,17 +1,22 @@
-"""Shows runs as directories and checkpoints as files, to frameworks that look before they save."""
+"""Shows runs as directories, and checkpoints as the files that `torch.save` would have written."""
 
+import io
 from datetime import datetime
 from typing import Any
 
+import torch
 from fsspec import AbstractFileSystem
 
-from shardkeep._errors import NotFoundError
+from shardkeep import _values
+from shardkeep._errors import InvalidArgumentError, NotFoundError
+from shardkeep._listing import Selection
+from shardkeep._load import read
 from shardkeep._results import CheckpointInfo
 from shardkeep._store import store_at
 
 
-class ListingFileSystem(AbstractFileSystem):
-    """Lists shardkeep:// URLs. A checkpoint is not a stream of bytes, so nothing can be opened."""
+class CheckpointFileSystem(AbstractFileSystem):
+    """Lists and reads shardkeep:// URLs. A checkpoint is no stream of bytes, so writing raises."""
 
     protocol = "shardkeep"
 
@@ -46,6 +51,31 @@ class ListingFileSystem(AbstractFileSystem):
     def modified(self, path: str) -> datetime:
         store, name = store_at(path)
         return store.info(name).commit_time
+
+    def _open(self, path: str, mode: str = "rb", **_: Any) -> io.BytesIO:
+        """The base class's other ways to read and to write all come here."""
+        if mode != "rb":
+            # Not a PermissionError, which Lightning would swallow.
+            raise InvalidArgumentError(
+                f"cannot write {path} as a file. For Lightning's checkpoints, give the Trainer "
+                "plugins=[shardkeep.lightning.CheckpointIO()] or one of that module's strategies, "
+                "and keep logs in a local folder. Otherwise use Store.save"
+            )
+        store, name = store_at(path)
+        try:
+            with store._open(name, None, None) as incoming:
+                incoming.decode = _values.decode_for_torch_save
+                state = read(incoming, Selection(None))
+        except NotFoundError as error:
+            raise FileNotFoundError(f"{path}: {error}") from error
+        file = io.BytesIO()
+        torch.save(self.as_saved(state), file)
+        file.seek(0)
+        return file
+
+    def as_saved(self, state: dict[Any, Any]) -> dict[Any, Any]:
+        """Lets a framework undo what its plug-in did to a state before saving it."""
+        return state
 
 
 def _file(url: str, info: CheckpointInfo) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Collects what one rank wants of an open checkpoint, then transfers it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -30,9 +31,11 @@ class Incoming:
         self.entries = checkpoint.entries()
         self.cast_keys: list[str] = []
         self.received_bytes = 0
+        self.decode: Callable[[str, bytes], Any] = functools.partial(
+            _values.decode, allow_pickle=allow_pickle
+        )
         self._checkpoint = checkpoint
         self._timeout = timeout
-        self._allow_pickle = allow_pickle
         self._mismatches: dict[str, str] = {}
         self._streams = SideStreams()
         self._targets = _core.LoadTargets()
@@ -141,7 +144,7 @@ class Incoming:
 
     def read_values(self, entries: list[StoredEntry]) -> list[Any]:
         return [
-            _values.decode(entry.key, data, allow_pickle=self._allow_pickle)
+            self.decode(entry.key, data)
             for entry, data in zip(entries, self.read_bytes(entries), strict=True)
         ]
 

@@ -74,6 +74,24 @@ def decode(key: str, data: bytes, *, allow_pickle: bool = False) -> Any:
         raise DataLossError(f"cannot decode the value {key!r}: {error}", keys=[key]) from error
 
 
+def decode_for_torch_save(key: str, data: bytes) -> Any:
+    """Like `decode`, but leaves pickled objects to whoever loads the file that they go in."""
+    try:
+        return decode(key, data)
+    except UnsafeValueError:
+        return _StillPickled(data[1:])
+
+
+class _StillPickled:
+    """Unpickles as the value that `torch.save` wrote, and so only with `weights_only=False`."""
+
+    def __init__(self, saved: bytes) -> None:
+        self._saved = saved
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return torch.storage._load_from_bytes, (self._saved,)
+
+
 def torch_save(key: str, value: object) -> bytes:
     buffer = io.BytesIO()
     try:

@@ -28,7 +28,7 @@ from shardkeep._errors import (
     first_few,
     warn,
 )
-from shardkeep._fsspec import ListingFileSystem
+from shardkeep._fsspec import CheckpointFileSystem
 from shardkeep._listing import Listing, Selection
 from shardkeep._load import Loader, read
 from shardkeep._member import Caller
@@ -37,12 +37,18 @@ from shardkeep._store import store_at
 
 __all__ = ["CheckpointIO", "FSDPStrategy", "ModelParallelStrategy"]
 
-# ModelCheckpoint looks into its `dirpath` through fsspec.
-fsspec.register_implementation("shardkeep", ListingFileSystem)
-
 _MODEL, _OPTIMIZERS = "state_dict", "optimizer_states"
 # The `_metadata` of the model's state. Without it, each module loads as its oldest version.
 _VERSIONS = "state_dict_metadata"
+
+
+class _FileSystem(CheckpointFileSystem):
+    def as_saved(self, state: dict[Any, Any]) -> dict[Any, Any]:
+        return _with_versions(state)
+
+
+# ModelCheckpoint looks into its `dirpath` through fsspec, and load_from_checkpoint reads there.
+fsspec.register_implementation("shardkeep", _FileSystem)
 
 
 class _Rotation:
@@ -104,11 +110,7 @@ class CheckpointIO(TorchCheckpointIO):
         store, name = store_at(path)
         member = Caller(alone=self._alone).begin("load", name)
         with store._open(name, member, None, allow_pickle=weights_only is False) as incoming:
-            checkpoint = read(incoming, Selection(None))
-        if versions := checkpoint.pop(_VERSIONS, None):
-            checkpoint[_MODEL] = OrderedDict(checkpoint[_MODEL])
-            checkpoint[_MODEL]._metadata = OrderedDict(versions)
-        return checkpoint
+            return _with_versions(read(incoming, Selection(None)))
 
     def remove_checkpoint(self, path: str | Path) -> None:
         if not is_url(path):
@@ -194,6 +196,13 @@ class FSDPStrategy(_Sharded, strategies.FSDPStrategy):
                 "resume from that; leave it out, and export the checkpoint to get one file"
             )
         super().save_checkpoint(checkpoint, filepath, storage_options)
+
+
+def _with_versions(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    if versions := checkpoint.pop(_VERSIONS, None):
+        checkpoint[_MODEL] = OrderedDict(checkpoint[_MODEL])
+        checkpoint[_MODEL]._metadata = OrderedDict(versions)
+    return checkpoint
 
 
 def _with_plain_names(checkpoint: dict[str, Any], model: Module) -> dict[str, Any]:
