@@ -21,6 +21,7 @@ namespace shardkeep {
 namespace {
 
 constexpr std::chrono::milliseconds kCancelLimit(500);
+constexpr std::chrono::milliseconds kAtOnce(500);
 constexpr char kProxyHint[] = " (a proxy in between must not limit the size of a request's body)";
 
 Tick Within(std::chrono::milliseconds limit) {
@@ -155,6 +156,9 @@ class Stream::Call {
     const bool was_reset = is_bare && (given == grpc::INTERNAL || given == grpc::UNKNOWN);
     const int code = was_reset || (is_bare && given == grpc::CANCELLED) ? grpc::UNAVAILABLE : given;
     if (code != grpc::UNAVAILABLE || !is_bare) answered = true;
+    if (was_reset && watch != nullptr && std::chrono::steady_clock::now() - began_ < kAtOnce) {
+      watch->NoteRefusal();
+    }
     absl::Status ended = FromWire(
         {code, status.error_message() + (was_reset ? kProxyHint : ""), status.error_details()});
     return server_.empty() ? ended : Annotate(ended, "data server " + Printable(server_));
@@ -162,6 +166,7 @@ class Stream::Call {
 
   const std::string method_;
   const std::string server_;
+  const std::chrono::steady_clock::time_point began_ = std::chrono::steady_clock::now();
   grpc::CompletionQueue queue_;
   grpc::ByteBuffer buffer_;
   grpc::Status status_;

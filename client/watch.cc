@@ -20,6 +20,7 @@ constexpr absl::Duration kLongestPause = absl::Seconds(1);
 constexpr int kMaxSetbacks = 200;
 constexpr int kQuickSetbacks = 8;
 constexpr int kMaxStrikes = 3;
+constexpr int kMaxRefusals = 12;
 
 bool SeldomPasses(const absl::Status& status) {
   const Reason reason = GetErrorInfo(status).reason;
@@ -74,7 +75,7 @@ absl::Status Watch::Check() {
 }
 
 bool Watch::WorthRetrying(const absl::Status& status) const {
-  return absl::IsUnavailable(status) && !fatal_ &&
+  return absl::IsUnavailable(status) && !fatal_ && refusals_ < kMaxRefusals &&
          (strikes_ < kMaxStrikes || !SeldomPasses(status));
 }
 

@@ -38,7 +38,13 @@ class Watch {
     Alive();
   }
   // Notes progress that a retry will not have to make again, from any thread.
-  void Gain() { ++gains_; }
+  void Gain() {
+    ++gains_;
+    refusals_ = 0;
+  }
+  // Notes, from any thread, that a proxy reset a stream at once. If it keeps that up, it has a rule
+  // against the stream and there is no use in retrying.
+  void NoteRefusal() { ++refusals_; }
   // Only grows, even when work is done over.
   int64_t moved_bytes() const { return moved_bytes_; }
   // Starts the count that the caller sees from 0 again.
@@ -82,6 +88,7 @@ class Watch {
   std::atomic<int64_t> moved_bytes_ = 0;
   std::atomic<bool> fatal_ = false;
   std::atomic<int64_t> gains_ = 0;
+  std::atomic<int> refusals_ = 0;  // Since the last gain.
   // Attempts that ended in a fault that seldom passes.
   int strikes_ = 0;
   int64_t rewound_bytes_ = 0;

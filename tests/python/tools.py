@@ -1,4 +1,4 @@
-"""Finds the programs that check the files in deploy/."""
+"""Finds the programs that check the files in deploy/, or that run beside a server."""
 
 import os
 import shutil
@@ -27,14 +27,22 @@ def tool(name):
     return shutil.which(name, path=path)
 
 
-def promtool():
-    """conda-forge has none. Debian's package is only unpacked, or it would start a server."""
-    folder = ROOT / ".tools/promtool"
-    path = f"{os.environ['PATH']}:{folder}/usr/bin"
-    if not shutil.which("promtool", path=path) and shutil.which("apt-get"):
+def unpacked(name, *packages):
+    """A program from the first of these Debian packages that exists.
+
+    The package is only unpacked, because installing it would start a server.
+    """
+    folder = ROOT / ".tools" / name
+    path = f"{os.environ['PATH']}:{folder}/usr/bin:{folder}/usr/sbin"
+    if not shutil.which(name, path=path) and shutil.which("apt-get"):
         folder.mkdir(parents=True, exist_ok=True)
-        for package in "promtool", "prometheus":  # It has its own from Debian 13.
+        for package in packages:
             if subprocess.run(["apt-get", "download", package], cwd=folder).returncode == 0:
                 subprocess.run(["dpkg", "-x", max(folder.glob("*.deb")), folder], check=True)
                 break
-    return shutil.which("promtool", path=path) or pytest.skip("put `promtool` on the PATH")
+    return shutil.which(name, path=path) or pytest.skip(f"put `{name}` on the PATH")
+
+
+def promtool():
+    """conda-forge has none. It has a package of its own from Debian 13."""
+    return unpacked("promtool", "promtool", "prometheus")
