@@ -2,7 +2,7 @@ add_library(shardkeep_cli_text STATIC describe.cc key_tree.cc table.cc)
 target_link_libraries(shardkeep_cli_text PUBLIC shardkeep_formats PRIVATE shardkeep_warnings)
 
 add_executable(shardkeep_cli
-  command.cc commands.cc context.cc main.cc parse.cc progress_bar.cc python.cc
+  command.cc commands.cc context.cc main.cc parse.cc progress_bar.cc python.cc urls.cc
   completion.cc cp.cc diff.cc export.cc gc.cc import.cc inspect.cc ls.cc pin.cc ping.cc
   retention.cc rm.cc status.cc verify.cc)
 set_target_properties(shardkeep_cli PROPERTIES OUTPUT_NAME shardkeep)

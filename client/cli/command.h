@@ -34,7 +34,10 @@ ExitCode ExitCodeFor(const absl::Status& status);
 enum class Arity : uint8_t { kOptional, kRequired, kRepeated, kOneOrMore };
 
 // What the shell offers for a value.
-enum class Suggest : uint8_t { kNothing, kRun, kCheckpoint, kPath };
+enum class Suggest : uint8_t { kNothing, kRun, kCheckpoint, kPath, kServer };
+
+// What a command needs of a directory that is given as the server.
+enum class StoreUse : uint8_t { kNone, kExisting, kMakes };
 
 struct Parameter {
   // "--name" for an option. Anything else is positional, such as "RUN".
@@ -47,9 +50,12 @@ struct Parameter {
   std::vector<std::string> choices = {};
   // Gives the value if the command line does not.
   std::string environment = {};
+  // Unless it is kNone, this name may be on another server than the command's others.
+  StoreUse second_store = StoreUse::kNone;
 
   bool is_option() const { return name.starts_with("--"); }
   bool is_flag() const { return is_option() && value.empty(); }
+  bool takes_url() const { return suggest != Suggest::kNothing && suggest != Suggest::kPath; }
   bool repeats() const { return arity == Arity::kRepeated || arity == Arity::kOneOrMore; }
 };
 
@@ -76,9 +82,6 @@ class Arguments {
 
 // A failure is printed by the caller, and decides the exit code.
 using Outcome = absl::StatusOr<ExitCode>;
-
-// What a command needs of a directory that is given as the server.
-enum class StoreUse : uint8_t { kNone, kExisting, kMakes };
 
 struct Command {
   std::string name;

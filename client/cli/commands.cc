@@ -38,7 +38,8 @@ Command RootCommand() {
                       .suggest = Suggest::kPath,
                       .environment = "SHARDKEEP_CLIENT_KEY"}},
       .examples = {"ls", "--server ckpt.internal:7070 inspect llama/latest",
-                   "--server ./ckpts ls llama", "export --help"},
+                   "--server ./ckpts ls llama", "ls shardkeep://ckpt.internal:7070/llama",
+                   "export --help"},
       .subcommands = {LsCommand(), InspectCommand(), DiffCommand(), VerifyCommand(),
                       StatusCommand(), AbortCommand(), CpCommand(), RmCommand(), PinCommand(),
                       UnpinCommand(), RetentionCommand(), GcCommand(), ImportCommand(),
@@ -51,6 +52,18 @@ Parameter CheckpointParameter(std::string name, std::string help, Arity arity) {
           .help = std::move(help),
           .arity = arity,
           .suggest = Suggest::kCheckpoint};
+}
+
+Parameter SecondCheckpointParameter(std::string name, std::string help, StoreUse store) {
+  Parameter parameter = CheckpointParameter(std::move(name), std::move(help));
+  parameter.second_store = store;
+  return parameter;
+}
+
+Parameter ServerParameter() {
+  return {.name = "URL",
+          .help = "shardkeep://HOST:PORT, in place of --server",
+          .suggest = Suggest::kServer};
 }
 
 Parameter KeysParameter() {

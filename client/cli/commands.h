@@ -27,6 +27,10 @@ Command CompletionCommand();
 
 // Parameters that several commands take.
 Parameter CheckpointParameter(std::string name, std::string help, Arity arity = Arity::kRequired);
+// One that may be on another server than the first.
+Parameter SecondCheckpointParameter(std::string name, std::string help, StoreUse store);
+// For the commands that take no name.
+Parameter ServerParameter();
 Parameter KeysParameter();
 Parameter DryRunParameter();
 

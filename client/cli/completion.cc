@@ -142,7 +142,7 @@ Outcome SuggestWords(const Arguments& arguments, Context& /*context*/) {
     for (const Command& command : at.command->subcommands) candidates.push_back(command.name);
   } else if (at.next->suggest == Suggest::kPath) {
     return kOfferFiles;
-  } else if (at.next->suggest == Suggest::kNothing) {
+  } else if (at.next->suggest == Suggest::kNothing || at.next->suggest == Suggest::kServer) {
     candidates = at.next->choices;
   } else {
     ASSIGN_OR_RETURN(candidates, NamesOnServer(root, at, current));

@@ -4,7 +4,9 @@
 #include <csignal>
 #include <cstdio>
 
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "client/operations/addresses.h"
 #include "client/operations/private_server.h"
 #include "common/home.h"
 #include "common/status.h"
@@ -12,6 +14,8 @@
 
 namespace shardkeep::cli {
 namespace {
+
+constexpr char kDefaultServer[] = "127.0.0.1:7070";
 
 std::atomic<bool> interrupted = false;
 
@@ -48,14 +52,25 @@ void CatchInterrupts() {
 
 bool Interrupted() { return interrupted; }
 
+absl::StatusOr<std::string> UsualServer(const Arguments& arguments) {
+  if (!arguments.Has("--server")) return kDefaultServer;
+  const std::string given = arguments.Text("--server");
+  const std::optional<Url> url = ParseUrl(given);
+  if (url && !url->name.empty()) {
+    return InvalidArgument("--server takes a server, and {} names a run or a checkpoint",
+                           Quote(given));
+  }
+  return ExpandHome(url ? url->server : given);
+}
+
 absl::StatusOr<Context> Context::Create(std::string program, const Arguments& arguments,
                                         StoreUse store) {
   CallOptions call{.keep_going = [](int64_t /*done_bytes*/) { return !Interrupted(); }};
   ASSIGN_OR_RETURN(const std::optional<absl::Duration> timeout, arguments.Duration("--timeout"));
   call.timeout = timeout.value_or(call.timeout);
 
-  const bool is_given = arguments.Has("--server") && store != StoreUse::kNone;
-  std::string server = is_given ? ExpandHome(arguments.Text("--server")) : "127.0.0.1:7070";
+  ASSIGN_OR_RETURN(std::string server,
+                   store == StoreUse::kNone ? kDefaultServer : UsualServer(arguments));
   ClientOptions options{.address = server,
                         .token = arguments.Text("--token"),
                         .tls = arguments.Has("--tls"),
@@ -80,6 +95,20 @@ absl::StatusOr<Context> Context::Create(std::string program, const Arguments& ar
   return context;
 }
 
+absl::Status Context::AddSecond(const std::string& server, StoreUse store, Arguments arguments) {
+  arguments.Set("--server", {server});
+  ASSIGN_OR_RETURN(Context second, Create(program_, arguments, store));
+  is_one_of_two_ = second.is_one_of_two_ = true;
+  second_ = std::make_shared<const Context>(std::move(second));
+  return absl::OkStatus();
+}
+
+std::string Context::Shown(std::string_view name) const {
+  if (!is_one_of_two_) return std::string(name);
+  return fmt::format("shardkeep://{}/{}",
+                     absl::StrReplaceAll(server_, {{"%", "%25"}, {"/", "%2F"}}), name);
+}
+
 void Context::Print(const std::function<Json()>& json,
                     const std::function<std::string()>& text) const {
   Write(json_ ? json().Indented() + "\n" : text());
@@ -88,6 +117,10 @@ void Context::Print(const std::function<Json()>& json,
 void Write(std::string_view text) {
   std::fwrite(text.data(), 1, text.size(), stdout);
   std::fflush(stdout);
+}
+
+void PrintWarning(std::string_view text) {
+  if (!text.empty()) fmt::print(stderr, "shardkeep: warning: {}\n", text);
 }
 
 void PrintError(const absl::Status& status, bool json) {

@@ -22,12 +22,22 @@ namespace shardkeep::cli {
 void CatchInterrupts();
 bool Interrupted();
 
+// What --server says, or else the default.
+absl::StatusOr<std::string> UsualServer(const Arguments& arguments);
+
 class Context {
  public:
   // Reads the global options. `program` is argv[0]. If --server is a directory, this joins or
   // starts its server.
   static absl::StatusOr<Context> Create(std::string program, const Arguments& arguments,
                                         StoreUse store);
+
+  // For a command whose second name is on another server. It gets the same credentials.
+  absl::Status AddSecond(const std::string& server, StoreUse store, Arguments arguments);
+  // The context of the second name, which is this one unless AddSecond was called.
+  const Context& second() const { return second_ ? *second_ : *this; }
+  // How to show a name of this context's: as a URL, if the command uses two servers.
+  std::string Shown(std::string_view name) const;
 
   // As the user gave it.
   const std::string& server() const { return server_; }
@@ -46,6 +56,8 @@ class Context {
 
   std::shared_ptr<PrivateServer> private_server_;
   Client client_;
+  std::shared_ptr<const Context> second_;
+  bool is_one_of_two_ = false;
   std::string server_;
   std::string program_;
   ClientOptions client_options_;
@@ -56,7 +68,8 @@ class Context {
 // To standard output. main() notices a failure.
 void Write(std::string_view text);
 
-// To standard error.
+// Both to standard error. An empty warning is not printed.
+void PrintWarning(std::string_view text);
 void PrintError(const absl::Status& status, bool json);
 
 }  // namespace shardkeep::cli

@@ -2,6 +2,7 @@
 #include "client/cli/context.h"
 #include "client/cli/describe.h"
 #include "client/cli/progress_bar.h"
+#include "client/operations/addresses.h"
 #include "client/operations/copy.h"
 #include "common/names.h"
 #include "common/status.h"
@@ -29,36 +30,41 @@ absl::StatusOr<bool> WouldReplace(const std::string& name, bool overwrite, const
 }
 
 Outcome Cp(const Arguments& arguments, Context& context) {
+  const Context& there = context.second();
   const bool overwrite = arguments.Has("--overwrite");
   const bool dry_run = arguments.Has("--dry-run");
   ASSIGN_OR_RETURN(const CheckpointInfo source,
                    context.client().Get(arguments.Text("SOURCE"), context.call()));
   std::string destination = arguments.Text("DESTINATION");
   if (destination.ends_with('/')) destination += source.name.substr(source.name.rfind('/') + 1);
-  ASSIGN_OR_RETURN(const bool replaces, WouldReplace(destination, overwrite, context));
+  ASSIGN_OR_RETURN(const bool replaces, WouldReplace(destination, overwrite, there));
   const std::string run = destination.substr(0, destination.rfind('/'));
-  ASSIGN_OR_RETURN(const Retention rules,
-                   Admin(context.client()).GetRetention(run, context.call()));
+  ASSIGN_OR_RETURN(const Retention rules, Admin(there.client()).GetRetention(run, context.call()));
   const bool trims = rules != Retention();
+  const std::string warning = AddressWarning(there.client(), destination, context.call());
   if (!dry_run) {
     ProgressBar bar;
-    RETURN_IF_ERROR(
-        Copy(context.client(), source.name, destination, overwrite, context.call(), bar.Callback())
-            .status());
+    const absl::StatusOr<CheckpointInfo> copy =
+        &there == &context ? Copy(context.client(), source.name, destination, overwrite,
+                                  context.call(), bar.Callback())
+                           : CopyBetween(context.client(), source.name, there.client(), destination,
+                                         overwrite, context.call(), bar.Callback());
+    RETURN_IF_ERROR(copy.status());
   }
+  PrintWarning(warning);
   context.Print(
       [&] {
-        return Json::Object{{"source", source.name},
-                            {"destination", destination},
+        return Json::Object{{"source", context.Shown(source.name)},
+                            {"destination", there.Shown(destination)},
                             {"replaced", replaces},
                             {"retention_applies", trims},
                             {"dry_run", dry_run}};
       },
       [&] {
         return fmt::format("{} {} ({}) {} {}.{}\n{}", dry_run ? "Would copy" : "Copied",
-                           Printable(source.name), HumanBytes(source.logical_bytes),
-                           replaces ? "over" : "to", Printable(destination), DryRunNote(dry_run),
-                           trims ? kRetentionNote : "");
+                           Printable(context.Shown(source.name)), HumanBytes(source.logical_bytes),
+                           replaces ? "over" : "to", Printable(there.Shown(destination)),
+                           DryRunNote(dry_run), trims ? kRetentionNote : "");
       });
   return ExitCode::kOk;
 }
@@ -69,11 +75,13 @@ Command CpCommand() {
   return {.name = "cp",
           .summary = "Copy a checkpoint, instantly within a project",
           .parameters = {CheckpointParameter("SOURCE", "RUN/NAME or RUN/latest"),
-                         CheckpointParameter("DESTINATION",
-                                             "The RUN/NAME to make, or RUN/ to keep the name"),
+                         SecondCheckpointParameter("DESTINATION",
+                                                   "The RUN/NAME to make, or RUN/ to keep the name",
+                                                   StoreUse::kMakes),
                          {.name = "--overwrite", .help = "Replace a checkpoint of that name"},
                          DryRunParameter()},
-          .examples = {"cp llama/latest llama/releases/v1", "cp llama/step-900 archive/llama/"},
+          .examples = {"cp llama/latest llama/releases/v1", "cp llama/step-900 archive/llama/",
+                       "cp llama/latest shardkeep://vault.internal:7070/llama/"},
           .run = Cp};
 }
 

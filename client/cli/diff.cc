@@ -55,9 +55,12 @@ Json ReportJson(const DiffReport& report) {
 Outcome RunDiff(const Arguments& arguments, Context& context) {
   const DiffOptions options{arguments.List("--keys"), arguments.Has("--values"), context.call()};
   ProgressBar bar;
-  ASSIGN_OR_RETURN(const DiffReport report, Diff(context.client(), arguments.Text("BEFORE"),
-                                                 arguments.Text("AFTER"), options, bar.Callback()));
+  ASSIGN_OR_RETURN(DiffReport report,
+                   Diff(context.client(), arguments.Text("BEFORE"), context.second().client(),
+                        arguments.Text("AFTER"), options, bar.Callback()));
   bar.Clear();
+  report.before = context.Shown(report.before);
+  report.after = context.second().Shown(report.after);
   context.Print([&] { return ReportJson(report); }, [&] { return ReportText(report); });
   return report.differences.empty() ? ExitCode::kOk : ExitCode::kDifferent;
 }
@@ -68,7 +71,8 @@ Command DiffCommand() {
   return {.name = "diff",
           .summary = "Compare two checkpoints, however each was sharded",
           .parameters = {CheckpointParameter("BEFORE", "RUN/NAME or RUN/latest"),
-                         CheckpointParameter("AFTER", "RUN/NAME or RUN/latest"),
+                         SecondCheckpointParameter("AFTER", "RUN/NAME or RUN/latest",
+                                                   StoreUse::kExisting),
                          KeysParameter(),
                          {.name = "--values", .help = "Show each tensor's largest difference"}},
           .examples = {"diff llama/step-800 llama/step-900",

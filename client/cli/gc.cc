@@ -41,7 +41,7 @@ Outcome Gc(const Arguments& arguments, Context& context) {
 Command GcCommand() {
   return {.name = "gc",
           .summary = "Reclaim the space of deleted checkpoints now",
-          .parameters = {DryRunParameter()},
+          .parameters = {ServerParameter(), DryRunParameter()},
           .examples = {"gc --dry-run", "gc"},
           .run = Gc};
 }

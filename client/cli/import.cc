@@ -5,6 +5,7 @@
 #include "client/cli/describe.h"
 #include "client/cli/progress_bar.h"
 #include "client/cli/python.h"
+#include "client/operations/addresses.h"
 #include "common/names.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -60,12 +61,14 @@ Outcome RunImport(const Arguments& arguments, Context& context) {
   RETURN_IF_ERROR(CheckpointName::ParseExact(name).status());
   ASSIGN_OR_RETURN(const SaveOptions options, OptionsFrom(arguments, context));
   ASSIGN_OR_RETURN(const Located located, Locate(arguments.Text("PATH")));
+  const std::string warning = AddressWarning(context.client(), name, context.call());
   ProgressBar bar;
   ASSIGN_OR_RETURN(const ImportReport report,
                    IsPickle(located.format)
                        ? ImportInPython(arguments, context, located.format, options, bar.Callback())
                        : Import(context.client(), located, name, options, bar.Callback()));
   bar.Clear();
+  PrintWarning(warning);
   context.Print([&] { return ReportJson(report); }, [&] { return ReportText(report); });
   return ExitCode::kOk;
 }

@@ -7,6 +7,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/context.h"
 #include "client/cli/parse.h"
+#include "client/cli/urls.h"
 #include "common/status.h"
 
 namespace shardkeep::cli {
@@ -14,14 +15,18 @@ namespace {
 
 Outcome Run(const std::string& program, const std::vector<std::string>& words) {
   const Command root = RootCommand();
-  ASSIGN_OR_RETURN(const Invocation invocation, Parse(root, words));
+  ASSIGN_OR_RETURN(Invocation invocation, Parse(root, words));
   if (invocation.command == nullptr) {
     Write(invocation.text);
     return ExitCode::kOk;
   }
-  ASSIGN_OR_RETURN(Context context,
-                   Context::Create(program, invocation.arguments, invocation.command->store));
-  return invocation.command->run(invocation.arguments, context);
+  const Command& command = *invocation.command;
+  Arguments& arguments = invocation.arguments;
+  ASSIGN_OR_RETURN(const SecondServer second, ResolveUrls(command, arguments));
+  ASSIGN_OR_RETURN(Context context, Context::Create(program, arguments, command.store));
+  if (!second.server.empty())
+    RETURN_IF_ERROR(context.AddSecond(second.server, second.store, arguments));
+  return command.run(arguments, context);
 }
 
 ExitCode Main(const std::string& program, const std::vector<std::string>& words) {

@@ -23,6 +23,7 @@ Outcome Ping(const Arguments& /*arguments*/, Context& context) {
 Command PingCommand() {
   return {.name = "ping",
           .summary = "Check that the server answers",
+          .parameters = {ServerParameter()},
           .examples = {"ping --server ckpt.internal:7070 --timeout 5s"},
           .run = Ping};
 }

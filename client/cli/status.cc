@@ -166,7 +166,8 @@ Outcome Abort(const Arguments& arguments, Context& context) {
 Command StatusCommand() {
   return {.name = "status",
           .summary = "Show the server's space, and its open saves and loads",
-          .parameters = {{.name = "--watch", .help = "Refresh every second, until interrupted"}},
+          .parameters = {ServerParameter(),
+                         {.name = "--watch", .help = "Refresh every second, until interrupted"}},
           .examples = {"status", "status --watch"},
           .run = Status};
 }
@@ -175,6 +176,7 @@ Command AbortCommand() {
   return {.name = "abort",
           .summary = "End an open save or load, on every rank",
           .parameters = {{.name = "ID", .help = "As status shows it", .arity = Arity::kRequired},
+                         ServerParameter(),
                          DryRunParameter()},
           .examples = {"abort 5f0c9a31d27e84b6"},
           .run = Abort};

@@ -118,6 +118,7 @@ absl::StatusOr<Format> FormatForName(const Path& path) {
 }
 
 absl::StatusOr<Located> Locate(const Path& path) {
+  RETURN_IF_ERROR(CheckLocal(path));
   std::error_code error;
   return std::filesystem::is_directory(path, error) ? LocateInFolder(path) : LocateFile(path);
 }

@@ -47,6 +47,16 @@ absl::Status ValidateFileName(std::string_view name) {
   return absl::OkStatus();
 }
 
+absl::Status CheckLocal(const Path& path) {
+  // Not by its two slashes, of which pathlib leaves one.
+  const Path first = path.empty() ? path : *path.begin();
+  std::error_code ignored;
+  if (!first.native().ends_with(':') || std::filesystem::exists(first, ignored))
+    return absl::OkStatus();
+  return InFile(
+      path, InvalidArgument("a URL is not a local path; 'shardkeep cp' copies between servers"));
+}
+
 absl::StatusOr<std::vector<std::string>> ListFolder(const Path& folder) {
   std::vector<std::string> names;
   std::error_code error;

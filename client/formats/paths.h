@@ -17,6 +17,9 @@ using Path = std::filesystem::path;
 // no component is empty, "." or "..".
 absl::Status ValidateFileName(std::string_view name);
 
+// That `path` is not a URL, which would quietly be taken for a folder named such as "s3:".
+absl::Status CheckLocal(const Path& path);
+
 // The names in a folder, sorted.
 absl::StatusOr<std::vector<std::string>> ListFolder(const Path& folder);
 

@@ -96,6 +96,7 @@ StagedOutput::~StagedOutput() {
 }
 
 absl::StatusOr<std::unique_ptr<StagedOutput>> StagedOutput::ForFile(const Path& file, bool force) {
+  RETURN_IF_ERROR(CheckLocal(file));
   std::error_code error;
   if (!file.has_filename() || fs::is_directory(file, error) || fs::is_other(file, error)) {
     return InFile(file, InvalidArgument("this format is one regular file; give that file's path"));
@@ -107,6 +108,7 @@ absl::StatusOr<std::unique_ptr<StagedOutput>> StagedOutput::ForFile(const Path& 
 absl::StatusOr<std::unique_ptr<StagedOutput>> StagedOutput::ForFolder(
     const Path& folder, std::vector<std::string> names, std::vector<std::string> rivals,
     bool force) {
+  RETURN_IF_ERROR(CheckLocal(folder));
   if (folder.empty()) return InvalidArgument("the path to write to is empty");
   RETURN_IF_ERROR(ValidateNames(names));
   std::unique_ptr<StagedOutput> output(

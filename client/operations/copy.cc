@@ -1,6 +1,6 @@
-// Between projects, a copy is a save whose shards fetch from a load. One rank saves everything,
-// unless the source holds state that differs by rank. Then a thread stands in for each rank and
-// lists the keys that it held, and the lowest holder of a tensor saves all of it.
+// Between projects or servers, a copy is a save whose shards fetch from a load. One rank saves
+// everything, unless the source holds state that differs by rank. Then a thread stands in for each
+// rank and lists the keys that it held, and the lowest holder of a tensor saves all of it.
 #include "client/operations/copy.h"
 
 #include <algorithm>
@@ -135,16 +135,16 @@ struct Original {
   absl::flat_hash_map<std::string_view, const StoredEntry*> entries = {};
 };
 
-absl::StatusOr<SaveResult> CopyRank(const Client& client, const Original& original,
+absl::StatusOr<SaveResult> CopyRank(const Client& from, const Original& original, const Client& to,
                                     std::string_view destination, const SaveOptions& options) {
   const CheckpointInfo& source = original.info;
-  auto opened = client.Open(source.name,
-                            {.member = options.member, .call = {.timeout = options.call.timeout}});
+  auto opened =
+      from.Open(source.name, {.member = options.member, .call = {.timeout = options.call.timeout}});
   if (opened.ok() && (*opened)->info().version != source.version) {
     opened = Error(absl::StatusCode::kAborted, "{} was overwritten meanwhile", source.name);
   }
   if (!opened.ok()) {
-    client.AbandonSave(destination, Message(opened.status()), options).IgnoreError();
+    to.AbandonSave(destination, Message(opened.status()), options).IgnoreError();
     return opened.status();
   }
   Relay relay(**opened, options.call.timeout);
@@ -163,15 +163,17 @@ absl::StatusOr<SaveResult> CopyRank(const Client& client, const Original& origin
     }
   }
   DropSplitTies(state);
-  return client.Save(destination, state, options);
+  return to.Save(destination, state, options);
 }
 
-absl::StatusOr<CheckpointInfo> CopyBetweenProjects(const Client& client, std::string_view source,
-                                                   std::string_view destination, bool overwrite,
-                                                   const CallOptions& call,
-                                                   const Progress& progress) {
+}  // namespace
+
+absl::StatusOr<CheckpointInfo> CopyBetween(const Client& from, std::string_view source,
+                                           const Client& to, std::string_view destination,
+                                           bool overwrite, const CallOptions& call,
+                                           const Progress& progress) {
   ASSIGN_OR_RETURN(const std::unique_ptr<Checkpoint> whole,
-                   client.Open(source, {.call = call, .shards = true}));
+                   from.Open(source, {.call = call, .shards = true}));
   const CheckpointInfo& info = whole->info();
   Original original{info};
   for (const StoredEntry& stored : whole->entries()) original.entries[stored.entry.key] = &stored;
@@ -188,16 +190,14 @@ absl::StatusOr<CheckpointInfo> CopyBetweenProjects(const Client& client, std::st
   // The ranks share one outcome, so the first speaks for all. Destroying these waits for them.
   std::vector<std::future<absl::StatusOr<SaveResult>>> others;
   for (options.member.rank = 1; options.member.rank < world_size; ++options.member.rank) {
-    others.push_back(std::async(std::launch::async, CopyRank, client, std::cref(original),
+    others.push_back(std::async(std::launch::async, CopyRank, from, std::cref(original), to,
                                 destination, options));
   }
   options.member.rank = 0;
   options.call = WithProgress(call, progress, info.logical_bytes);
-  ASSIGN_OR_RETURN(SaveResult saved, CopyRank(client, original, destination, options));
+  ASSIGN_OR_RETURN(SaveResult saved, CopyRank(from, original, to, destination, options));
   return std::move(saved.checkpoint);
 }
-
-}  // namespace
 
 absl::StatusOr<CheckpointInfo> Copy(const Client& client, std::string_view source,
                                     std::string_view destination, bool overwrite,
@@ -206,7 +206,7 @@ absl::StatusOr<CheckpointInfo> Copy(const Client& client, std::string_view sourc
   if (ProjectOf(source) == ProjectOf(destination)) {
     return Admin(client).Copy(source, destination, overwrite, call);
   }
-  return CopyBetweenProjects(client, source, destination, overwrite, call, progress);
+  return CopyBetween(client, source, client, destination, overwrite, call, progress);
 }
 
 }  // namespace shardkeep

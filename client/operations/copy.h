@@ -1,4 +1,4 @@
-// Copying a checkpoint to any name on its server.
+// Copying a checkpoint to any name, on its server or another.
 #pragma once
 
 #include <string_view>
@@ -13,5 +13,11 @@ namespace shardkeep {
 absl::StatusOr<CheckpointInfo> Copy(const Client& client, std::string_view source,
                                     std::string_view destination, bool overwrite,
                                     const CallOptions& call, const Progress& progress = {});
+
+// Always passes the bytes through this process.
+absl::StatusOr<CheckpointInfo> CopyBetween(const Client& from, std::string_view source,
+                                           const Client& to, std::string_view destination,
+                                           bool overwrite, const CallOptions& call,
+                                           const Progress& progress = {});
 
 }  // namespace shardkeep

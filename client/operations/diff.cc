@@ -151,12 +151,12 @@ std::string_view ChangeName(Change change) {
   return kNames.at(static_cast<size_t>(change));
 }
 
-absl::StatusOr<DiffReport> Diff(const Client& client, std::string_view before,
-                                std::string_view after, const DiffOptions& options,
-                                const Progress& progress) {
+absl::StatusOr<DiffReport> Diff(const Client& before_client, std::string_view before,
+                                const Client& after_client, std::string_view after,
+                                const DiffOptions& options, const Progress& progress) {
   const OpenOptions open{.call = options.call, .all_ranks = true};
-  ASSIGN_OR_RETURN(const std::unique_ptr<Checkpoint> a, client.Open(before, open));
-  ASSIGN_OR_RETURN(const std::unique_ptr<Checkpoint> b, client.Open(after, open));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Checkpoint> a, before_client.Open(before, open));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Checkpoint> b, after_client.Open(after, open));
   RETURN_IF_ERROR(CheckGlobsMatch(options.keys, a->entries(), b->entries()));
   std::vector<Pair> pairs = PairUp(*a, *b, options.keys);
   RETURN_IF_ERROR(CompareContents(*a, *b, pairs, options, progress));

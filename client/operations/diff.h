@@ -56,8 +56,8 @@ struct DiffReport {
 };
 
 // Compares the bytes themselves, in bounded memory, so how each was sharded plays no part.
-absl::StatusOr<DiffReport> Diff(const Client& client, std::string_view before,
-                                std::string_view after, const DiffOptions& options,
-                                const Progress& progress = {});
+absl::StatusOr<DiffReport> Diff(const Client& before_client, std::string_view before,
+                                const Client& after_client, std::string_view after,
+                                const DiffOptions& options, const Progress& progress = {});
 
 }  // namespace shardkeep

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "call.h"
+#include "client/operations/addresses.h"
 #include "client/operations/collect.h"
 #include "client/operations/copy.h"
 #include "client/operations/diff.h"
@@ -70,7 +71,7 @@ nb::object Compare(const Client& client, std::string_view before, std::string_vi
                    const std::vector<std::string>& keys, bool values, double timeout) {
   Call call(timeout);
   const DiffReport report =
-      call.Run([&] { return Diff(client, before, after, {keys, values, call.options()}); });
+      call.Run([&] { return Diff(client, before, client, after, {keys, values, call.options()}); });
   const nb::list differences = ListOf(report.differences, [](const Difference& d) {
     return Make("Difference", d.key, d.rank, ChangeName(d.change), TypeOf(d.before),
                 TypeOf(d.after), d.max_difference);
@@ -92,6 +93,12 @@ nb::object CopyCheckpoint(const Client& client, std::string_view source,
   Call call(timeout);
   return ToPython(
       call.Run([&] { return Copy(client, source, destination, overwrite, call.options()); }));
+}
+
+std::string WarnOfAddress(const Client& client, std::string_view name, double timeout) {
+  Call call(timeout);
+  return call.Run(
+      [&] { return absl::StatusOr<std::string>(AddressWarning(client, name, call.options())); });
 }
 
 nb::object SetPinned(const Client& client, std::string_view name, bool pinned, double timeout) {
@@ -176,6 +183,7 @@ void BindOperations(nb::module_& module) {
       .def("connect", [](const Hold& self) { return Unwrap(self.get().Connect()); })
       .def("check_in_place", [](const Hold& self) { Unwrap(self.get().CheckInPlace()); })
       .def("release", [](Hold& self) { self.server.reset(); });
+  module.def("address_warning", WarnOfAddress);
   module.def("inspect", InspectEntries);
   module.def("diff", Compare);
   module.def("verify", Verify);

@@ -261,6 +261,9 @@ class PrivateServer:
 
     def release(self) -> None: ...
 
+def address_warning(client: Client, name: str, timeout: float, /) -> str:
+    """Empty, unless writing to `name` would begin a run that looks like a server's address."""
+
 # The operator's calls. `_operations` documents these.
 
 def inspect(

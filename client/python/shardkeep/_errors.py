@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Iterable
+from types import FrameType
 
 
 class Error(Exception):
@@ -102,10 +103,15 @@ def invalid(key: str, problem: str) -> InvalidArgumentError:
     return InvalidArgumentError(f"{key!r} {problem}", keys=[key])
 
 
+def _is_ours(frame: FrameType) -> bool:
+    names = frame.f_globals
+    return names.get("__package__") == __package__ or names.get("__name__") == "contextlib"
+
+
 def warn(message: str) -> None:
     """Issues a CheckpointWarning that points at the nearest caller outside this package."""
     level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+    while frame.f_back and _is_ours(frame):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, CheckpointWarning, stacklevel=level)
 

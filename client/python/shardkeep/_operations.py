@@ -17,7 +17,7 @@ from shardkeep._formats import (
     glob_list,
 )
 from shardkeep._results import CheckpointInfo
-from shardkeep._save import Labels, fill_options
+from shardkeep._save import Labels, fill_options, warning_of_address
 
 
 class Operations:
@@ -63,7 +63,8 @@ class Operations:
     def copy(self, source: str, destination: str, *, overwrite: bool = False) -> CheckpointInfo:
         """Copies a checkpoint, instantly within a project. The copy becomes its run's latest."""
         names = checked_name(source), checked_name(destination)
-        return _core.copy(self._client, *names, overwrite, self._timeout)
+        with warning_of_address(self._client, destination, self._timeout):
+            return _core.copy(self._client, *names, overwrite, self._timeout)
 
     def pin(self, name: str) -> CheckpointInfo:
         """Protects a checkpoint from deletion, overwriting and retention."""
@@ -134,9 +135,10 @@ class Operations:
         options = _core.SaveOptions()
         fill_options(options, overwrite=overwrite, step=step, base=None, labels=labels)
         located = _core.Located(path)
-        report = _formats.import_(
-            self._client, located, checked_name(name), options, allow_pickle, self._timeout
-        )
+        with warning_of_address(self._client, checked_name(name), self._timeout):
+            report = _formats.import_(
+                self._client, located, name, options, allow_pickle, self._timeout
+            )
         _formats.warn_about(report)
         return report
 

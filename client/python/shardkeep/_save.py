@@ -52,9 +52,10 @@ class Save:
         fill_options(self._options, overwrite=overwrite, step=step, base=base, labels=labels)
 
     def send(self, on_progress: Callable[[int], None] | None = None) -> SaveReport:
-        report = self._client.save(
-            self._name, self.outgoing.state, self._options, self._timeout, on_progress
-        )
+        with warning_of_address(self._client, self._name, self._timeout):
+            report = self._client.save(
+                self._name, self.outgoing.state, self._options, self._timeout, on_progress
+            )
         if differing := [repr(key) for key in report.differing_keys if not is_member_list(key)]:
             warn(
                 f"ranks hold different values for {first_few(differing)}. Each rank's was kept, "
@@ -62,6 +63,15 @@ class Save:
                 "shardkeep.PerRank declares such state"
             )
         return report
+
+
+@contextlib.contextmanager
+def warning_of_address(client: _core.Client, name: str, timeout: float) -> Iterator[None]:
+    """Warns after a write that began a run with a name such as HOST:PORT/llama."""
+    warning = _core.address_warning(client, name, timeout)
+    yield
+    if warning:
+        warn(warning)
 
 
 def fill_options(
