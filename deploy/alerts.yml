@@ -46,6 +46,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "At this rate the disk of {{ $labels.instance }} is full within a day."
+      # Connections get three quarters of the limit.
+      - alert: ShardkeepOutOfDescriptors
+        expr: >-
+          shardkeep_open_descriptors / shardkeep_descriptor_limit > 0.7
+          or increase(shardkeep_refused_connections_total[5m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refuses connections, or soon will. Raise its limit on open files."
       - alert: ShardkeepObjectStoreFailing
         expr: increase(shardkeep_object_store_failures_total[5m]) > 0
         labels: {severity: critical}

@@ -28,6 +28,9 @@ services:
       - data:/data
     # Longer than --shutdown-seconds.
     stop_grace_period: 40s
+    # Each rank has up to nine connections, and the server keeps a quarter of these for its files.
+    ulimits:
+      nofile: 524288
     read_only: true
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]

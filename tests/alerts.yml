@@ -54,3 +54,20 @@ tests:
         eval_time: 10m
         exp_samples:
           - {labels: '{alertname="ShardkeepNoCatalog"}', value: 1}
+
+  - name: servers near their limit on descriptors, past it a moment ago, and far from it
+    interval: 1m
+    input_series:
+      - {series: 'shardkeep_read_only{job="shardkeep"}', values: 0x10}
+      - {series: 'shardkeep_open_descriptors{instance="near"}', values: 730x10}
+      - {series: 'shardkeep_descriptor_limit{instance="near"}', values: 1024x10}
+      - {series: 'shardkeep_refused_connections_total{instance="past"}', values: 0x7 40x2}
+      - {series: 'shardkeep_open_descriptors{instance="far"}', values: 300x10}
+      - {series: 'shardkeep_descriptor_limit{instance="far"}', values: 1024x10}
+      - {series: 'shardkeep_refused_connections_total{instance="far"}', values: 40x10}
+    promql_expr_test:
+      - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="ShardkeepOutOfDescriptors", instance="near"}', value: 1}
+          - {labels: '{alertname="ShardkeepOutOfDescriptors", instance="past"}', value: 1}
