@@ -38,10 +38,11 @@ class Latest : public testing::Test {
     member.set_world_size(world_size_);
     member.set_incarnation(process.incarnation);
     member.set_age_ms(absl::ToInt64Milliseconds(server_.clock().Steady() - process.at));
-    const auto presence = Must(server_.store().attempts.Enter("run", member));
+    const auto presence = server_.store().attempts.Enter("run", member);
+    if (!presence.ok()) return std::string(Message(presence.status()));
     const auto reader =
         server_.store().loads.Open(*CheckpointName::Parse(resume != 0 ? "run/a" : "run/latest"),
-                                   open, presence->process(), [] {});
+                                   open, (*presence)->process(), [] {});
     if (!reader.ok()) return std::string(Message(reader.status()));
     if (*reader == nullptr) return kHesitates;
     if (end == End::kFinishes) (*reader)->Close();
@@ -107,6 +108,16 @@ TEST_F(Latest, ARankWhoseStreamBrokeAndResumedHasNotDied) {
   EXPECT_EQ(LoadPatiently(Start(1)), "run/a");
 }
 
+TEST_F(Latest, ARankThatWasTakenForDeadIsRefusedIfItsFellowGotAnotherAnswer) {
+  const Started zero = Start(0);
+  EXPECT_EQ(Load(zero, End::kBreaks), "run/a");
+  Commit("run/b");
+  EXPECT_EQ(Load(Start(1)), "run/b");
+  const auto opened = Must(server_.store().catalog.Get(*CheckpointName::Parse("run/a")));
+  EXPECT_THAT(Load(zero, End::kFinishes, opened.manifest_id()),
+              testing::HasSubstr("earlier attempt"));
+}
+
 // Its rank 0 had finished, and its rank 1 never asked.
 class AfterADeadAttempt : public Latest {
  protected:
@@ -134,6 +145,20 @@ TEST_F(AfterADeadAttempt, RanksAreRefusedRatherThanMixedIfTheOtherComesTooLate) 
   EXPECT_THAT(Load(zero), testing::HasSubstr("start the job again"));
   const std::array next = {Start(1), Start(0)};
   for (const Started& process : next) EXPECT_EQ(Load(process), "run/b");
+}
+
+TEST_F(AfterADeadAttempt, ARankThatGotTheOldAnswerCannotGoOnWithOneThatStartsLaterStill) {
+  Commit("run/b");
+  const Started one = Start(1);
+  EXPECT_EQ(LoadPatiently(one), "run/a");
+  EXPECT_EQ(Load(Start(0)), "run/b");
+  EXPECT_THAT(Load(one), testing::HasSubstr("earlier attempt"));
+}
+
+TEST_F(AfterADeadAttempt, OneThatDiesHesitatingLeavesNothingEither) {
+  Commit("run/b");
+  EXPECT_EQ(Load(Start(1)), kHesitates);
+  EXPECT_EQ(Load(Start(1)), "run/b");
 }
 
 TEST_F(AfterADeadAttempt, TheRunsThatFollowAreNotPairedWrongly) {

@@ -22,10 +22,10 @@ Attendance Attendance::ForSuccessor(int rank, const Process& process) const {
   if (Has(rank, process)) return next;
   for (const auto& [number, each] : ranks_) {
     if (number == rank || each.process->retired() || each.process->started() <= gap_ ||
-        each.asked_at < process.started()) {
+        (each.streams == 0 && each.left_at < process.started())) {
       continue;
     }
-    next.ranks_[number] = {each.process, each.asked_at, /*streams=*/0, /*finished=*/true};
+    next.ranks_[number] = {each.process, each.left_at, /*streams=*/0, /*finished=*/true};
     ++next.finished_;
   }
   return next;
@@ -45,7 +45,7 @@ void Attendance::Enter(int rank, std::shared_ptr<const Process> process, absl::T
 void Attendance::Leave(int rank, bool finished, absl::Time now) {
   Rank& leaving = ranks_.at(rank);
   --streams_;
-  left_at_ = now;
+  left_at_ = leaving.left_at = now;
   if (finished && !std::exchange(leaving.finished, true)) ++finished_;
   if (--leaving.streams == 0 && !leaving.finished) broken_at_[rank] = now;
 }
@@ -55,8 +55,11 @@ bool Attendance::Has(int rank, const Process& process) const {
   return found != ranks_.end() && found->second.process.get() == &process;
 }
 
-void Attendance::RetireAll(Attempts& attempts) const {
-  for (const auto& [number, rank] : ranks_) attempts.Retire(*rank.process);
+std::vector<std::shared_ptr<const Process>> Attendance::Processes() const {
+  std::vector<std::shared_ptr<const Process>> processes;
+  processes.reserve(ranks_.size());
+  for (const auto& [number, rank] : ranks_) processes.push_back(rank.process);
+  return processes;
 }
 
 }  // namespace shardkeep

@@ -13,6 +13,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <vector>
 
 #include "server/jobs/attempts.h"
 
@@ -27,8 +28,8 @@ class Attendance {
 
   // `restarts` is Attempts::restarts.
   Arrival Classify(int rank, const Process& process, uint64_t restarts);
-  // The attendance of the load that a successor begins. It has the latecomers that asked while the
-  // successor was running, since they are its fellows.
+  // The attendance of the load that a successor begins. It has the latecomers that were still
+  // loading when the successor started, since they are its fellows.
   Attendance ForSuccessor(int rank, const Process& process) const;
 
   // A stream of that rank's begins, and ends. Unless it has `finished`, it broke.
@@ -39,12 +40,12 @@ class Attendance {
   bool empty() const { return ranks_.empty(); }
   bool complete() const { return finished_ >= world_size_; }
   bool has_latecomers() const { return gap_ != absl::InfiniteFuture(); }
-  void RetireAll(Attempts& attempts) const;
+  std::vector<std::shared_ptr<const Process>> Processes() const;
 
  private:
   struct Rank {
     std::shared_ptr<const Process> process;
-    absl::Time asked_at;
+    absl::Time left_at;
     int streams = 0;
     bool finished = false;
   };

@@ -5,6 +5,7 @@
 #include "common/limits.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "server/base/logging.h"
 #include "shardkeep/v1/admin.pb.h"
 #include "shardkeep/v1/planning.pb.h"
 
@@ -88,13 +89,18 @@ std::shared_ptr<Loads::Group> Loads::GroupToOpen(const CheckpointName& name,
   if (arrival == Attendance::Arrival::kSuccessor) {
     std::shared_ptr<Group> next =
         NewGroup(id, name, open, group->attendance.ForSuccessor(rank, process));
-    if (!next->attendance.empty()) next->inherited_version = group->version;
+    if (!group->attendance.Has(rank, process)) {
+      next->predecessor = {group->version, group->attendance.Processes(),
+                           !next->attendance.empty()};
+    }
     return group = std::move(next);
   }
   if (arrival == Attendance::Arrival::kLatecomer && group->version != current_version) {
-    if (!group->hesitant_until) group->hesitant_until = clock_.Steady() + kHesitation;
-    if (clock_.Steady() < *group->hesitant_until) return nullptr;
-    group->hesitant_until.reset();
+    if (group->hesitant_until < process.started())
+      group->hesitant_until = clock_.Steady() + kHesitation;
+    if (clock_.Steady() < group->hesitant_until) return nullptr;
+    Log(Level::kWarning, "a late rank gets the older checkpoint that the others of its job got",
+        {{"checkpoint", group->name}, {"job", group->job}, {"rank", rank}});
   }
   return group;
 }
@@ -131,8 +137,11 @@ absl::StatusOr<OpenedCheckpoint> Loads::Resolve(Reader& reader, const Checkpoint
   const MutexLock lock(mu_);
   Group& group = *reader.group_;
   group.version = opened.ok() ? opened->checkpoint.version() : 0;
-  if (group.inherited_version && group.inherited_version != group.version) {
-    group.attendance.RetireAll(attempts_);
+  const std::optional<Predecessor> earlier = std::exchange(group.predecessor, std::nullopt);
+  if (!earlier || earlier->version == group.version) return *(answer.opened = std::move(opened));
+  // Should any of them still be running, what it holds must not be saved with what this load gets.
+  for (const auto& process : earlier->processes) attempts_.Retire(*process);
+  if (earlier->shares_ranks) {
     opened = Error({Reason::kJobRestarted},
                    "{}: some ranks of job {} were given an older checkpoint, because an earlier "
                    "attempt with that id left its load unfinished; start the job again",

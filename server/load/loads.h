@@ -88,6 +88,14 @@ class Loads {
     std::optional<absl::StatusOr<OpenedCheckpoint>> opened ABSL_GUARDED_BY(mu);
   };
 
+  // The load that a group took the place of, until the group has its own answer.
+  struct Predecessor {
+    std::optional<uint64_t> version;
+    std::vector<std::shared_ptr<const Process>> processes;
+    // Whether some of them have turned out to be ranks of the new load.
+    bool shares_ranks = false;
+  };
+
   struct Group {
     uint64_t id = 0;
     std::string name;
@@ -101,10 +109,10 @@ class Loads {
     // The rest is guarded by Loads::mu_.
     Attendance attendance;
     std::shared_ptr<Answer> answer = std::make_shared<Answer>();  // Until every rank has finished.
-    // Of the answer, and of what latecomers to the previous load were given. 0 is no checkpoint.
+    // Of the answer. 0 is no checkpoint.
     std::optional<uint64_t> version = {};
-    std::optional<uint64_t> inherited_version = {};
-    std::optional<absl::Time> hesitant_until = {};
+    std::optional<Predecessor> predecessor = {};
+    absl::Time hesitant_until = absl::InfinitePast();
     std::vector<Reader*> readers = {};
     absl::Time used_at = {};
   };
