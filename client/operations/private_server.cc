@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/functional/function_ref.h"
 #include "absl/strings/ascii.h"
 #include "absl/time/clock.h"
 #include "client/connection.h"
@@ -57,11 +58,14 @@ class Waiter {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<OwnedFd> Lock(const Path& path, int mode) const {
+  // Gives up, with a file that is not open, once there is `no_need`.
+  absl::StatusOr<OwnedFd> Lock(
+      const Path& path, int mode, absl::FunctionRef<bool()> no_need = [] { return false; }) const {
     OwnedFd file(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
     if (!file.is_open()) return FileError(path, "open", errno);
     while (flock(file.number(), mode | LOCK_NB) != 0) {
       if (errno != EWOULDBLOCK) return FileError(path, "lock", errno);
+      if (no_need()) return OwnedFd(-1);
       RETURN_IF_ERROR(Pause());
     }
     return file;
@@ -158,10 +162,19 @@ absl::StatusOr<std::shared_ptr<PrivateServer>> PrivateServer::Join(const Path& d
 
 absl::Status PrivateServer::StartUnlessListening(bool interrupted, const CallOptions& call) const {
   const Waiter waiter(call);
-  ASSIGN_OR_RETURN(const OwnedFd starting, waiter.Lock(path_ / "start.lock", LOCK_EX));
+  const auto is_listening = [&] { return IsListening(folder_); };
+  if (interrupted) {
+    // A server stops listening first, and may take long to close its store.
+    ASSIGN_OR_RETURN(const OwnedFd store,
+                     waiter.Lock(path_.parent_path() / "lock", LOCK_SH, is_listening));
+    flock(store.number(), LOCK_UN);
+  }
+  // The holder may be this very thread, if a signal's handler saves while a server is starting.
+  ASSIGN_OR_RETURN(const OwnedFd starting,
+                   waiter.Lock(path_ / "start.lock", LOCK_EX, is_listening));
   // Closing it would not do, if another thread has forked meanwhile.
   const absl::Cleanup unlock = [&] { flock(starting.number(), LOCK_UN); };
-  if (IsListening(folder_)) return absl::OkStatus();
+  if (!starting.is_open() || is_listening()) return absl::OkStatus();
   if (ftruncate(users_.number(), interrupted ? 1 : 0) != 0) return FileError(path_, "write", errno);
 
   // The signal that ended one server may end the next before it serves.
@@ -174,7 +187,7 @@ absl::Status PrivateServer::StartUnlessListening(bool interrupted, const CallOpt
     const std::shared_ptr<const std::atomic<Ending>> ending = Reap(child);
     while (*ending == Ending::kNotYet) {
       // The file alone may be another host's.
-      if (faccessat(folder_.number(), "address", F_OK, 0) == 0 && IsListening(folder_)) {
+      if (faccessat(folder_.number(), "address", F_OK, 0) == 0 && is_listening()) {
         return absl::OkStatus();
       }
       RETURN_IF_ERROR(waiter.Pause());

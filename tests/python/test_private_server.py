@@ -1,10 +1,13 @@
 """connect() with a directory."""
 
+import fcntl
 import os
 import shutil
 import signal
 import socket
 import struct
+import subprocess
+import sys
 import time
 from pathlib import Path
 from urllib.parse import quote
@@ -16,7 +19,7 @@ import torch.distributed.checkpoint as dcp
 
 import shardkeep
 from compare import assert_same
-from servers import wait_until
+from servers import program, wait_until
 
 
 def server_pid(store):
@@ -104,6 +107,38 @@ def test_the_last_save_succeeds_after_the_jobs_signal_has_ended_the_server(tmp_p
         assert store.read(f"{run}/latest") == {"step": 3}
         pid = server_pid(store)
     wait_for_exit(pid)
+
+
+def test_a_save_waits_for_a_server_that_is_slow_to_close_its_store(tmp_path, name):
+    with shardkeep.connect(tmp_path, timeout=30) as store, (tmp_path / "lock").open() as lock:
+        os.kill(server_pid(store), signal.SIGKILL)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        saving = store.async_save(name, {"step": 1})
+        time.sleep(2.5)  # Longer than a new server waits by itself.
+        fcntl.flock(lock, fcntl.LOCK_UN)
+        assert saving.result().checkpoint.name == name
+
+
+SAVES_IN_A_HANDLER = """
+import os, signal, sys, shardkeep
+directory, slow_server = sys.argv[1:]
+shardkeep._private_server.find_program = lambda _: slow_server
+store = shardkeep.connect(directory, timeout=10)
+signal.signal(signal.SIGTERM, lambda *_: store.save("run/last", {}))
+os.kill(int(open(f"{directory}/pid").read()), signal.SIGKILL)
+open(f"{directory}/signal", "w").close()
+print(store.latest("run").name)
+"""
+
+
+def test_a_signals_handler_can_save_while_its_thread_starts_the_server(tmp_path):
+    (slow := tmp_path / "slow-server").write_text(
+        "#!/bin/sh\necho $$ >../pid\n[ -e ../signal ] && kill $PPID && sleep 0.5\n"
+        f'exec {program("shardkeep-server")} "$@"\n'
+    )
+    slow.chmod(0o700)
+    command = [sys.executable, "-c", SAVES_IN_A_HANDLER, tmp_path / "ckpts", slow]
+    assert subprocess.check_output(command, text=True, timeout=60) == "run/last\n"
 
 
 def save_after_the_server_is_killed(directory, name):
