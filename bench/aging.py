@@ -24,16 +24,17 @@ QUIET_SECONDS = 2.5
 
 
 class Run(contextlib.ExitStack):
-    """A server of its own, with one run that keeps its last two checkpoints."""
+    """A server of its own, with one run that keeps its last so many checkpoints, or all for 0."""
 
-    def __init__(self, folder: Path, *flags: object) -> None:
+    def __init__(self, folder: Path, keep_last: int, *flags: object) -> None:
         super().__init__()
         (self._port,) = free_ports("127.0.0.1", 1)
         metrics = "--metrics-listen", f"127.0.0.1:{self._port}"
+        self.keep_last = keep_last
         self._start = lambda: Server(folder, TCP_ONLY, "--lease-seconds", 1, *metrics, *flags)
         self._state, self._random, self._saves = weights(TENSORS, (2048,)), random.Random(0), 0
         self.restart()
-        self._store.set_retention("run", keep_last=2)
+        self._store.set_retention("run", keep_last=keep_last)
 
     def restart(self) -> None:
         self.close()
@@ -85,7 +86,7 @@ def compare(
         old.save_until(saves)
         for label, cost in costs.items():
             found[label].append((cost(young), cost(old)))
-    work = f"Load after {OLD:,} sparse saves"
+    work = f"Load after {OLD:,}, keeping {old.keep_last or 'all'}"
     for (what, unit), pairs in found.items():
         yield Row(work, what, unit, [late for _, late in pairs])
         ratios = [late / early for early, late in pairs]
@@ -93,7 +94,16 @@ def compare(
 
 
 def run(rounds: int) -> Iterator[Row]:
-    with scratch() as folder, Run(folder / "young") as young, Run(folder / "old") as old:
+    for keep_last in 2, 0:
+        yield from age(rounds, keep_last)
+
+
+def age(rounds: int, keep_last: int) -> Iterator[Row]:
+    with (
+        scratch() as folder,
+        Run(folder / "young", keep_last) as young,
+        Run(folder / "old", keep_last) as old,
+    ):
         yield from compare(young, old, rounds, {("server CPU", "ms"): Run.load_cpu_ms})
     if not find_weed():
         print(f"Skipped the bucket: it {MISSING}", file=sys.stderr)
@@ -102,8 +112,8 @@ def run(rounds: int) -> Iterator[Row]:
         mock.patch.dict(os.environ, environment(), clear=True),
         scratch() as folder,
         Seaweed(folder / "seaweed") as seaweed,
-        Run(folder / "young", *seaweed.new_prefix().flags()) as young,
-        Run(folder / "old", *seaweed.new_prefix().flags()) as old,
+        Run(folder / "young", keep_last, *seaweed.new_prefix().flags()) as young,
+        Run(folder / "old", keep_last, *seaweed.new_prefix().flags()) as old,
     ):
         costs = {
             ("bucket requests, warm", ""): Run.warm_load_requests,

@@ -39,6 +39,8 @@ absl::StatusOr<int64_t> Compact(std::span<const SparsePack> packs, BlobStore& bl
 
   RETURN_IF_ERROR(ledger.Append(Need::kEssential, [&](v1::LogRecord& record) {
     for (const SparsePack& pack : packs) {
+      record.mutable_compaction()->add_replaced_pack_ids(pack.record.pack_id());
+      if (pack.live_pieces == pack.record.pieces()) continue;  // Nothing is left behind.
       // A commit can only reuse what a leased manifest kept live, so this never fails. But being
       // wrong about that would lose data.
       ASSIGN_OR_RETURN(const PieceSets live, catalog.LivePieces(pack.record));
@@ -46,7 +48,6 @@ absl::StatusOr<int64_t> Compact(std::span<const SparsePack> packs, BlobStore& bl
         if (pack.live.contains(origin)) slots.RemoveAll(pack.live.at(origin));
         if (!slots.empty()) return absl::InternalError("a dead piece came back to life");
       }
-      record.mutable_compaction()->add_replaced_pack_ids(pack.record.pack_id());
     }
     *record.mutable_compaction()->mutable_pack() = sealed.Summary();
     return absl::OkStatus();
