@@ -57,9 +57,10 @@ class Stream::Loans {
 
 class Stream::Call {
  public:
-  Call(Watch& caller, Line given, std::string_view method, const std::string& server)
+  Call(Watch& caller, Lane lane, Line given, std::string_view method, const std::string& server)
       : line(std::move(given)),
         watch(&caller),
+        lane_(lane),
         method_(fmt::format("/shardkeep.v1.{}", method)),
         server_(server) {
     if (const std::string& token = caller.connection().options().token; !token.empty()) {
@@ -142,7 +143,7 @@ class Stream::Call {
       return;
     }
     stream->Read(&buffer_, Begin(kRead));
-    if (watch != nullptr) watch->Hear(heartbeat);
+    if (watch != nullptr) watch->Hear(heartbeat, lane_);
     if (writable && !pending[kWrite])
       stream->Write(ToByteBuffer(EncodeHeartbeat({})), Begin(kWrite));
   }
@@ -164,6 +165,7 @@ class Stream::Call {
     return server_.empty() ? ended : Annotate(ended, "data server " + Printable(server_));
   }
 
+  const Lane lane_;
   const std::string method_;
   const std::string server_;
   const std::chrono::steady_clock::time_point began_ = std::chrono::steady_clock::now();
@@ -186,7 +188,8 @@ Stream::Stream(Watch& watch, Lane lane, std::string_view method, std::string ser
       lane_(lane),
       server_(std::move(server)),
       loans_(std::make_unique<Loans>()),
-      call_(std::make_unique<Call>(watch, connection_.Take(lane, server_), method, server_)) {}
+      call_(std::make_unique<Call>(watch, lane, connection_.Take(lane, server_), method, server_)) {
+}
 
 Stream::~Stream() {
   bool broken = call_->outcome && absl::IsUnavailable(*call_->outcome);

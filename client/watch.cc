@@ -33,13 +33,13 @@ Watch::Watch(Connection& connection, const CallOptions& call, std::string party,
              absl::Duration grace)
     : connection_(connection), call_(call), party_(std::move(party)), grace_(grace) {}
 
-void Watch::Hear(const v1::Heartbeat& heartbeat) {
+void Watch::Hear(const v1::Heartbeat& heartbeat, Lane lane) {
   if (heartbeat.advancing()) Alive();
   const MutexLock lock(heard_mu_);
   queue_advanced_ |= heartbeat.advancing();
   if (heartbeat.waiting_for().empty()) return;
   hold_up_ = heartbeat.waiting_for();
-  hold_up_is_news_ = true;
+  hold_up_is_news_ |= lane == Lane::kData;
   hold_up_at_bytes_ = moved_bytes_;
 }
 

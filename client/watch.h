@@ -51,8 +51,9 @@ class Watch {
   void Rewind() { rewound_bytes_ = moved_bytes_; }
 
   // Takes a heartbeat from any of the call's streams, on any thread.
-  void Hear(const v1::Heartbeat& heartbeat);
-  // What has been heard since the last time. False, and nothing is set, if there was no news.
+  void Hear(const v1::Heartbeat& heartbeat, Lane lane);
+  // What data streams have heard since the last time. False, and nothing is set, if there was no
+  // news.
   bool TakeNews(v1::Heartbeat* news);
 
   // Marks a failure of the caller's own, such as a callback's, as not worth retrying. Any thread.

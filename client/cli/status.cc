@@ -54,7 +54,7 @@ std::string OperationText(const Operation& operation) {
 }
 
 std::string DescriptorsText(const ServerStatus& status) {
-  std::string text = fmt::format("{} of {}", status.open_descriptors, status.descriptor_limit);
+  std::string text = fmt::format("{} open of {}", status.open_descriptors, status.descriptor_limit);
   if (status.refused_connections == 0) return text;
   return fmt::format("{}; {} refused, so raise the limit", text,
                      Count(status.refused_connections, "connection"));
@@ -73,7 +73,7 @@ std::string StatusText(const ServerStatus& status, std::string_view address) {
                      Count(status.checkpoints, "checkpoint"), HumanBytes(status.logical_bytes),
                      HumanBytes(status.pack_bytes), HumanBytes(status.reused_bytes))});
   }
-  if (status.descriptor_limit > 0) table.Add({"Open files", DescriptorsText(status)});
+  if (status.descriptor_limit > 0) table.Add({"Files", DescriptorsText(status)});
   for (const std::string& server : status.data_servers)
     table.Add({"Data server", Printable(server)});
   if (status.damaged_pieces > 0) {

@@ -36,6 +36,7 @@ class Waits {
   // `what` is such as "its disk".
   explicit Waits(std::string what) : what_(std::move(what)) {}
 
+  const std::string& what() const { return what_; }
   // What is being waited for, if a wait has lasted that long. Otherwise empty.
   std::string LongerThan(absl::Duration limit) const {
     const MutexLock lock(mu_);

@@ -1,5 +1,6 @@
 #include "server/catalog/ledger.h"
 
+#include "absl/cleanup/cleanup.h"
 #include "common/limits.h"
 #include "common/status.h"
 #include "server/base/logging.h"
@@ -51,6 +52,8 @@ absl::Status Ledger::TakeOver(OnLogDamage on_damage) {
 }
 
 absl::Status Ledger::Append(Need need, absl::FunctionRef<absl::Status(v1::LogRecord&)> decide) {
+  ++appending_;
+  const absl::Cleanup done = [&] { --appending_; };
   const MutexLock lock(mu_);
   RETURN_IF_ERROR(Health());
   const auto unless_replaced = [&](const absl::Status& put) {
@@ -61,6 +64,12 @@ absl::Status Ledger::Append(Need need, absl::FunctionRef<absl::Status(v1::LogRec
   RETURN_IF_ERROR(decide(record));
   if (record.change_case() == v1::LogRecord::CHANGE_NOT_SET) return absl::OkStatus();
   return unless_replaced(Put(record, need));
+}
+
+absl::Status Ledger::TrySettle() {
+  if (!has_doubts_ || appending_ == 0) return Settle();
+  return Error(absl::StatusCode::kUnavailable,
+               "{} has yet to show whether it took an earlier change", blobs_.waits().what());
 }
 
 absl::Status Ledger::CatchUp() {

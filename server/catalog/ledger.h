@@ -40,7 +40,9 @@ class Ledger {
 
   // After OK, the catalog shows whether the last failed Append took effect. Usually does nothing.
   absl::Status Settle() { return has_doubts_ ? CatchUp() : absl::OkStatus(); }
-  // The same, and it waits for an Append that is under way.
+  // The same, but UNAVAILABLE where it would have to queue behind another attempt.
+  absl::Status TrySettle();
+  // The same as Settle, and it waits for an Append that is under way.
   absl::Status CatchUp();
 
   // Looks for a successor's record, so that a server with nothing to write learns of it too.
@@ -85,6 +87,7 @@ class Ledger {
   // The nonces of our records that may hold the next number.
   std::set<uint64_t> in_doubt_ ABSL_GUARDED_BY(mu_);
   std::atomic<bool> has_doubts_ = false;
+  std::atomic<int> appending_ = 0;
   std::atomic<bool> replaced_ = false;
   Mutex fault_mu_;
   absl::Status fault_ ABSL_GUARDED_BY(fault_mu_);

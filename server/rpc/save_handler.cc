@@ -179,7 +179,7 @@ class SaveHandler final : public Handler {
     ASSIGN_OR_RETURN(const SaveTerms terms, TermsOf(join));
     RETURN_IF_ERROR(roster_.Serving().status());
     // This may be the retry of a commit that was left in doubt.
-    RETURN_IF_ERROR(store_.ledger.Settle());
+    RETURN_IF_ERROR(store_.ledger.TrySettle());
     ASSIGN_OR_RETURN(presence_, store_.attempts.Enter(terms.name.project(), join.member()));
     seat_.rank = static_cast<int>(join.member().rank());
     seat_.request_id = join.request_id();

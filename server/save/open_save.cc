@@ -328,7 +328,7 @@ std::vector<int> OpenSave::WaitingFor() const {
 // The storage that a server has been waiting for, if any has.
 std::string OpenSave::HoldUp(absl::Time now) const {
   if (now - hold_up_at_ < timeout_ / 2) return hold_up_;
-  return steps_.contents.blobs().waits().LongerThan(HeartbeatInterval(timeout_));
+  return steps_.contents.blobs().waits().LongerThan(timeout_ / 2);
 }
 
 // Ranks may queue for the server's disk, so a connected one is late only if nobody is progressing.

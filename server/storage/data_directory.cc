@@ -7,7 +7,7 @@
 #include "absl/time/clock.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "server/storage/file_system.h"
+#include "server/storage/local_blob_store.h"
 
 namespace shardkeep {
 namespace {
@@ -35,6 +35,14 @@ absl::Status LockSoon(const Descriptor& file) {
   }
 }
 
+// A store on a full disk must start, so that it can be emptied.
+absl::StatusOr<HostClaim> ClaimEvenIfFull(const Descriptor& directory) {
+  absl::StatusOr<HostClaim> claim = HostClaim::Make(directory);
+  if (!absl::IsResourceExhausted(claim.status())) return claim;
+  unlinkat(directory.get(), kBallastName, 0);
+  return HostClaim::Make(directory);
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<DataDirectory>> DataDirectory::Take(const std::string& name,
@@ -47,7 +55,7 @@ absl::StatusOr<std::unique_ptr<DataDirectory>> DataDirectory::Take(const std::st
     ASSIGN_OR_RETURN(Descriptor lock,
                      Descriptor::Open(directory.PinnedPath() + "/lock", O_RDWR | O_CREAT));
     RETURN_IF_ERROR(LockSoon(lock));
-    ASSIGN_OR_RETURN(HostClaim claim, HostClaim::Make(directory));
+    ASSIGN_OR_RETURN(HostClaim claim, ClaimEvenIfFull(directory));
     return std::make_unique<DataDirectory>(std::move(directory), std::move(lock), std::move(claim),
                                            std::move(on_loss));
   };

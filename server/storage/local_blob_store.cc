@@ -178,13 +178,13 @@ class LocalBlobStore final : public BlobStore {
   void LayBallast() {
     const MutexLock lock(ballast_mu_);
     if (std::exchange(has_ballast_, true)) return;
-    const absl::StatusOr<std::unique_ptr<WritableFile>> file = files_.Create(Path("ballast"));
+    const absl::StatusOr<std::unique_ptr<WritableFile>> file = files_.Create(Path(kBallastName));
     if (file.ok()) (*file)->Append(AsBytes(std::string(kBallastBytes, '\0'))).IgnoreError();
   }
 
   void DropBallast() {
     const MutexLock lock(ballast_mu_);
-    files_.Remove(Path("ballast")).IgnoreError();
+    files_.Remove(Path(kBallastName)).IgnoreError();
     has_ballast_ = false;
   }
 

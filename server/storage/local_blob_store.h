@@ -9,6 +9,9 @@
 
 namespace shardkeep {
 
+// A file that is there only to be removed when the disk is full.
+inline constexpr char kBallastName[] = "ballast";
+
 // `directory` exists, and the caller has it to itself for as long as `check_directory` succeeds.
 // `files` outlives the store.
 absl::StatusOr<std::unique_ptr<BlobStore>> OpenLocalBlobStore(

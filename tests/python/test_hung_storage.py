@@ -1,4 +1,4 @@
-"""A bucket that does not answer holds up only what needs it, and is named for that."""
+"""A bucket whose writes hang stops nothing else, and is named in the errors."""
 
 import threading
 import time
@@ -69,6 +69,27 @@ def test_all_else_goes_on_while_the_log_hangs(server, hang, seconds):
         hang.release()
     assert seconds or [it.exception() for it in stuck] == [None] * 40
     assert store.verify().damage == []
+
+
+def test_a_record_in_doubt_stops_no_load_and_ties_up_no_threads(server, s3_proxy, hang):
+    store = shardkeep.connect(server.address, timeout=5)
+    store.save("run/a", STATE)
+    s3_proxy.usual = lambda it: None if it.matches("PUT", "log/") else s3_proxy.forward(it)
+    with pytest.raises(shardkeep.UnavailableError):
+        store.copy("run/a", "run/b")
+    held = hang("log/")
+    with ThreadPoolExecutor(20) as pool:
+        settling = pool.submit(store.pin, "run/a")
+        assert held.wait(30)
+        ranks = [
+            pool.submit(store.save, "job/a", {}, rank=rank, world_size=18, job_id="j", timeout=1)
+            for rank in range(18)
+        ]
+        assert_holds(store, "run/a", STATE)
+        assert all("earlier change" in str(it.exception()) for it in ranks)
+        hang.release()
+        settling.exception()
+    assert store.save("run/c", STATE).sent_bytes == 0
 
 
 @pytest.mark.parametrize("folder", ["packs/", "manifests/", "log/"])
