@@ -1,5 +1,6 @@
 // shardkeep-server.
 #include <fcntl.h>
+#include <grpc/support/log.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -142,6 +143,10 @@ absl::Status AddToken(const Invocation& asked) {
 
 absl::Status Run(const Invocation& asked) {
   ConfigureLogging(asked.log_level, asked.log_json);
+  gpr_set_log_function([](gpr_log_func_args* line) {
+    Log(line->severity == GPR_LOG_SEVERITY_ERROR ? Level::kWarning : Level::kInfo, "grpc",
+        {{"message", line->message}});
+  });
   if (asked.command == Invocation::Command::kToken) return AddToken(asked);
   if (asked.command == Invocation::Command::kServe) return Serve(asked);
   if (!asked.server.store.bucket.url.empty()) {

@@ -1,6 +1,7 @@
 """Metrics, logs, and the files in deploy/ that depend on the server's names."""
 
 import json
+import os
 import re
 import subprocess
 from datetime import datetime
@@ -130,6 +131,24 @@ def test_a_plain_log_has_one_line_for_each_event_at_or_above_its_level(start_ser
         r'level="warning" event="save failed" job="x\nlevel=\"error\""'
         ' error="run/b: rank 0 failed: no memory"'
     )
+
+
+def test_a_log_that_nobody_reads_loses_lines_and_stops_nothing(tmp_path):
+    address = f"unix:{tmp_path}/socket"
+    command = [program("shardkeep-server"), "--data-dir", tmp_path / "data", "--listen", address]
+    with subprocess.Popen([*command, "--log-json"], stderr=subprocess.PIPE) as server:
+        try:
+            assert b"serving" in server.stderr.readline()
+            store = shardkeep.connect(address, timeout=10)
+            for step in range(100):
+                store.save(f"{'long' * 250}/{step}", {})
+            assert store.status().checkpoints == 100
+            lines = os.read(server.stderr.fileno(), 1 << 20)
+        finally:
+            server.terminate()
+        logged = [json.loads(line) for line in (lines + server.stderr.read()).splitlines()]
+    (dropped,) = (it["lines"] for it in logged if it["event"] == "dropped log lines")
+    assert 0 < dropped == 100 - sum(it["event"] == "committed" for it in logged)
 
 
 def test_the_dashboard_the_alerts_and_the_guide_name_what_is_exported(watched):
