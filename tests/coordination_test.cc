@@ -205,6 +205,22 @@ TEST_F(Coordination, AnOverwriteIsACompareAndSwap) {
   EXPECT_EQ(Must(server_.Read("run/a")), second_);
 }
 
+TEST_F(Coordination, ASaveThatIsCancelledAsItCommitsDoesNotOvertakeTheNext) {
+  std::atomic<bool> committing = false;
+  disk_.SetHook([&](const SimulatedDisk::Step& step) {
+    if (step.path.find("/manifests/") != std::string::npos && !committing.exchange(true)) {
+      absl::SleepFor(absl::Milliseconds(500));
+    }
+    return absl::OkStatus();
+  });
+  const SaveOptions interrupted{.call = {.keep_going = [&](int64_t) { return !committing; }}};
+  server_.Save("run/a", first_, interrupted).IgnoreError();
+  EXPECT_OK(client_.Get("run/a"));
+  EXPECT_OK(server_.Save("run/a", second_, {.overwrite = true}));
+  EXPECT_EQ(Must(server_.Read("run/a")), second_);
+  disk_.SetHook(nullptr);
+}
+
 TEST_F(Coordination, APinPlacedDuringAnOverwriteStopsIt) {
   Must(server_.Save("run/a", first_));
   Pause pause;

@@ -146,6 +146,8 @@ class SaveHandler final : public Handler {
     assignment_.reset();
     needs_plan_ = false;
     save_->GiveUp(seat_, why);
+    // A rank that left now could begin its next save before this one's commit has landed.
+    if (plan_ && save_->IsCommitting()) return absl::OkStatus();
     return save_->IsOpen() ? why : absl::OkStatus();
   }
 

@@ -239,6 +239,8 @@ void OpenSave::Conclude(SaveHarvest harvest) {
     Finish(Annotate(conclusion.status(), terms_.name.full()));
   } else if (conclusion->more_work.empty()) {
     Finish(std::move(conclusion->outcome));
+  } else if (!given_up_.ok()) {
+    Finish(Annotate(given_up_, terms_.name.full()));
   } else {
     Assign(conclusion->more_work);
   }
@@ -261,7 +263,7 @@ void OpenSave::NoteHoldUp(const Seat& seat, std::string what) {
 
 void OpenSave::GiveUp(const Seat& seat, const absl::Status& why) {
   const MutexLock lock(mu_);
-  if (Find(seat) != nullptr) Fail(why);
+  if (Find(seat) != nullptr && !Fail(why)) given_up_.Update(why);
 }
 
 bool OpenSave::Abort(const absl::Status& why) {
@@ -385,6 +387,11 @@ bool OpenSave::Tick() {
 bool OpenSave::IsOpen() const {
   const MutexLock lock(mu_);
   return phase_ != Phase::kDone;
+}
+
+bool OpenSave::IsCommitting() const {
+  const MutexLock lock(mu_);
+  return phase_ == Phase::kCommitting;
 }
 
 bool OpenSave::IsUnderWay() const {

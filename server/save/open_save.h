@@ -64,6 +64,7 @@ class OpenSave : public std::enable_shared_from_this<OpenSave> {
   void Progress(const Seat& seat, std::optional<int64_t> done_bytes);
   // The rank's data server is waiting for `what`, so the rank is not the one to blame.
   void NoteHoldUp(const Seat& seat, std::string what);
+  // During the commit, this takes effect only if that does not end the save.
   void GiveUp(const Seat& seat, const absl::Status& why);
 
   // False if it is too late.
@@ -73,6 +74,7 @@ class OpenSave : public std::enable_shared_from_this<OpenSave> {
   bool Tick();
 
   bool IsOpen() const;
+  bool IsCommitting() const;
   // Past joining and with a rank connected, which has work to lose or an outcome to hear.
   bool IsUnderWay() const;
   void Describe(v1::Operation* out) const;
@@ -133,6 +135,7 @@ class OpenSave : public std::enable_shared_from_this<OpenSave> {
   absl::Time phase_began_ ABSL_GUARDED_BY(mu_);
   absl::Time progressed_at_ ABSL_GUARDED_BY(mu_);
   absl::Time heartbeat_at_ ABSL_GUARDED_BY(mu_);
+  absl::Status given_up_ ABSL_GUARDED_BY(mu_);
   std::string hold_up_ ABSL_GUARDED_BY(mu_);
   absl::Time hold_up_at_ ABSL_GUARDED_BY(mu_) = absl::InfinitePast();
   std::shared_ptr<const SavePlan> plan_ ABSL_GUARDED_BY(mu_);
