@@ -32,6 +32,23 @@ class LocalBlobStore final : public BlobStore {
   LocalBlobStore(FileSystem& files, std::string root, std::function<absl::Status()> check_root)
       : files_(files), root_(std::move(root)), check_root_(std::move(check_root)) {}
 
+  // Cleaners of scratch space remove folders that are empty, as all but the log's can be.
+  template <typename Use>
+  std::invoke_result_t<Use> WithFolders(const Use& use) {
+    auto result = use();
+    if (!absl::IsNotFound(result.status())) return result;
+    RETURN_IF_ERROR(CheckWritable());
+    if (const absl::Status log = files_.OpenDirectory(Path(kLogFolder)).status(); !log.ok()) {
+      return absl::IsNotFound(log) ? absl::InternalError(log.message()) : log;
+    }
+    ASSIGN_OR_RETURN(const std::unique_ptr<Directory> root, files_.OpenDirectory(root_));
+    RETURN_IF_ERROR(files_.MakeDirectory(Path(kTemporaryFolder)));
+    for (const std::string_view folder : kBlobFolders)
+      RETURN_IF_ERROR(files_.MakeDirectory(Path(folder)));
+    RETURN_IF_ERROR(StopUnless(root->Sync()));
+    return use();
+  }
+
   absl::Status Recover() {
     RETURN_IF_ERROR(files_.MakeDirectory(Path(kTemporaryFolder)));
     ASSIGN_OR_RETURN(const std::vector<FileInfo> unfinished, List(kTemporaryFolder));
@@ -49,7 +66,8 @@ class LocalBlobStore final : public BlobStore {
     RETURN_IF_ERROR(CheckWritable());
     RETURN_IF_ERROR(MakeRoom(need, 0));
     std::string temporary = Path(fmt::format("{}/{:016x}", kTemporaryFolder, RandomId()));
-    ASSIGN_OR_RETURN(std::unique_ptr<WritableFile> file, files_.Create(temporary));
+    ASSIGN_OR_RETURN(std::unique_ptr<WritableFile> file,
+                     WithFolders([&] { return files_.Create(temporary); }));
     return std::make_unique<Writer>(*this, name, need, std::move(temporary), std::move(file));
   }
 
@@ -58,7 +76,8 @@ class LocalBlobStore final : public BlobStore {
   }
 
   absl::StatusOr<std::vector<FileInfo>> List(std::string_view folder) override {
-    ASSIGN_OR_RETURN(std::vector<FileInfo> blobs, files_.List(Path(folder)));
+    ASSIGN_OR_RETURN(std::vector<FileInfo> blobs,
+                     WithFolders([&] { return files_.List(Path(folder)); }));
     for (FileInfo& blob : blobs) blob.name = fmt::format("{}/{}", folder, blob.name);
     std::ranges::sort(blobs, {}, &FileInfo::name);
     return blobs;
@@ -114,8 +133,9 @@ class LocalBlobStore final : public BlobStore {
       RETURN_IF_ERROR(store_.StopUnless(synced));
       RETURN_IF_ERROR(store_.CheckWritable());
       // Opened first: once the blob has its name, any failure leaves it in doubt.
-      ASSIGN_OR_RETURN(const std::unique_ptr<Directory> folder,
-                       store_.files_.OpenDirectory(store_.Path(name_.substr(0, name_.find('/')))));
+      ASSIGN_OR_RETURN(const std::unique_ptr<Directory> folder, store_.WithFolders([&] {
+        return store_.files_.OpenDirectory(store_.Path(name_.substr(0, name_.find('/'))));
+      }));
       RETURN_IF_ERROR(store_.files_.Link(temporary_, store_.Path(name_)));
       return store_.StopUnless(folder->Sync());
     }

@@ -91,10 +91,20 @@ def test_a_server_whose_directory_is_swapped_stops_and_touches_neither(start_ser
     assert (contents(old), contents(server.data_dir)) == before
 
 
-def test_errors_name_the_directory_and_not_its_descriptor(own_server):
-    (own_server.data_dir / "tmp").rmdir()
-    with pytest.raises(shardkeep.Error, match=f"cannot open {own_server.data_dir}/tmp/"):
+def test_folders_that_were_removed_for_being_empty_are_made_again(own_server):
+    store = shardkeep.connect(own_server.address)
+    for step in range(2):
+        subprocess.run(["find", own_server.data_dir, "-type", "d", "-empty", "-delete"], check=True)
+        store.save(f"run/{step}", {"step": step})
+    store.gc()
+    assert store.read("run/0") == {"step": 0}
+
+
+def test_without_its_log_a_save_fails_with_the_real_path(own_server):
+    shutil.rmtree(own_server.data_dir / "log")
+    with pytest.raises(shardkeep.Error, match=f"cannot open {own_server.data_dir}/log") as raised:
         shardkeep.connect(own_server.address).save("run/a", {"step": 1})
+    assert not isinstance(raised.value, shardkeep.NotFoundError)
 
 
 def test_a_second_host_is_refused_where_locks_do_not_span_hosts(start_server, refusal, on_host):
