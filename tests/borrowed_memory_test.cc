@@ -1,6 +1,7 @@
 // No call returns while gRPC can still read the caller's memory. The server is a process of its
 // own, so that it can be frozen.
 #include <spawn.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 
@@ -13,6 +14,13 @@
 #include "common/limits.h"
 #include "shardkeep/client.h"
 #include "tests/support/checks.h"
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes)
+#define ASAN_UNPOISON_MEMORY_REGION(start, bytes)
+#endif
 
 namespace shardkeep {
 namespace {
@@ -57,25 +65,42 @@ void ShrinkSendBuffers() {
   }
 }
 
-int64_t CountSockets() {
-  return std::ranges::count_if(std::filesystem::directory_iterator("/proc/self/fd"),
-                               [](const auto& open) { return open.is_socket(); });
-}
+// Memory that shows whether anything has read it since it was freed, with or without a sanitizer.
+class WatchedMemory {
+ public:
+  explicit WatchedMemory(size_t bytes)
+      : bytes_(static_cast<std::byte*>(mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                                            MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)),
+               bytes) {}
+  ~WatchedMemory() {
+    ASAN_UNPOISON_MEMORY_REGION(bytes_.data(), bytes_.size());
+    munmap(bytes_.data(), bytes_.size());
+  }
 
-// AddressSanitizer sees gRPC read the freed tensor. Without it, the open connection gives that
-// away.
+  const std::byte* data() const { return bytes_.data(); }
+  void Free() {
+    madvise(bytes_.data(), bytes_.size(), MADV_DONTNEED);
+    ASAN_POISON_MEMORY_REGION(bytes_.data(), bytes_.size());
+  }
+  int64_t PagesTouched() const {
+    std::vector<unsigned char> resident(bytes_.size() / getpagesize());
+    CHECK(mincore(bytes_.data(), bytes_.size(), resident.data()) == 0);
+    return std::ranges::count(resident, 1);
+  }
+
+ private:
+  const MutableBytes bytes_;
+};
+
 TEST(BorrowedMemory, ASaveToAFrozenServerLetsGoOfItsTensorBeforeItReturns) {
   constexpr int64_t kBytes = 32 * kMiB;
   const ServerProcess server;
   const Client client = Must(Client::Create({.address = server.address(), .streams = 1}));
-  ASSERT_OK(client.Ping());
-  const int64_t control_sockets = CountSockets();
-
-  auto tensor = std::make_unique<std::byte[]>(2 * kBytes);
+  WatchedMemory tensor(2 * kBytes);
   std::vector<SaveEntry> state = {
-      SaveEntry::Tensor("before", DType::kUint8, {kBytes}, tensor.get()),
+      SaveEntry::Tensor("before", DType::kUint8, {kBytes}, tensor.data()),
       SaveEntry::Tensor("freeze", DType::kUint8, {1}, nullptr),
-      SaveEntry::Tensor("after", DType::kUint8, {kBytes}, tensor.get() + kBytes)};
+      SaveEntry::Tensor("after", DType::kUint8, {kBytes}, tensor.data() + kBytes)};
   std::atomic<absl::Time> frozen_at = absl::InfiniteFuture();
   state[1].shards[0].fetch = [&](const Box&, MutableBytes out) {
     out[0] = {};
@@ -89,17 +114,15 @@ TEST(BorrowedMemory, ASaveToAFrozenServerLetsGoOfItsTensorBeforeItReturns) {
     return absl::Now() < frozen_at.load() + absl::Milliseconds(300);
   }};
   EXPECT_THAT(client.Save("run/a", state, {.call = call}), Fails(absl::StatusCode::kCancelled, ""));
-  for (int i = 0; i < 200 && CountSockets() > control_sockets; ++i)
-    absl::SleepFor(absl::Milliseconds(10));
-  EXPECT_EQ(CountSockets(), control_sockets);
 
-  tensor = nullptr;
+  tensor.Free();
   server.Signal(SIGCONT);
   const SaveEntry value = SaveEntry::Value("step", "1");
   for (int i = 0; i < 20; ++i) {
     EXPECT_OK(client.Save(fmt::format("run/{}", i), {&value, 1}));
     absl::SleepFor(absl::Milliseconds(20));
   }
+  EXPECT_EQ(tensor.PagesTouched(), 0);
 }
 
 }  // namespace
