@@ -130,3 +130,18 @@ def test_a_job_with_a_fixed_id_gets_the_new_latest_each_time_it_runs(store, run)
         store.save(f"{run}/step-{step}", {"step": step})
         command = [sys.executable, "-c", EVALUATOR, store.address, run]
         assert [int(subprocess.check_output([*command, rank])) for rank in "01"] == [step, step]
+
+
+def load_latest_on(address, run, loaders):
+    for rank in loaders:
+        if dist.get_rank() == rank:
+            report = shardkeep.connect(address).load(f"{run}/latest", {}, job_id=run)
+        dist.barrier()
+    return report.checkpoint.step if dist.get_rank() in loaders else None
+
+
+def test_a_process_group_never_takes_over_a_load_that_an_earlier_one_left(ranks, store, run):
+    store.save(f"{run}/1", {})
+    assert ranks.run(2, load_latest_on, store.address, run, [0]) == [1, None]
+    store.save(f"{run}/2", {})
+    assert ranks.run(2, load_latest_on, store.address, run, [1, 0]) == [2, 2]
