@@ -55,14 +55,16 @@ std::optional<Url> ParseUrl(std::string_view text) {
 }
 
 std::string AddressWarning(const Client& client, std::string_view name, const CallOptions& call) {
-  if (!LooksLikeAddress(ProjectOf(name))) return "";
+  // Such as shardkeep:/HOST:PORT/RUN/NAME, which is what pathlib leaves of a URL.
+  const bool has_scheme = ProjectOf(name).ends_with(':');
+  if (!has_scheme && !LooksLikeAddress(ProjectOf(name))) return "";
   const absl::StatusOr<CheckpointName> parsed = CheckpointName::Parse(name);
   if (!parsed.ok() || !absl::IsNotFound(client.Get(parsed->Latest().full(), call).status()))
     return "";
   return fmt::format(
       "{} is a new run on this server, although its name begins like an address; "
-      "a checkpoint on the server {} is {}{}",
-      Quote(parsed->run()), parsed->project(), kScheme, Printable(name));
+      "to name another server, write {}{}",
+      Quote(parsed->run()), kScheme, has_scheme ? "HOST:PORT/RUN/NAME" : Printable(name));
 }
 
 }  // namespace shardkeep

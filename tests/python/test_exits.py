@@ -58,6 +58,44 @@ def test_a_child_whose_background_save_failed_unseen_exits_with_1(server, name, 
     assert done.stderr.count(f"{name!r} was not saved") == 1
 
 
+SAVES_FOR_EVER = """
+import itertools, sys, threading, time, shardkeep
+
+def save():
+    for step in itertools.count():
+        store.async_save(f"{sys.argv[2]}/{step}", {"step": step})
+
+store = shardkeep.connect(sys.argv[1])
+threading.Thread(target=save, daemon=True).start()
+time.sleep(0.5)
+"""
+
+FORKS = """
+import os, sys, shardkeep
+
+store = shardkeep.connect(sys.argv[1])
+if os.fork() == 0:
+    try:
+        shardkeep.connect(sys.argv[1])
+    except shardkeep.FailedPreconditionError as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+def test_a_daemon_thread_that_keeps_saving_does_not_keep_the_process_alive(server, store, run):
+    command = [sys.executable, "-c", SAVES_FOR_EVER, server.address, run]
+    subprocess.run(command, capture_output=True, check=True, timeout=60)
+    steps = [it.step for it in store.list(run)]
+    assert [] != steps == list(range(len(steps)))
+
+
+def test_a_forked_child_of_a_connected_process_is_told_at_once_why_it_cannot_connect(server):
+    command = [sys.executable, "-c", FORKS, server.address]
+    assert "'spawn'" in subprocess.check_output(command, text=True, timeout=60)
+
+
 def test_daemon_threads_in_calls_leave_the_exit_status_alone(server, store, run):
     command = [sys.executable, "-c", DAEMONS, server.address, run]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)

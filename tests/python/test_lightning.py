@@ -264,6 +264,13 @@ def test_a_trainer_without_the_plug_in_fails_at_its_first_checkpoint(server, sto
     assert store.list(run) == []
 
 
+def test_a_url_that_lightning_has_made_a_local_path_is_refused(server, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(shardkeep.InvalidArgumentError, match="as a string"):
+        fit(PurePosixPath(server.url(run)), epochs=1)
+    assert not list(tmp_path.rglob("*.ckpt"))
+
+
 def test_no_way_of_writing_through_fsspec_passes_in_silence(server, store, name):
     store.save(name, {"step": 1})
     files, url = fsspec.filesystem("shardkeep"), server.url(f"{name}-2")
@@ -276,7 +283,7 @@ def test_no_way_of_writing_through_fsspec_passes_in_silence(server, store, name)
         lambda: files.mv(server.url(name), url),
         lambda: files.rm(server.url(name)),
     ]:
-        with pytest.raises((shardkeep.InvalidArgumentError, NotImplementedError)):
+        with pytest.raises(shardkeep.InvalidArgumentError, match="as a file"):
             write()
 
 

@@ -88,6 +88,9 @@ def test_a_new_run_that_looks_like_an_address_is_warned_of_once(own_server, ther
     cli = CommandLine(own_server.address)
     there.save("run/a", {})
     assert "shardkeep://vault:7070/run/a" in cli.run("cp", "run/a", "vault:7070/run/a")[1]
+    assert "shardkeep://HOST:PORT" in cli.run("cp", "run/a", "shardkeep:/vault:7070/run/a")[1]
+    with pytest.raises(shardkeep.InvalidArgumentError, match="is a URL"):
+        there.save(own_server.url("run/b"), {})
     assert cli.run("cp", "run/a", "vault:7070/run/b")[1] == ""
     for write, name in [
         (lambda it: there.save(it, {}), "10.0.0.1:7070/run"),

@@ -26,6 +26,8 @@ MAX_STAGED_SAVES = 2
 
 _MADV_WIPEONFORK = 18  # From Linux's mman-common.h. Python has no name for it.
 
+_WORKER, _WATCHER = "shardkeep-save", "shardkeep-exit"
+
 _log = logging.getLogger("shardkeep")
 
 
@@ -65,6 +67,8 @@ class SaveQueue:
 
     def submit(self, name: str, outgoing: Outgoing, send: Callable[[], SaveReport]) -> SaveFuture:
         """Stages `outgoing`, waiting for a buffer if need be, and has `send` called in its turn."""
+        if _only_saves_keep_the_process_alive():  # A daemon thread could keep that up for ever.
+            raise AbortedError(f"{name!r} is not saved, because the process is exiting")
         self._slots.acquire()
         try:
             buffer = self._take_buffer(outgoing.state.staging_bytes(), bool(outgoing.streams))
@@ -78,7 +82,7 @@ class SaveQueue:
             self._last = future
             if not self._working:
                 # Not a daemon, even if the caller is one: the interpreter waits for it at exit.
-                threading.Thread(target=self._work, name="shardkeep-save", daemon=False).start()
+                threading.Thread(target=self._work, name=_WORKER, daemon=False).start()
                 self._working = True
         return future
 
@@ -143,6 +147,13 @@ def _allocate(size_bytes: int, pinned: bool) -> torch.Tensor:
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 
+def _only_saves_keep_the_process_alive() -> bool:
+    return threading.current_thread().daemon and not any(
+        thread.is_alive() and not thread.daemon and thread.name not in (_WORKER, _WATCHER)
+        for thread in threading.enumerate()
+    )
+
+
 def stop_if_exiting(_done_bytes: int) -> None:
     """The progress callback of a background save."""
     if _exiting.is_set():
@@ -189,7 +200,7 @@ def _watch_exit_of_forked_child() -> None:
 
     is_forked = multiprocessing.parent_process() and multiprocessing.get_start_method() != "spawn"
     if is_forked and _watching.acquire(blocking=False):
-        watcher = threading.Thread(target=outlast_the_others, name="shardkeep-exit", daemon=False)
+        watcher = threading.Thread(target=outlast_the_others, name=_WATCHER, daemon=False)
         watcher.start()
 
 

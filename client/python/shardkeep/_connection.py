@@ -3,6 +3,7 @@
 import os
 import re
 import threading
+import weakref
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -40,6 +41,8 @@ def checked_name(name: object) -> str:
     if not isinstance(name, str) or not is_valid_key(name):
         given = repr(name) if isinstance(name, str) else f"a {type(name).__name__}"
         raise InvalidArgumentError(f"{given} is not a name: give text, such as 'llama/step-900'")
+    if name.startswith("shardkeep://"):
+        raise InvalidArgumentError(f"{name!r} is a URL; connect to its server, and give RUN/NAME")
     return name
 
 
@@ -55,12 +58,20 @@ class Connection:
     def __init__(self, target: Target, timeout: float, **credentials: Unpack[Credentials]) -> None:
         location = _locate(target)
         self.server = str(location)
+        # The child has none of gRPC's threads, and would wait for one to look the host up.
+        is_tcp = isinstance(location, str) and not location.startswith("unix:")
+        if is_tcp and any(it._pid != os.getpid() for it in list(_open_connections)):
+            raise FailedPreconditionError(
+                "this process was forked from one with an open store, and so cannot connect; "
+                "start it with 'spawn' or 'forkserver'"
+            )
         self._private = join(location, timeout) if isinstance(location, Path) else None
         self.address = self._private.address if self._private else self.server
         self._client: _core.Client | None = (
             self._private.connect() if self._private else client_for(self.address, **credentials)
         )
         self._pid = os.getpid()
+        _open_connections.add(self)
 
     @property
     def client(self) -> _core.Client:
@@ -84,6 +95,7 @@ class Connection:
 
     def close(self) -> None:
         self._client = None
+        _open_connections.discard(self)
         if self._private:
             self._private.release()
 
@@ -110,6 +122,7 @@ class _Shared:
 
 
 _shared = _Shared()
+_open_connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 
 
 def _locate(target: Target) -> str | Path:
@@ -129,7 +142,11 @@ def _locate(target: Target) -> str | Path:
         if target.startswith("unix:") or re.fullmatch(r"[^/]+:\d+", target):
             return target
         # A host without its port must not quietly become a local directory.
-        if "://" in target or not ("/" in target or target.startswith((".", "~"))):
+        if "://" in target:
+            raise InvalidArgumentError(
+                f"{target!r} is not a Shardkeep server; a bucket is served by shardkeep-server"
+            )
+        if not ("/" in target or target.startswith((".", "~"))):
             raise InvalidArgumentError(
                 f"{target!r} is neither HOST:PORT nor a path with a slash, such as './ckpts'"
             )

@@ -10,7 +10,9 @@ a large job. So the ranks hand in empty plans, and `finish` fills in the metadat
 
 import contextlib
 import io
+import logging
 import os
+import threading
 from collections import defaultdict
 from typing import Any
 
@@ -126,7 +128,15 @@ class Writer(PlugIn, StorageWriter, AsyncStager):
                 encoded = _values.encode("planner_data", planner_data)
                 save.outgoing.add_files({PLANNER_DATA_FILE: encoded})
             save.outgoing.streams.follow_caller()
-        save.send()
+        try:
+            save.send()
+        except Error as error:
+            # DCP's async_save says nothing of a failure unless its future is asked.
+            if threading.current_thread() is not threading.main_thread():
+                logging.getLogger("shardkeep").error(
+                    "the background save of %r failed: %s", name, error
+                )
+            raise
         self._call.saved = server, name
         done: Future[list[WriteResult]] = Future()
         done.set_result([])

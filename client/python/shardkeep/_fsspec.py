@@ -73,6 +73,12 @@ class CheckpointFileSystem(AbstractFileSystem):
         file.seek(0)
         return file
 
+    def cp_file(self, path1: str, path2: str, **_: Any) -> None:
+        raise InvalidArgumentError(f"cannot copy {path1} as a file; use Store.copy")
+
+    def _rm(self, path: str) -> None:
+        raise InvalidArgumentError(f"cannot remove {path} as a file; use Store.delete")
+
     def as_saved(self, state: dict[Any, Any]) -> dict[Any, Any]:
         """Lets a framework undo what its plug-in did to a state before saving it."""
         return state

@@ -93,7 +93,7 @@ class CheckpointIO(TorchCheckpointIO):
     ) -> None:
         """`storage_options` is a dict of further arguments to `Store.save`, such as `labels`."""
         self._rotation.note_save(path)
-        if not is_url(path):
+        if not _is_url_to_save_to(path):
             return super().save_checkpoint(checkpoint, path, storage_options)
         if versions := getattr(checkpoint.get(_MODEL), "_metadata", None):
             checkpoint = checkpoint | {_VERSIONS: tuple(versions.items())}  # A tuple is one entry.
@@ -131,7 +131,7 @@ class _Sharded(strategies.ParallelStrategy):
         self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
     ) -> None:
         self._rotation.note_save(filepath)
-        if not is_url(filepath):
+        if not _is_url_to_save_to(filepath):
             return super().save_checkpoint(checkpoint, filepath, storage_options)
         # A name may hold a metric on which ranks differ.
         store, name = store_at(self.broadcast(filepath))
@@ -196,6 +196,15 @@ class FSDPStrategy(_Sharded, strategies.FSDPStrategy):
                 "resume from that; leave it out, and export the checkpoint to get one file"
             )
         super().save_checkpoint(checkpoint, filepath, storage_options)
+
+
+def _is_url_to_save_to(path: str | Path) -> bool:
+    if "shardkeep:" in Path(path).parts[1:]:
+        raise InvalidArgumentError(
+            f"{path} is a URL that was taken for a local folder, as ModelCheckpoint does with a "
+            "pathlib.Path; give it the URL as a string"
+        )
+    return is_url(path)
 
 
 def _with_versions(checkpoint: dict[str, Any]) -> dict[str, Any]:
