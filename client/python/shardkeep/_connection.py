@@ -70,7 +70,7 @@ class Connection:
         self._client: _core.Client | None = (
             self._private.connect() if self._private else client_for(self.address, **credentials)
         )
-        self._pid = os.getpid()
+        self._pid: int = os.getpid()
         _open_connections.add(self)
 
     @property
