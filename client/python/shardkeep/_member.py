@@ -35,13 +35,13 @@ class Caller:
         """
         member = self._identify()
         if member.world_size > 1:
-            call = _process.count((kind, name, member.job, member.group, member.rank))
+            # Under a fixed id, the ranks of a process group need not leave it to the server to
+            # guess which loads are of one attempt. They count from a number that is its own.
+            is_fixed = kind == "load" and self.job_id and self.rank is None
+            first = int(_process.job_id()[:15], 16) if is_fixed else 0
+            call = kind, name, member.job, member.group, member.rank, first
+            member.call = first + _process.count(call)
             member.incarnation = _process.incarnation
-            if kind == "load" and self.job_id and self.rank is None:
-                # The ranks of a process group need not leave it to the server to guess which loads
-                # are of one attempt. They count from a number that is that attempt's own.
-                call += int(_process.job_id()[:15], 16)
-            member.call = call
         return member
 
     def _identify(self) -> _core.Member:
