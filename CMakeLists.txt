@@ -13,6 +13,7 @@ include(cmake/Testing.cmake)
 
 add_subdirectory(common)
 add_subdirectory(proto)
+add_subdirectory(transport)
 add_subdirectory(server)
 add_subdirectory(client)
 add_subdirectory(client/formats)

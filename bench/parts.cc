@@ -9,9 +9,9 @@
 #include "common/codec.h"
 #include "common/limits.h"
 #include "common/status.h"
-#include "proto/convert.h"
 #include "server/planner/reconcile.h"
 #include "shardkeep/v1/planning.pb.h"
+#include "transport/convert.h"
 
 namespace shardkeep {
 namespace {

@@ -15,8 +15,8 @@
 #include "common/limits.h"
 #include "common/owned_fd.h"
 #include "common/status.h"
-#include "proto/byte_buffer.h"
-#include "proto/grpc_setup.h"
+#include "transport/byte_buffer.h"
+#include "transport/grpc_setup.h"
 
 namespace shardkeep {
 namespace {

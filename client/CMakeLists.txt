@@ -7,4 +7,4 @@ target_include_directories(shardkeep_client PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 target_link_libraries(shardkeep_client
   PUBLIC shardkeep_common
-  PRIVATE shardkeep_proto $<BUILD_INTERFACE:shardkeep_warnings>)
+  PRIVATE shardkeep_transport $<BUILD_INTERFACE:shardkeep_warnings>)

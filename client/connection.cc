@@ -11,8 +11,8 @@
 #include "common/digest.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "proto/convert.h"
-#include "proto/credentials.h"
+#include "transport/convert.h"
+#include "transport/credentials.h"
 
 namespace shardkeep {
 namespace {

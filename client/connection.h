@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "common/mutex.h"
-#include "proto/channel.h"
 #include "shardkeep/client.h"
+#include "transport/channel.h"
 
 namespace shardkeep {
 

@@ -8,10 +8,10 @@
 #include "common/digest.h"
 #include "common/limits.h"
 #include "common/names.h"
-#include "common/routing.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "proto/piece_read.h"
+#include "transport/piece_read.h"
+#include "transport/routing.h"
 
 namespace shardkeep {
 namespace {

@@ -9,8 +9,8 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "client/planned_read.h"
-#include "proto/frame.h"
 #include "shardkeep/v1/data.pb.h"
+#include "transport/frame.h"
 
 namespace shardkeep {
 

@@ -2,7 +2,7 @@
 
 #include "client/stream.h"
 #include "common/status.h"
-#include "proto/same_host.h"
+#include "transport/same_host.h"
 
 namespace shardkeep {
 

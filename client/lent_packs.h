@@ -8,7 +8,7 @@
 
 #include "client/planned_read.h"
 #include "common/owned_fd.h"
-#include "proto/piece_read.h"
+#include "transport/piece_read.h"
 
 namespace shardkeep {
 

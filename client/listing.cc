@@ -7,8 +7,8 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "common/validate.h"
-#include "proto/convert.h"
 #include "shardkeep/v1/planning.pb.h"
+#include "transport/convert.h"
 
 namespace shardkeep {
 namespace {

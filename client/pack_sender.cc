@@ -2,7 +2,7 @@
 
 #include "common/limits.h"
 #include "common/status.h"
-#include "proto/piece_read.h"
+#include "transport/piece_read.h"
 
 namespace shardkeep {
 namespace {

@@ -10,8 +10,8 @@
 
 #include "client/stream.h"
 #include "common/codec.h"
-#include "proto/same_host.h"
 #include "shardkeep/v1/data.pb.h"
+#include "transport/same_host.h"
 
 namespace shardkeep {
 

@@ -11,8 +11,8 @@
 #include "common/names.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "proto/convert.h"
 #include "shardkeep/v1/planning.pb.h"
+#include "transport/convert.h"
 
 namespace shardkeep {
 namespace {

@@ -12,10 +12,10 @@
 
 #include "common/status.h"
 #include "common/text.h"
-#include "proto/byte_buffer.h"
-#include "proto/convert.h"
-#include "proto/heartbeat.h"
-#include "proto/tether.h"
+#include "transport/byte_buffer.h"
+#include "transport/convert.h"
+#include "transport/heartbeat.h"
+#include "transport/tether.h"
 
 namespace shardkeep {
 namespace {

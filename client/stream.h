@@ -7,7 +7,7 @@
 
 #include "client/connection.h"
 #include "client/watch.h"
-#include "proto/frame.h"
+#include "transport/frame.h"
 
 namespace shardkeep {
 

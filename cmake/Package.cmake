@@ -2,8 +2,8 @@
 include(CMakePackageConfigHelpers)
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/shardkeep)
 
-install(TARGETS shardkeep_client shardkeep_proto shardkeep_common EXPORT shardkeep
-        ARCHIVE COMPONENT development)
+install(TARGETS shardkeep_client shardkeep_transport shardkeep_proto shardkeep_common
+        EXPORT shardkeep ARCHIVE COMPONENT development)
 install(DIRECTORY common/include/ client/include/ TYPE INCLUDE COMPONENT development)
 install(EXPORT shardkeep NAMESPACE shardkeep:: FILE shardkeep-targets.cmake
         DESTINATION ${package_dir} COMPONENT development)

@@ -10,13 +10,8 @@ add_custom_command(
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
   DEPENDS ${protos})
 
-add_library(shardkeep_proto STATIC ${sources} byte_buffer.cc channel.cc convert.cc credentials.cc
-  frame.cc heartbeat.cc piece_read.cc same_host.cc tether.cc)
-set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -w)
+add_library(shardkeep_proto STATIC ${sources})
+target_compile_options(shardkeep_proto PRIVATE -w)
 target_include_directories(shardkeep_proto SYSTEM PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)
-target_link_libraries(shardkeep_proto
-  PUBLIC shardkeep_common protobuf::libprotobuf gRPC::grpc++ absl::synchronization
-  PRIVATE $<BUILD_INTERFACE:shardkeep_warnings>)
-
-shardkeep_test(proto_test SOURCES transport_test.cc LIBRARIES shardkeep_proto)
+target_link_libraries(shardkeep_proto PUBLIC protobuf::libprotobuf)

@@ -18,7 +18,7 @@ add_library(shardkeep_store STATIC
   upkeep/tensor_stats.cc upkeep/verify.cc
   store.cc)
 target_link_libraries(shardkeep_store
-  PUBLIC shardkeep_proto
+  PUBLIC shardkeep_transport
   PRIVATE shardkeep_warnings RocksDB::rocksdb-shared nlohmann_json::nlohmann_json OpenSSL::Crypto
           CURL::libcurl pugixml::pugixml PkgConfig::deflate)
 

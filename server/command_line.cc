@@ -10,9 +10,9 @@
 #include "common/home.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "proto/credentials.h"
 #include "server/base/setting_lines.h"
 #include "server/base/version.h"
+#include "transport/credentials.h"
 
 namespace shardkeep {
 namespace {

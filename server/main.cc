@@ -11,7 +11,6 @@
 
 #include "common/status.h"
 #include "common/text.h"
-#include "proto/credentials.h"
 #include "server/backup.h"
 #include "server/base/descriptors.h"
 #include "server/base/version.h"
@@ -19,6 +18,7 @@
 #include "server/shutdown.h"
 #include "server/storage/data_directory.h"
 #include "server/store.h"
+#include "transport/credentials.h"
 
 // Read by jemalloc. It returns a buffer of 8 MiB or more to the kernel at once unless told not to,
 // and faulting such pages in again is as slow as the copy that fills them. Each arena keeps its

@@ -4,10 +4,10 @@
 #include "client/held_state.h"
 #include "client/stream.h"
 #include "client/upload.h"
-#include "proto/convert.h"
 #include "shardkeep/v1/planning.pb.h"
 #include "tests/support/checks.h"
 #include "tests/support/test_server.h"
+#include "transport/convert.h"
 
 namespace shardkeep {
 namespace {

@@ -6,7 +6,7 @@
 #include "common/digest.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "proto/credentials.h"
+#include "transport/credentials.h"
 
 namespace shardkeep {
 

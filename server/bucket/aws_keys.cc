@@ -10,9 +10,9 @@
 #include "absl/time/clock.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "proto/credentials.h"
 #include "server/base/logging.h"
 #include "server/base/setting_lines.h"
+#include "transport/credentials.h"
 
 namespace shardkeep {
 namespace {

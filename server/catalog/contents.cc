@@ -1,9 +1,9 @@
 #include "server/catalog/contents.h"
 
 #include "common/status.h"
-#include "proto/piece_read.h"
 #include "server/storage/blob_names.h"
 #include "server/storage/record.h"
+#include "transport/piece_read.h"
 
 namespace shardkeep {
 namespace {

@@ -5,14 +5,14 @@
 
 #include <algorithm>
 
-#include "common/routing.h"
 #include "common/text.h"
-#include "proto/byte_buffer.h"
-#include "proto/convert.h"
-#include "proto/credentials.h"
 #include "server/base/logging.h"
 #include "server/store.h"
 #include "shardkeep/v1/cluster.pb.h"
+#include "transport/byte_buffer.h"
+#include "transport/convert.h"
+#include "transport/credentials.h"
+#include "transport/routing.h"
 
 namespace shardkeep {
 namespace {

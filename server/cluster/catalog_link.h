@@ -4,9 +4,9 @@
 #include <memory>
 #include <string>
 
-#include "proto/channel.h"
 #include "server/base/ids.h"
 #include "server/cluster/roster.h"
+#include "transport/channel.h"
 
 namespace shardkeep {
 

@@ -3,9 +3,9 @@
 #include "common/limits.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "proto/channel.h"
 #include "server/base/logging.h"
 #include "shardkeep/v1/cluster.pb.h"
+#include "transport/channel.h"
 
 namespace shardkeep {
 namespace {

@@ -4,8 +4,8 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "common/validate.h"
-#include "proto/convert.h"
-#include "proto/piece_read.h"
+#include "transport/convert.h"
+#include "transport/piece_read.h"
 
 namespace shardkeep {
 namespace {

@@ -8,8 +8,8 @@
 #include "common/text.h"
 #include "common/tiling.h"
 #include "common/validate.h"
-#include "proto/convert.h"
 #include "shardkeep/v1/storage.pb.h"
+#include "transport/convert.h"
 
 namespace shardkeep {
 namespace {

@@ -1,10 +1,10 @@
 #include "server/rpc/call.h"
 
 #include "absl/strings/numbers.h"
-#include "proto/byte_buffer.h"
-#include "proto/convert.h"
-#include "proto/heartbeat.h"
 #include "server/store.h"
+#include "transport/byte_buffer.h"
+#include "transport/convert.h"
+#include "transport/heartbeat.h"
 
 namespace shardkeep {
 namespace {

@@ -8,10 +8,10 @@
 #include <variant>
 
 #include "absl/status/status.h"
-#include "proto/frame.h"
 #include "server/access/access.h"
 #include "server/base/threads.h"
 #include "server/rpc/roles.h"
+#include "transport/frame.h"
 
 namespace shardkeep {
 

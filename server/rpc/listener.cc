@@ -15,11 +15,11 @@
 #include "common/limits.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "proto/credentials.h"
-#include "proto/grpc_setup.h"
 #include "server/rpc/acceptor.h"
 #include "server/rpc/call.h"
 #include "server/rpc/methods.h"
+#include "transport/credentials.h"
+#include "transport/grpc_setup.h"
 
 namespace shardkeep {
 namespace {

@@ -1,10 +1,10 @@
 // PlanningService.Load: one rank's view of one checkpoint.
 #include "common/status.h"
-#include "proto/convert.h"
 #include "server/cluster/roster.h"
 #include "server/load/pages.h"
 #include "server/rpc/methods.h"
 #include "server/store.h"
+#include "transport/convert.h"
 
 namespace shardkeep {
 namespace {

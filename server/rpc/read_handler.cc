@@ -4,8 +4,6 @@
 #include "common/limits.h"
 #include "common/names.h"
 #include "common/status.h"
-#include "proto/piece_read.h"
-#include "proto/same_host.h"
 #include "server/cluster/catalog_link.h"
 #include "server/rpc/methods.h"
 #include "server/rpc/simple_calls.h"
@@ -13,6 +11,8 @@
 #include "server/storage/pack.h"
 #include "server/storage/read_history.h"
 #include "shardkeep/v1/data.pb.h"
+#include "transport/piece_read.h"
+#include "transport/same_host.h"
 
 namespace shardkeep {
 namespace {

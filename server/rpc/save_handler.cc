@@ -1,11 +1,11 @@
 // PlanningService.Save: one rank's side of a save.
 #include "common/status.h"
 #include "common/text.h"
-#include "proto/convert.h"
 #include "server/cluster/roster.h"
 #include "server/rpc/methods.h"
 #include "server/store.h"
 #include "shardkeep/v1/planning.pb.h"
+#include "transport/convert.h"
 
 namespace shardkeep {
 namespace {

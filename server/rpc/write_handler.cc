@@ -2,12 +2,12 @@
 #include "common/limits.h"
 #include "common/names.h"
 #include "common/status.h"
-#include "proto/piece_read.h"
-#include "proto/same_host.h"
 #include "server/cluster/catalog_link.h"
 #include "server/rpc/methods.h"
 #include "server/storage/pack.h"
 #include "shardkeep/v1/data.pb.h"
+#include "transport/piece_read.h"
+#include "transport/same_host.h"
 
 namespace shardkeep {
 namespace {

@@ -5,9 +5,9 @@
 #include "common/digest.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "proto/heartbeat.h"
 #include "server/base/logging.h"
 #include "shardkeep/v1/admin.pb.h"
+#include "transport/heartbeat.h"
 
 namespace shardkeep {
 namespace {

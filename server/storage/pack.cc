@@ -4,10 +4,10 @@
 
 #include "common/limits.h"
 #include "common/status.h"
-#include "proto/piece_read.h"
 #include "server/storage/blob_names.h"
 #include "server/storage/record.h"
 #include "shardkeep/v1/storage.pb.h"
+#include "transport/piece_read.h"
 
 namespace shardkeep {
 namespace {

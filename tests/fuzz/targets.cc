@@ -9,14 +9,14 @@
 #include "common/owned_fd.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "proto/convert.h"
-#include "proto/frame.h"
-#include "proto/piece_read.h"
 #include "server/access/tokens.h"
 #include "server/catalog/apply.h"
 #include "server/load/pages.h"
 #include "server/planner/reconcile.h"
 #include "server/storage/record.h"
+#include "transport/convert.h"
+#include "transport/frame.h"
+#include "transport/piece_read.h"
 
 namespace shardkeep {
 namespace {

@@ -7,7 +7,7 @@
 #include <algorithm>
 
 #include "absl/time/time.h"
-#include "proto/frame.h"
+#include "transport/frame.h"
 
 namespace shardkeep {
 

@@ -1,4 +1,4 @@
-#include "proto/credentials.h"
+#include "transport/credentials.h"
 
 #include <algorithm>
 #include <cerrno>

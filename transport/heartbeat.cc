@@ -1,4 +1,4 @@
-#include "proto/heartbeat.h"
+#include "transport/heartbeat.h"
 
 #include <array>
 

@@ -1,11 +1,11 @@
 // How bytes, errors and descriptors get from one end to the other.
 #include <unistd.h>
 
-#include "proto/convert.h"
-#include "proto/frame.h"
-#include "proto/same_host.h"
 #include "shardkeep/v1/data.pb.h"
 #include "tests/support/boxes.h"
+#include "transport/convert.h"
+#include "transport/frame.h"
+#include "transport/same_host.h"
 
 namespace shardkeep {
 namespace {

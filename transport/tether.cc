@@ -1,4 +1,4 @@
-#include "proto/tether.h"
+#include "transport/tether.h"
 
 #include <fcntl.h>
 #include <grpc/support/sync.h>

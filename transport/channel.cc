@@ -1,4 +1,4 @@
-#include "proto/channel.h"
+#include "transport/channel.h"
 
 #include <grpcpp/create_channel.h>
 #include <grpcpp/security/credentials.h>
@@ -7,9 +7,9 @@
 #include "common/limits.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "proto/credentials.h"
-#include "proto/grpc_setup.h"
-#include "proto/tether.h"
+#include "transport/credentials.h"
+#include "transport/grpc_setup.h"
+#include "transport/tether.h"
 
 namespace shardkeep {
 

@@ -1,4 +1,4 @@
-#include "proto/convert.h"
+#include "transport/convert.h"
 
 #include "common/limits.h"
 #include "common/status.h"

@@ -1,4 +1,4 @@
-#include "proto/byte_buffer.h"
+#include "transport/byte_buffer.h"
 
 #include <vector>
 

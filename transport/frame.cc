@@ -1,4 +1,4 @@
-#include "proto/frame.h"
+#include "transport/frame.h"
 
 #include <google/protobuf/message_lite.h>
 

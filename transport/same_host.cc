@@ -1,4 +1,4 @@
-#include "proto/same_host.h"
+#include "transport/same_host.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>

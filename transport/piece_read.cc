@@ -1,11 +1,11 @@
-#include "proto/piece_read.h"
+#include "transport/piece_read.h"
 
 #include "common/limits.h"
 #include "common/status.h"
 #include "common/strided.h"
 #include "common/validate.h"
-#include "proto/convert.h"
 #include "shardkeep/v1/data.pb.h"
+#include "transport/convert.h"
 
 namespace shardkeep {
 

@@ -1,4 +1,4 @@
-#include "common/routing.h"
+#include "transport/routing.h"
 
 #include "common/digest.h"
 

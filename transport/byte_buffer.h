@@ -3,7 +3,7 @@
 
 #include <grpcpp/support/byte_buffer.h>
 
-#include "proto/frame.h"
+#include "transport/frame.h"
 
 namespace shardkeep {
 

@@ -1,0 +1,9 @@
+# What both ends need to move bytes.
+add_library(shardkeep_transport STATIC
+  byte_buffer.cc channel.cc convert.cc credentials.cc frame.cc heartbeat.cc piece_read.cc routing.cc
+  same_host.cc tether.cc)
+target_link_libraries(shardkeep_transport
+  PUBLIC shardkeep_common shardkeep_proto gRPC::grpc++ absl::synchronization
+  PRIVATE $<BUILD_INTERFACE:shardkeep_warnings>)
+
+shardkeep_test(transport_test SOURCES transport_test.cc LIBRARIES shardkeep_transport)
