@@ -5,7 +5,7 @@
 #include <iostream>
 
 #include "bench/stopwatch.h"
-#include "client/stream.h"
+#include "client/rpc/stream.h"
 #include "common/codec.h"
 #include "common/limits.h"
 #include "common/status.h"

@@ -1,6 +1,8 @@
 add_library(shardkeep_client STATIC
-  admin.cc checkpoint.cc client.cc connection.cc download.cc held_state.cc lent_packs.cc listing.cc
-  pack_sender.cc planned_read.cc save.cc state.cc stream.cc upload.cc watch.cc)
+  admin.cc client.cc state.cc
+  load/checkpoint.cc load/download.cc load/lent_packs.cc load/listing.cc load/planned_read.cc
+  rpc/connection.cc rpc/stream.cc rpc/watch.cc
+  save/held_state.cc save/pack_sender.cc save/save.cc save/upload.cc)
 add_library(shardkeep::client ALIAS shardkeep_client)
 set_target_properties(shardkeep_client PROPERTIES EXPORT_NAME client)
 target_include_directories(shardkeep_client PUBLIC

@@ -1,7 +1,7 @@
 #include "shardkeep/admin.h"
 
-#include "client/convert.h"
-#include "client/stream.h"
+#include "client/rpc/convert.h"
+#include "client/rpc/stream.h"
 #include "common/limits.h"
 #include "common/names.h"
 #include "common/status.h"

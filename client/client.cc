@@ -1,8 +1,8 @@
-// The client's calls of one request. save.cc and checkpoint.cc have the others.
+// The client's calls of one request. save/ and load/ have the others.
 #include "shardkeep/client.h"
 
-#include "client/convert.h"
-#include "client/stream.h"
+#include "client/rpc/convert.h"
+#include "client/rpc/stream.h"
 #include "common/names.h"
 #include "common/status.h"
 #include "shardkeep/v1/admin.pb.h"

@@ -1,9 +1,9 @@
 // A save by more ranks than the server has threads. One thread here plays them all, over gRPC.
 #include <deque>
 
-#include "client/held_state.h"
-#include "client/stream.h"
-#include "client/upload.h"
+#include "client/rpc/stream.h"
+#include "client/save/held_state.h"
+#include "client/save/upload.h"
 #include "shardkeep/v1/planning.pb.h"
 #include "tests/support/checks.h"
 #include "tests/support/test_server.h"

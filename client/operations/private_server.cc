@@ -18,8 +18,8 @@
 #include "absl/functional/function_ref.h"
 #include "absl/strings/ascii.h"
 #include "absl/time/clock.h"
-#include "client/connection.h"
 #include "client/formats/input_file.h"
+#include "client/rpc/connection.h"
 #include "common/status.h"
 #include "common/text.h"
 

@@ -1,10 +1,10 @@
-#include "client/download.h"
+#include "client/load/download.h"
 
 #include <algorithm>
 #include <deque>
 
-#include "client/lent_packs.h"
-#include "client/stream.h"
+#include "client/load/lent_packs.h"
+#include "client/rpc/stream.h"
 #include "common/digest.h"
 #include "common/limits.h"
 #include "common/names.h"

@@ -1,4 +1,4 @@
-#include "client/held_state.h"
+#include "client/save/held_state.h"
 
 #include "common/limits.h"
 #include "common/status.h"

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
-#include "client/planned_read.h"
+#include "client/load/planned_read.h"
 #include "shardkeep/v1/data.pb.h"
 #include "transport/frame.h"
 

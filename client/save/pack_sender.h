@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "client/stream.h"
+#include "client/rpc/stream.h"
 #include "common/codec.h"
 #include "shardkeep/v1/data.pb.h"
 #include "transport/same_host.h"

@@ -1,9 +1,9 @@
-#include "client/listing.h"
+#include "client/load/listing.h"
 
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
-#include "client/convert.h"
+#include "client/rpc/convert.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "common/validate.h"

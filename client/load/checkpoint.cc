@@ -3,10 +3,10 @@
 
 #include <algorithm>
 
-#include "client/download.h"
-#include "client/listing.h"
-#include "client/progress_reporter.h"
-#include "client/stream.h"
+#include "client/load/download.h"
+#include "client/load/listing.h"
+#include "client/rpc/progress_reporter.h"
+#include "client/rpc/stream.h"
 #include "common/limits.h"
 #include "common/names.h"
 #include "common/status.h"

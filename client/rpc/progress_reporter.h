@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <chrono>
 
-#include "client/stream.h"
+#include "client/rpc/stream.h"
 #include "shardkeep/v1/types.pb.h"
 
 namespace shardkeep {

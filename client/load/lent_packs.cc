@@ -1,6 +1,6 @@
-#include "client/lent_packs.h"
+#include "client/load/lent_packs.h"
 
-#include "client/stream.h"
+#include "client/rpc/stream.h"
 #include "common/status.h"
 #include "transport/same_host.h"
 

@@ -1,4 +1,4 @@
-#include "client/pack_sender.h"
+#include "client/save/pack_sender.h"
 
 #include "common/limits.h"
 #include "common/status.h"

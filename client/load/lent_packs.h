@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "client/planned_read.h"
+#include "client/load/planned_read.h"
 #include "common/owned_fd.h"
 #include "transport/piece_read.h"
 

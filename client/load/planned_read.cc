@@ -1,4 +1,4 @@
-#include "client/planned_read.h"
+#include "client/load/planned_read.h"
 
 #include "common/status.h"
 #include "common/strided.h"

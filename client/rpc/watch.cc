@@ -1,4 +1,4 @@
-#include "client/watch.h"
+#include "client/rpc/watch.h"
 
 #include <algorithm>
 #include <optional>

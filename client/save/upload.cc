@@ -1,6 +1,6 @@
 // Each thread takes the next frame, hashes its pieces, and sends those that changed on a stream of
 // its own. Large dense pieces go from the caller's memory straight to the socket.
-#include "client/upload.h"
+#include "client/save/upload.h"
 
 #include <algorithm>
 

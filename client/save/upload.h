@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "client/held_state.h"
-#include "client/pack_sender.h"
-#include "client/watch.h"
+#include "client/rpc/watch.h"
+#include "client/save/held_state.h"
+#include "client/save/pack_sender.h"
 
 namespace shardkeep {
 

@@ -2,11 +2,11 @@
 #include <atomic>
 #include <map>
 
-#include "client/convert.h"
-#include "client/held_state.h"
-#include "client/progress_reporter.h"
-#include "client/stream.h"
-#include "client/upload.h"
+#include "client/rpc/convert.h"
+#include "client/rpc/progress_reporter.h"
+#include "client/rpc/stream.h"
+#include "client/save/held_state.h"
+#include "client/save/upload.h"
 #include "common/limits.h"
 #include "common/names.h"
 #include "common/status.h"

@@ -7,7 +7,7 @@
 #include <functional>
 
 #include "absl/functional/function_ref.h"
-#include "client/connection.h"
+#include "client/rpc/connection.h"
 
 namespace shardkeep {
 

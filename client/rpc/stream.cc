@@ -1,7 +1,7 @@
 // Each call has a completion queue of its own, which the waiting thread drives. So there is no
 // background thread to hand messages to, and a read is always pending, so that a server's early
 // error is seen even in the middle of sending.
-#include "client/stream.h"
+#include "client/rpc/stream.h"
 
 #include <grpcpp/channel.h>
 #include <grpcpp/generic/generic_stub.h>
