@@ -7,16 +7,16 @@ add_library(shardkeep_store STATIC
   storage/record.cc
   bucket/aws_keys.cc bucket/block_cache.cc bucket/bucket.cc bucket/bucket_blob_store.cc
   bucket/http.cc
-  planner/layout.cc planner/manifest.cc planner/merge_entries.cc planner/plan_cache.cc
-  planner/reconcile.cc
-  catalog/apply.cc catalog/catalog.cc catalog/checkpoints.cc catalog/contents.cc catalog/leases.cc
-  catalog/ledger.cc catalog/patient_env.cc catalog/recovery.cc catalog/retention.cc catalog/rows.cc
+  format/layout.cc format/manifest.cc
+  planner/merge_entries.cc planner/plan_cache.cc planner/reconcile.cc
+  catalog/apply.cc catalog/catalog.cc catalog/checkpoints.cc catalog/contents.cc
+  catalog/inspector.cc catalog/leases.cc catalog/ledger.cc catalog/patient_env.cc
+  catalog/recovery.cc catalog/retention.cc catalog/rows.cc
   jobs/attempts.cc
   save/assemble.cc save/assignment.cc save/open_save.cc save/save_steps.cc save/saves.cc
   load/attendance.cc load/loads.cc load/pages.cc
-  upkeep/collector.cc upkeep/compaction.cc upkeep/fragments.cc upkeep/inspector.cc
-  upkeep/tensor_stats.cc upkeep/verify.cc
-  store.cc)
+  upkeep/collector.cc upkeep/compaction.cc upkeep/fragments.cc upkeep/tensor_stats.cc
+  store/store.cc store/verify.cc)
 target_link_libraries(shardkeep_store
   PUBLIC shardkeep_transport
   PRIVATE shardkeep_warnings RocksDB::rocksdb-shared nlohmann_json::nlohmann_json OpenSSL::Crypto
@@ -27,7 +27,7 @@ add_library(shardkeep_serving STATIC
   rpc/acceptor.cc rpc/call.cc rpc/catalog_calls.cc rpc/cluster_calls.cc rpc/lane.cc rpc/listener.cc
   rpc/load_handler.cc rpc/methods.cc rpc/read_handler.cc rpc/save_handler.cc rpc/simple_calls.cc
   rpc/upkeep_calls.cc rpc/write_handler.cc
-  upkeep/background.cc exporter.cc server.cc)
+  store/background.cc exporter.cc server.cc)
 target_compile_definitions(shardkeep_serving PUBLIC SHARDKEEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(shardkeep_serving
   PUBLIC shardkeep_store

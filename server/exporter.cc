@@ -11,7 +11,7 @@
 #include "server/base/descriptors.h"
 #include "server/cluster/roster.h"
 #include "server/rpc/roles.h"
-#include "server/store.h"
+#include "server/store/store.h"
 #include "shardkeep/v1/admin.pb.h"
 
 namespace shardkeep {

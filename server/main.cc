@@ -17,7 +17,7 @@
 #include "server/command_line.h"
 #include "server/shutdown.h"
 #include "server/storage/data_directory.h"
-#include "server/store.h"
+#include "server/store/store.h"
 #include "transport/credentials.h"
 
 // Read by jemalloc. It returns a buffer of 8 MiB or more to the kernel at once unless told not to,

@@ -10,7 +10,7 @@
 #include "common/text.h"
 #include "server/base/logging.h"
 #include "server/bucket/bucket_blob_store.h"
-#include "server/store.h"
+#include "server/store/store.h"
 
 namespace shardkeep {
 namespace {

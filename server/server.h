@@ -9,8 +9,8 @@
 #include "server/exporter.h"
 #include "server/rpc/listener.h"
 #include "server/storage/read_history.h"
-#include "server/store_options.h"
-#include "server/upkeep/background.h"
+#include "server/store/background.h"
+#include "server/store/store_options.h"
 
 namespace shardkeep {
 

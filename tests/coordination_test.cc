@@ -2,7 +2,7 @@
 #include <future>
 #include <latch>
 
-#include "server/store.h"
+#include "server/store/store.h"
 #include "tests/support/checks.h"
 #include "tests/support/test_server.h"
 

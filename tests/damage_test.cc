@@ -3,8 +3,8 @@
 #include <fstream>
 
 #include "server/storage/record.h"
-#include "server/store.h"
-#include "server/upkeep/verify.h"
+#include "server/store/store.h"
+#include "server/store/verify.h"
 #include "tests/support/checks.h"
 #include "tests/support/test_server.h"
 

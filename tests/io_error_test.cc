@@ -1,5 +1,5 @@
 // Fails each change to the disk in turn, and fills the disk up.
-#include "server/store.h"
+#include "server/store/store.h"
 #include "tests/support/checks.h"
 #include "tests/support/test_server.h"
 

@@ -1,5 +1,5 @@
 // What `latest` means to the ranks of a job that runs again and again under one id.
-#include "server/store.h"
+#include "server/store/store.h"
 #include "shardkeep/v1/planning.pb.h"
 #include "tests/support/checks.h"
 #include "tests/support/test_server.h"

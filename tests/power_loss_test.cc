@@ -4,7 +4,7 @@
 // as a power loss could leave it, along with what clients had been told by then. Each copy must
 // then open and hold exactly one of the allowed states.
 
-#include "server/store.h"
+#include "server/store/store.h"
 #include "tests/support/checks.h"
 #include "tests/support/test_server.h"
 

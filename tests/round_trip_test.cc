@@ -2,7 +2,7 @@
 #include <deque>
 #include <fstream>
 
-#include "server/store.h"
+#include "server/store/store.h"
 #include "tests/support/boxes.h"
 #include "tests/support/test_server.h"
 

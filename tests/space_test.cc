@@ -3,7 +3,7 @@
 #include <latch>
 #include <set>
 
-#include "server/store.h"
+#include "server/store/store.h"
 #include "tests/support/checks.h"
 #include "tests/support/test_server.h"
 

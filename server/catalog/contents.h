@@ -9,7 +9,7 @@
 #include "server/base/lru_cache.h"
 #include "server/catalog/catalog.h"
 #include "server/catalog/leases.h"
-#include "server/planner/manifest.h"
+#include "server/format/manifest.h"
 #include "server/storage/pack.h"
 
 namespace shardkeep {

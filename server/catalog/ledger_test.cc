@@ -1,5 +1,5 @@
 // The log as the one commit point: fencing, snapshots, retries and retention.
-#include "server/store.h"
+#include "server/store/store.h"
 #include "tests/support/checks.h"
 #include "tests/support/test_server.h"
 

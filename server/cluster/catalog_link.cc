@@ -7,7 +7,7 @@
 
 #include "common/text.h"
 #include "server/base/logging.h"
-#include "server/store.h"
+#include "server/store/store.h"
 #include "shardkeep/v1/cluster.pb.h"
 #include "transport/byte_buffer.h"
 #include "transport/convert.h"

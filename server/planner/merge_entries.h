@@ -10,7 +10,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "common/local_plan.h"
-#include "server/planner/layout.h"
+#include "server/format/layout.h"
 
 namespace shardkeep {
 

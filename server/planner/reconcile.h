@@ -8,7 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/local_plan.h"
-#include "server/planner/layout.h"
+#include "server/format/layout.h"
 
 namespace shardkeep {
 

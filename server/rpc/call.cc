@@ -1,7 +1,7 @@
 #include "server/rpc/call.h"
 
 #include "absl/strings/numbers.h"
-#include "server/store.h"
+#include "server/store/store.h"
 #include "transport/byte_buffer.h"
 #include "transport/convert.h"
 #include "transport/heartbeat.h"

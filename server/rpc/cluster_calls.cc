@@ -2,7 +2,7 @@
 #include "server/cluster/roster.h"
 #include "server/rpc/methods.h"
 #include "server/rpc/simple_calls.h"
-#include "server/store.h"
+#include "server/store/store.h"
 #include "shardkeep/v1/cluster.pb.h"
 
 namespace shardkeep {

@@ -3,7 +3,7 @@
 #include "server/cluster/roster.h"
 #include "server/load/pages.h"
 #include "server/rpc/methods.h"
-#include "server/store.h"
+#include "server/store/store.h"
 #include "transport/convert.h"
 
 namespace shardkeep {

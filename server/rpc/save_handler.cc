@@ -3,7 +3,7 @@
 #include "common/text.h"
 #include "server/cluster/roster.h"
 #include "server/rpc/methods.h"
-#include "server/store.h"
+#include "server/store/store.h"
 #include "shardkeep/v1/planning.pb.h"
 #include "transport/convert.h"
 

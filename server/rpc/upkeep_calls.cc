@@ -4,9 +4,9 @@
 #include "server/cluster/roster.h"
 #include "server/rpc/methods.h"
 #include "server/rpc/simple_calls.h"
-#include "server/store.h"
+#include "server/store/store.h"
+#include "server/store/verify.h"
 #include "server/upkeep/tensor_stats.h"
-#include "server/upkeep/verify.h"
 #include "shardkeep/v1/admin.pb.h"
 
 namespace shardkeep {

@@ -11,8 +11,8 @@
 
 #include "server/base/metrics.h"
 #include "server/catalog/checkpoints.h"
+#include "server/catalog/inspector.h"
 #include "server/save/assignment.h"
-#include "server/upkeep/inspector.h"
 
 namespace shardkeep {
 

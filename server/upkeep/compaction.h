@@ -5,9 +5,9 @@
 #include <memory>
 #include <span>
 
+#include "server/catalog/inspector.h"
 #include "server/catalog/ledger.h"
 #include "server/storage/pack.h"
-#include "server/upkeep/inspector.h"
 
 namespace shardkeep {
 

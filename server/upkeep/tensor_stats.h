@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
+#include "server/base/pace.h"
 #include "server/catalog/contents.h"
-#include "server/upkeep/pace.h"
 #include "shardkeep/v1/admin.pb.h"
 
 namespace shardkeep {

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "server/store_options.h"
+#include "server/store/store_options.h"
 #include "tests/support/simulated_disk.h"
 
 namespace shardkeep {

@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "common/text.h"
-#include "server/store.h"
+#include "server/store/store.h"
 #include "tests/support/boxes.h"
 
 namespace shardkeep {

@@ -3,7 +3,7 @@
 #include <filesystem>
 
 #include "server/base/logging.h"
-#include "server/store.h"
+#include "server/store/store.h"
 #include "tests/support/checks.h"
 #include "tests/support/simulated_env.h"
 

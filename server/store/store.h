@@ -9,7 +9,7 @@
 #include "server/catalog/contents.h"
 #include "server/load/loads.h"
 #include "server/save/saves.h"
-#include "server/store_options.h"
+#include "server/store/store_options.h"
 #include "server/upkeep/collector.h"
 
 namespace shardkeep {

@@ -1,4 +1,4 @@
-#include "server/upkeep/inspector.h"
+#include "server/catalog/inspector.h"
 
 #include "common/limits.h"
 #include "common/status.h"

@@ -4,8 +4,8 @@
 #include <span>
 #include <vector>
 
-#include "server/store.h"
-#include "server/upkeep/pace.h"
+#include "server/base/pace.h"
+#include "server/store/store.h"
 #include "shardkeep/v1/admin.pb.h"
 
 namespace shardkeep {

@@ -9,8 +9,8 @@
 #include "common/limits.h"
 #include "server/base/lru_cache.h"
 #include "server/base/metrics.h"
+#include "server/base/pace.h"
 #include "server/catalog/ledger.h"
-#include "server/upkeep/pace.h"
 
 namespace shardkeep {
 

@@ -1,4 +1,4 @@
-#include "server/planner/manifest.h"
+#include "server/format/manifest.h"
 
 #include "common/limits.h"
 #include "common/status.h"

@@ -15,7 +15,7 @@
 #include "common/digest.h"
 #include "common/piece_cut.h"
 #include "server/base/ids.h"
-#include "server/planner/layout.h"
+#include "server/format/layout.h"
 
 namespace shardkeep {
 

@@ -1,8 +1,8 @@
-#include "server/upkeep/background.h"
+#include "server/store/background.h"
 
 #include "server/base/logging.h"
-#include "server/store.h"
-#include "server/upkeep/verify.h"
+#include "server/store/store.h"
+#include "server/store/verify.h"
 
 namespace shardkeep {
 namespace {

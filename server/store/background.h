@@ -6,8 +6,8 @@
 #include <thread>
 
 #include "common/limits.h"
+#include "server/base/pace.h"
 #include "server/base/threads.h"
-#include "server/upkeep/pace.h"
 
 namespace shardkeep {
 

@@ -1,4 +1,4 @@
-#include "server/upkeep/verify.h"
+#include "server/store/verify.h"
 
 #include <algorithm>
 #include <map>

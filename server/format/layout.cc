@@ -1,4 +1,4 @@
-#include "server/planner/layout.h"
+#include "server/format/layout.h"
 
 #include <algorithm>
 #include <numeric>
