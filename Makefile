@@ -51,7 +51,7 @@ test: build $(VENV)/frameworks seaweedfs
 soak: build seaweedfs
 	SHARDKEEP_SOAK=1 ctest --preset release --timeout 7200
 	$(VENV)/bin/python -m pytest -m slow -rP \
-	  $(addprefix --ignore=tests/python/test_,api_server.py image.py wheel.py)
+	  $(addprefix --ignore=tests/python/deploy/test_,api_server.py image.py wheel.py)
 
 # The compiler has the name and the flags that `build` gives it, so ccache has the objects.
 wheel: $(VENV)/installed
@@ -62,14 +62,14 @@ wheel: $(VENV)/installed
 	$(VENV)/bin/auditwheel repair --strip -w dist build/unrepaired/*.whl
 
 wheel-test: build wheel
-	$(VENV)/bin/python -m pytest -m slow tests/python/test_wheel.py
+	$(VENV)/bin/python -m pytest -m slow tests/python/deploy/test_wheel.py
 
 image-test: build
 	@scripts/install-packages image-test
-	$(VENV)/bin/python -m pytest -m slow tests/python/test_image.py
+	$(VENV)/bin/python -m pytest -m slow tests/python/deploy/test_image.py
 
 deploy-test: build
-	$(VENV)/bin/python -m pytest -m slow tests/python/test_api_server.py
+	$(VENV)/bin/python -m pytest -m slow tests/python/deploy/test_api_server.py
 
 bench: build seaweedfs
 	$(VENV)/bin/pip install -q --group bench

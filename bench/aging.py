@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 from bench.harness import TCP_ONLY, Row, Server, scratch, weights
-from tests.python.seaweed import MISSING, Seaweed, environment, find_weed, free_ports
+from tests.python.support.seaweed import MISSING, Seaweed, environment, find_weed, free_ports
 
 import shardkeep
 

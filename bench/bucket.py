@@ -29,7 +29,7 @@ from bench.harness import (
 from s3torchconnector import S3ClientConfig
 from s3torchconnector._s3client import S3Client
 from s3torchconnector.dcp import S3StorageReader, S3StorageWriter
-from tests.python.seaweed import MISSING, REGION, Prefix, Seaweed, environment, find_weed
+from tests.python.support.seaweed import MISSING, REGION, Prefix, Seaweed, environment, find_weed
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 
 # SeaweedFS frees space lazily, so each round keeps this much disk for each contender.

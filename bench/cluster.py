@@ -15,7 +15,7 @@ from unittest import mock
 from bench.contenders import Ours
 from bench.harness import MIB, TCP_ONLY, Row, Server, State, interleave, scratch, weights
 from bench.links import shell
-from tests.python.seaweed import MISSING, Prefix, Seaweed, environment, find_weed
+from tests.python.support.seaweed import MISSING, Prefix, Seaweed, environment, find_weed
 
 # Slow enough that three links, and not the processors or SeaweedFS, are the limit.
 MEGABITS = 200

@@ -231,7 +231,7 @@ def commands(cli, *path):
 
 
 def test_help_has_examples_and_the_reference_has_every_option(cli):
-    docs = Path(__file__).parents[2] / "docs"
+    docs = Path(__file__).parents[3] / "docs"
     reference = (docs / "cli.md").read_text()
     paths = commands(cli)
     assert ("export",) in paths

@@ -9,10 +9,10 @@ import secrets
 import subprocess
 
 import pytest
+from test_chart import CHART, EVERYTHING, TOKENS
 
 from seaweed import free_ports
 from servers import wait_until
-from test_chart import CHART, EVERYTHING, TOKENS
 from tools import ROOT, tool
 
 pytestmark = pytest.mark.slow

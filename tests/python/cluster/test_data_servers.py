@@ -22,7 +22,7 @@ from ranks import load_as_ranks, results, save_as_ranks
 from s3_proxy import S3Proxy
 from seaweed import environment
 from servers import wait_until
-from test_access import line
+from token_files import line
 from wire import Code, Wire, frame
 
 SMALL, LARGE = weights(4), weights(72)

@@ -57,7 +57,7 @@ def build(buildah, base):
         f"--build-arg=BASE={base}",
         "--build-arg=CMAKE_FLAGS=-DSHARDKEEP_WERROR=ON",
         f"--volume={cache}:/root/.cache/ccache",
-        Path(__file__).parents[2],
+        Path(__file__).parents[3],
     )
 
 

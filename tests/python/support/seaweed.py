@@ -19,7 +19,7 @@ from pathlib import Path
 from urllib.parse import parse_qsl, quote, urlencode
 from xml.etree import ElementTree
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 ACCESS_KEY, SECRET_KEY = "shardkeep-test", "not/a+real=secret"
 BUCKET, REGION = "checkpoints", "us-east-1"
 KEYS = {"AWS_ACCESS_KEY_ID": ACCESS_KEY, "AWS_SECRET_ACCESS_KEY": SECRET_KEY}

@@ -16,7 +16,7 @@ from seaweed import MISSING, find_weed
 def test_saves_and_loads_survive_each_fault(tmp_path):
     if not find_weed():
         pytest.skip(MISSING)
-    scenario = Path(__file__).with_name("cluster_scenario.py")
+    scenario = Path(__file__).parents[1] / "support/cluster_scenario.py"
     command = [*own_network(), sys.executable, "-u", scenario, tmp_path]
     with (tmp_path / "output").open("w") as output:
         process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)

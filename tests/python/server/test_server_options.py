@@ -121,6 +121,6 @@ def test_what_cannot_be_used_is_named(refusal, server, tmp_path):
 
 
 def test_the_guide_lists_every_flag():
-    guide = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+    guide = (Path(__file__).parents[3] / "docs/operations.md").read_text()
     flags = set(re.findall(r"^  (--[a-z-]+)", subprocess.getoutput(f"{SERVER} --help"), re.M))
     assert set(re.findall(r"^\| `(--[a-z-]+)", guide, re.M)) == flags - {"--version"}

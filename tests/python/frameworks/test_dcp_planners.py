@@ -10,11 +10,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from test_dcp import WHOLE, chunked, failure_of
 
 import shardkeep
 from compare import assert_same
 from shardkeep import Reader, Writer
-from test_dcp import WHOLE, chunked, failure_of
 
 
 class RenamingSaver(dcp.DefaultSavePlanner):

@@ -14,7 +14,7 @@ from grpc_tools import protoc
 
 import shardkeep
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 STUBS = Path(tempfile.mkdtemp(prefix="shardkeep-stubs-"))
 atexit.register(shutil.rmtree, STUBS)
 _outputs = [f"--python_out={STUBS}", f"--grpc_python_out={STUBS}"]

@@ -15,7 +15,7 @@ from servers import wait_until
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 README = ROOT / "README.md"
 
 # Three copies of gRPC and its libraries meet here: ours, grpcio's, and the protobuf in PyTorch.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from seaweed import free_ports
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
 def python(*arguments, cwd=None):

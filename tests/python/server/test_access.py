@@ -13,6 +13,7 @@ import pytest
 
 import shardkeep
 from servers import Server, program, wait_until
+from token_files import line
 from wire import ALONE, METHODS, Code, Wire, frame, join, message
 
 W = np.arange(12, dtype=np.int32)
@@ -29,10 +30,6 @@ ROOT = {"root"}
 ADMIN = {"admin", *ROOT}
 WRITE = {"writer", *ADMIN}
 READ = {"reader", "auditor", *WRITE}
-
-
-def line(token, grant):
-    return f"{token} sha256:{hashlib.sha256(token.encode()).hexdigest()} {grant}\n"
 
 
 def asks(method, **fields):

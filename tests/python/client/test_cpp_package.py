@@ -8,7 +8,7 @@ import torch
 import shardkeep
 from servers import program
 
-EXAMPLE = Path(__file__).parents[2] / "examples/cpp"
+EXAMPLE = Path(__file__).parents[3] / "examples/cpp"
 
 
 def test_the_example_builds_against_an_installation_and_reshards(server, run, tmp_path):

@@ -11,7 +11,7 @@ import shardkeep
 from compare import assert_same
 from write_store_fixture import FILES, save, state_of
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 NEWEST = int(
     re.search(r"kFormatVersion = (\d+)", (ROOT / "server/storage/record.h").read_text())[1]
 )
