@@ -9,11 +9,11 @@ add_library(shardkeep_store STATIC
   bucket/http.cc
   format/layout.cc format/manifest.cc
   planner/merge_entries.cc planner/plan_cache.cc planner/reconcile.cc
-  catalog/apply.cc catalog/catalog.cc catalog/checkpoints.cc catalog/contents.cc
+  catalog/apply.cc catalog/catalog.cc catalog/checkpoints.cc catalog/content_index.cc
   catalog/inspector.cc catalog/leases.cc catalog/ledger.cc catalog/patient_env.cc
   catalog/recovery.cc catalog/retention.cc catalog/rows.cc
   jobs/attempts.cc
-  save/assemble.cc save/assignment.cc save/open_save.cc save/save_steps.cc save/saves.cc
+  save/build_manifest.cc save/assignment.cc save/open_save.cc save/save_steps.cc save/saves.cc
   load/attendance.cc load/loads.cc load/pages.cc
   upkeep/collector.cc upkeep/compaction.cc upkeep/fragments.cc upkeep/tensor_stats.cc
   store/store.cc store/verify.cc)

@@ -1,7 +1,7 @@
 add_library(shardkeep_formats STATIC
   dcp_sharding.cc export.cc export_plan.cc format.cc hf_index.cc import.cc input_file.cc
   json.cc model_folder.cc output_file.cc paths.cc safetensors.cc selection.cc staged_output.cc
-  windows.cc)
+  portions.cc)
 target_link_libraries(shardkeep_formats
   PUBLIC shardkeep::client
   PRIVATE shardkeep_warnings nlohmann_json::nlohmann_json)

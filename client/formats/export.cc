@@ -8,7 +8,7 @@
 #include "absl/strings/str_replace.h"
 #include "client/formats/dcp_sharding.h"
 #include "client/formats/output_file.h"
-#include "client/formats/windows.h"
+#include "client/formats/portions.h"
 #include "common/status.h"
 
 namespace shardkeep {

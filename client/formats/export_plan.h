@@ -9,9 +9,9 @@
 
 #include "absl/status/statusor.h"
 #include "client/formats/hf_index.h"
+#include "client/formats/portions.h"
 #include "client/formats/safetensors.h"
 #include "client/formats/selection.h"
-#include "client/formats/windows.h"
 
 namespace shardkeep {
 

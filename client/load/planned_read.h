@@ -2,7 +2,7 @@
 #pragma once
 
 #include "absl/functional/function_ref.h"
-#include "client/rpc/watch.h"
+#include "client/rpc/call_monitor.h"
 #include "common/codec.h"
 #include "shardkeep/v1/data.pb.h"
 

@@ -9,7 +9,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
-#include "client/formats/windows.h"
+#include "client/formats/portions.h"
 #include "common/bytes.h"
 #include "common/limits.h"
 #include "common/mutex.h"

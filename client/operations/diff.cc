@@ -6,8 +6,8 @@
 #include <set>
 
 #include "client/formats/paths.h"
+#include "client/formats/portions.h"
 #include "client/formats/selection.h"
-#include "client/formats/windows.h"
 #include "client/operations/distance.h"
 #include "common/status.h"
 

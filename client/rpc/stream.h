@@ -5,8 +5,8 @@
 #include <optional>
 #include <string_view>
 
+#include "client/rpc/call_monitor.h"
 #include "client/rpc/connection.h"
-#include "client/rpc/watch.h"
 #include "transport/frame.h"
 
 namespace shardkeep {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "client/rpc/watch.h"
+#include "client/rpc/call_monitor.h"
 #include "client/save/held_state.h"
 #include "client/save/pack_sender.h"
 

@@ -5,7 +5,7 @@
 
 #include <utility>
 
-#include "server/base/clock.h"
+#include "common/clock.h"
 
 namespace shardkeep {
 

@@ -6,8 +6,8 @@
 #include <string>
 #include <utility>
 
+#include "common/clock.h"
 #include "common/mutex.h"
-#include "server/base/clock.h"
 
 namespace shardkeep {
 

@@ -9,9 +9,9 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
+#include "common/clock.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "server/base/clock.h"
 #include "server/base/logging.h"
 
 namespace shardkeep {

@@ -10,8 +10,8 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "common/clock.h"
 #include "common/mutex.h"
-#include "server/base/clock.h"
 #include "server/base/ids.h"
 
 namespace shardkeep {

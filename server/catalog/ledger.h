@@ -14,8 +14,8 @@
 #include <span>
 #include <string>
 
+#include "common/clock.h"
 #include "common/mutex.h"
-#include "server/base/clock.h"
 #include "server/catalog/catalog.h"
 #include "server/catalog/recovery.h"
 

@@ -12,7 +12,7 @@
 
 #include "server/base/metrics.h"
 #include "server/base/threads.h"
-#include "server/catalog/contents.h"
+#include "server/catalog/content_index.h"
 #include "server/load/attendance.h"
 
 namespace shardkeep {

@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "server/catalog/contents.h"
+#include "server/catalog/content_index.h"
 #include "shardkeep/v1/planning.pb.h"
 
 namespace shardkeep {

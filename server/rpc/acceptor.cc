@@ -11,9 +11,9 @@
 #include <set>
 #include <system_error>
 
+#include "common/clock.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "server/base/clock.h"
 #include "server/base/descriptors.h"
 #include "server/base/logging.h"
 

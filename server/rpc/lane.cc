@@ -1,6 +1,6 @@
 #include "server/rpc/lane.h"
 
-#include "server/base/clock.h"
+#include "common/clock.h"
 
 namespace shardkeep {
 

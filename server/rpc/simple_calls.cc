@@ -3,7 +3,7 @@
 #include <deque>
 #include <optional>
 
-#include "server/base/clock.h"
+#include "common/clock.h"
 
 namespace shardkeep {
 namespace {

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "server/catalog/contents.h"
+#include "server/catalog/content_index.h"
 #include "server/planner/plan_cache.h"
 
 namespace shardkeep {

@@ -2,7 +2,7 @@
 
 #include "common/status.h"
 #include "server/base/logging.h"
-#include "server/save/assemble.h"
+#include "server/save/build_manifest.h"
 
 namespace shardkeep {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "server/base/metrics.h"
 #include "server/catalog/checkpoints.h"
-#include "server/catalog/contents.h"
+#include "server/catalog/content_index.h"
 #include "server/load/loads.h"
 #include "server/save/saves.h"
 #include "server/store/store_options.h"

@@ -6,8 +6,8 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "common/clock.h"
 #include "common/limits.h"
-#include "server/base/clock.h"
 #include "server/bucket/bucket_options.h"
 #include "server/storage/file_system.h"
 

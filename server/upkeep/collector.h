@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "server/catalog/checkpoints.h"
-#include "server/catalog/contents.h"
+#include "server/catalog/content_index.h"
 #include "server/upkeep/compaction.h"
 
 namespace shardkeep {

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "server/base/pace.h"
-#include "server/catalog/contents.h"
+#include "server/catalog/content_index.h"
 #include "shardkeep/v1/admin.pb.h"
 
 namespace shardkeep {

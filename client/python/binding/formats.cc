@@ -12,7 +12,7 @@
 #include "client/formats/export.h"
 #include "client/formats/import.h"
 #include "client/formats/input_file.h"
-#include "client/formats/windows.h"
+#include "client/formats/portions.h"
 #include "common/cast.h"
 #include "common/status.h"
 #include "module.h"

@@ -1,4 +1,4 @@
-#include "server/save/assemble.h"
+#include "server/save/build_manifest.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "client/rpc/watch.h"
+#include "client/rpc/call_monitor.h"
 
 #include <algorithm>
 #include <optional>

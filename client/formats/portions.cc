@@ -1,4 +1,4 @@
-#include "client/formats/windows.h"
+#include "client/formats/portions.h"
 
 #include "client/formats/paths.h"
 #include "common/cast.h"

@@ -1,4 +1,4 @@
-#include "server/catalog/contents.h"
+#include "server/catalog/content_index.h"
 
 #include "common/status.h"
 #include "server/storage/blob_names.h"
