@@ -61,7 +61,7 @@ void Rendezvous(int ranks, const std::string& address) {
   const std::vector<LocalPlan> plans = Plans(ranks);
   const std::shared_ptr<Connection> connection = *Connection::Create({address});
   const CallOptions options;
-  Watch watch(*connection, options);
+  CallMonitor monitor(*connection, options);
   const Tick patient = [] { return absl::OkStatus(); };
   const std::string job = std::to_string(RandomId());
   std::vector<std::string> fingerprints(ranks);
@@ -75,7 +75,7 @@ void Rendezvous(int ranks, const std::string& address) {
         join.set_request_id(1);
         join.set_plan_fingerprint(fingerprints[rank]);
         CHECK(Identify({job, "", rank, ranks}, "save", join.name(), join.mutable_member()).ok());
-        Stream& stream = streams.emplace_back(watch, Lane::kControl, "PlanningService/Save");
+        Stream& stream = streams.emplace_back(monitor, Purpose::kControl, "PlanningService/Save");
         CHECK(stream.Send(Encode(request), patient).ok());
         if (call == 0) CHECK(stream.Send(Encode(PlanMessage(plans[rank])), patient).ok());
       }

@@ -114,7 +114,7 @@ absl::StatusOr<CollectResult> Admin::Collect(bool dry_run, const CallOptions& ca
   request.set_dry_run(dry_run);
   v1::CollectResponse reply;
   RETURN_IF_ERROR(Ask(*connection_, "AdminService/Collect", request, &reply, call,
-                      [&](Watch&) { return !reply.last(); }));
+                      [&](CallMonitor&) { return !reply.last(); }));
   return CollectResult{Signed(reply.freed_bytes()), Signed(reply.deleted_packs()),
                        Signed(reply.moved_bytes()), absl::Milliseconds(reply.wait_ms())};
 }
@@ -125,8 +125,8 @@ absl::StatusOr<VerifyResult> Admin::Verify(std::string_view scope, const CallOpt
   request.mutable_scope()->assign(scope);
   v1::VerifyResponse reply;
   VerifyResult result;
-  const auto take = [&](Watch& watch) {
-    watch.Progress(Signed(reply.verified_bytes()) - result.verified_bytes);
+  const auto take = [&](CallMonitor& monitor) {
+    monitor.Progress(Signed(reply.verified_bytes()) - result.verified_bytes);
     result.checkpoints = Signed(reply.checkpoints());
     result.verified_bytes = Signed(reply.verified_bytes());
     for (const v1::Damage& damage : reply.damage()) {
@@ -155,7 +155,7 @@ absl::StatusOr<std::vector<TensorStats>> Admin::Stats(std::string_view name,
       bytes += std::ssize(keys.front()) + 4;
     }
     v1::GetTensorStatsResponse reply;
-    const auto take = [&](Watch&) {
+    const auto take = [&](CallMonitor&) {
       for (const v1::TensorStats& stats : reply.tensors()) all.push_back(FromProto(stats));
       return !reply.last();
     };
@@ -168,7 +168,7 @@ absl::StatusOr<std::vector<TensorStats>> Admin::Stats(std::string_view name,
 absl::StatusOr<ServerStatus> Admin::Status(const CallOptions& call) const {
   v1::GetStatusResponse reply;
   std::vector<Operation> operations;
-  const auto take = [&](Watch&) {
+  const auto take = [&](CallMonitor&) {
     if (reply.has_operation()) operations.push_back(FromProto(reply.operation()));
     return !reply.has_server();
   };

@@ -21,6 +21,8 @@ class Clock {
            absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
   }
 
+  virtual void Sleep(absl::Duration duration) const { absl::SleepFor(duration); }
+
   static const Clock& Real() {
     static const Clock clock;
     return clock;

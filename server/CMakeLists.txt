@@ -13,7 +13,8 @@ add_library(shardkeep_store STATIC
   catalog/inspector.cc catalog/leases.cc catalog/ledger.cc catalog/patient_env.cc
   catalog/recovery.cc catalog/retention.cc catalog/rows.cc
   jobs/attempts.cc
-  save/build_manifest.cc save/assignment.cc save/open_save.cc save/save_steps.cc save/saves.cc
+  save/assignment.cc save/build_manifest.cc save/open_save.cc save/participant.cc
+  save/save_steps.cc save/saves.cc
   load/attendance.cc load/loads.cc load/pages.cc
   upkeep/collector.cc upkeep/compaction.cc upkeep/fragments.cc upkeep/tensor_stats.cc
   store/store.cc store/verify.cc)

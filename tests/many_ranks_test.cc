@@ -19,8 +19,8 @@ class Rank {
   Rank(Connection& connection, const State& state, int rank)
       : entries_(RowsOf(state, rank, kRanks)),
         held_(Must(HeldState::Describe(entries_))),
-        watch_(connection, call_),
-        session_(watch_, Lane::kControl, "PlanningService/Save") {
+        monitor_(connection, call_),
+        session_(monitor_, Purpose::kControl, "PlanningService/Save") {
     v1::SaveRequest request;
     request.mutable_join()->set_name("run/wide");
     request.mutable_join()->set_request_id(1);
@@ -40,7 +40,7 @@ class Rank {
 
   absl::Status Write() {
     ASSIGN_OR_RETURN(const v1::SaveResponse reply, Receive());
-    Upload upload(held_, watch_, /*compress=*/false);
+    Upload upload(held_, monitor_, /*compress=*/false);
     RETURN_IF_ERROR(upload.Fulfil(reply.assignment(), [] { return absl::OkStatus(); }));
     return upload.Report(reply.assignment(), [&](const auto& page) { return Send(page); });
   }
@@ -48,20 +48,20 @@ class Rank {
   absl::StatusOr<v1::SaveResponse> Receive() {
     v1::SaveResponse reply;
     do {
-      RETURN_IF_ERROR(session_.Receive(&reply, watch_.tick()));
+      RETURN_IF_ERROR(session_.Receive(&reply, monitor_.tick()));
     } while (reply.has_waiting());
     return reply;
   }
 
  private:
   absl::Status Send(const v1::SaveRequest& request) {
-    return session_.Send(Encode(request), watch_.tick());
+    return session_.Send(Encode(request), monitor_.tick());
   }
 
   const CallOptions call_;
   const std::vector<SaveEntry> entries_;
   const HeldState held_;
-  Watch watch_;
+  CallMonitor monitor_;
   Stream session_;
 };
 

@@ -283,7 +283,7 @@ TEST_F(Leasing, ALeaseThatBeginsWhileItsManifestIsBeingCondemnedProtectsNothing)
   std::latch go_on(1);
   ASSERT_OK(server_.client().Delete("run/a"));
   std::jthread condemner([&] {
-    EXPECT_OK(server_.store().ledger.Append(Need::kEssential, [&](v1::LogRecord& record) {
+    EXPECT_OK(server_.store().ledger.Append(Reserve::kMayUse, [&](v1::LogRecord& record) {
       if (server_.store().leases.Claim(id)) record.mutable_condemn()->add_manifest_ids(Number(id));
       logging.count_down();
       go_on.wait();

@@ -11,7 +11,7 @@ constexpr char kVersionField[] = "DCP_VERSION";
 
 }  // namespace
 
-absl::StatusOr<std::optional<Placements>> TakePlacements(Metadata& metadata) {
+absl::StatusOr<std::optional<ShardPlaces>> TakeShardPlaces(Metadata& metadata) {
   metadata.erase(kVersionField);
   const auto field = metadata.extract(kShardingField);
   if (field.empty()) return std::nullopt;
@@ -19,7 +19,7 @@ absl::StatusOr<std::optional<Placements>> TakePlacements(Metadata& metadata) {
   const absl::StatusOr<Json> json = Json::Parse(field.mapped());
   if (!json.ok()) return Annotate(json.status(), kShardingField);
   if (json->object() == nullptr) return InvalidArgument("{} is not an object", kShardingField);
-  Placements placements;
+  ShardPlaces placements;
   for (const auto& [key, value] : *json->object()) {
     std::optional<Dims> offsets = DimsFromJson(value["saved_offsets"]);
     if (!offsets) return InvalidArgument("{} has no valid saved_offsets", Quote(key));
@@ -28,7 +28,7 @@ absl::StatusOr<std::optional<Placements>> TakePlacements(Metadata& metadata) {
   return placements;
 }
 
-void PutPlacements(const Placements& placements, Metadata& metadata) {
+void PutShardPlaces(const ShardPlaces& placements, Metadata& metadata) {
   Json::Object members;
   for (const auto& [key, placement] : placements) {
     Json::Object fields = {{"saved_offsets", Json::ArrayOf(placement.offsets)}};

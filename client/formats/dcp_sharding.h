@@ -17,17 +17,17 @@ namespace shardkeep {
 
 inline constexpr char kRankFileGlob[] = "shard-*-model-*-of-*.safetensors";
 
-struct Placement {
+struct ShardPlace {
   Dims offsets;
   std::optional<Dims> whole_shape;
 };
 
 // By key.
-using Placements = std::map<std::string, Placement>;
+using ShardPlaces = std::map<std::string, ShardPlace>;
 
 // Removes DCP's fields from `metadata`. Nothing if the file is not one of DCP's.
-absl::StatusOr<std::optional<Placements>> TakePlacements(Metadata& metadata);
+absl::StatusOr<std::optional<ShardPlaces>> TakeShardPlaces(Metadata& metadata);
 
-void PutPlacements(const Placements& placements, Metadata& metadata);
+void PutShardPlaces(const ShardPlaces& placements, Metadata& metadata);
 
 }  // namespace shardkeep

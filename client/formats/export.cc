@@ -36,7 +36,7 @@ absl::StatusOr<LayoutOptions> LayoutFor(const ExportOptions& options) {
 absl::StatusOr<std::string> ReadText(Checkpoint& checkpoint, const CallOptions& call,
                                      const StoredEntry& file) {
   const Slice whole = Slice::Whole(file);
-  WindowReader reader(checkpoint, call);
+  PortionReader reader(checkpoint, call);
   ASSIGN_OR_RETURN(const Bytes text, reader.Load({&whole, 1}));
   return std::string(AsText(text));
 }
@@ -118,13 +118,13 @@ absl::StatusOr<std::vector<Output>> PlanOutputs(Checkpoint& checkpoint,
 
 // It is left to be closed.
 absl::StatusOr<std::unique_ptr<OutputFile>> Write(const Output& output, const Path& path,
-                                                  WindowReader& reader) {
+                                                  PortionReader& reader) {
   ASSIGN_OR_RETURN(std::unique_ptr<OutputFile> file,
-                   OutputFile::Create(path, output.bytes(), kWindowBytes));
+                   OutputFile::Create(path, output.bytes(), kPortionBytes));
   RETURN_IF_ERROR(file->Append(AsBytes(output.text)));
-  for (const std::vector<Slice>& window : CutIntoWindows<Slice>(output.slices)) {
-    RETURN_IF_ERROR(file->Append(BytesOf(window),
-                                 [&](MutableBytes part) { return reader.LoadInto(window, part); }));
+  for (const std::vector<Slice>& portion : CutIntoPortions<Slice>(output.slices)) {
+    RETURN_IF_ERROR(file->Append(
+        BytesOf(portion), [&](MutableBytes part) { return reader.LoadInto(portion, part); }));
   }
   return file;
 }
@@ -178,7 +178,7 @@ absl::StatusOr<ExportReport> Export(const Client& client, std::string_view name,
   ASSIGN_OR_RETURN(const std::unique_ptr<StagedOutput> staged,
                    StageExport(options.format, path, report.files, options.force));
 
-  WindowReader reader(*checkpoint, options.call, progress, total_bytes);
+  PortionReader reader(*checkpoint, options.call, progress, total_bytes);
   std::future<absl::Status> closed;  // Each file is synced while the next is written.
   for (const Output& output : outputs) {
     ASSIGN_OR_RETURN(std::unique_ptr<OutputFile> file,

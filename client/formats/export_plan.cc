@@ -145,7 +145,7 @@ PlannedFile PlanFile(const std::string& name, Parts parts, const Metadata& metad
   });
   PlannedFile file{name, {.tensors = {}, .metadata = metadata}, {}};
   file.header.metadata.emplace("format", "pt");
-  Placements placements;
+  ShardPlaces placements;
   for (const auto& [tensor, slice] : parts) {
     file.header.tensors.push_back({tensor->key, slice.dtype, slice.box.sizes});
     file.slices.push_back(slice);
@@ -154,7 +154,7 @@ PlannedFile PlanFile(const std::string& name, Parts parts, const Metadata& metad
       for (const std::string& alias : found->second) file.header.metadata[alias] = tensor->key;
     }
   }
-  if (sharded) PutPlacements(placements, file.header.metadata);
+  if (sharded) PutShardPlaces(placements, file.header.metadata);
   return file;
 }
 

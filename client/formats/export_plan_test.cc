@@ -75,17 +75,17 @@ TEST(ExportPlanTest, StrippingAPrefixNeverMergesKeys) {
               ElementsAre(HasSubstr("'model.a' and 'a' would be the same key")));
 }
 
-TEST(ExportPlanTest, WindowsCoverTheSlicesInOrder) {
+TEST(ExportPlanTest, PortionsCoverTheSlicesInOrder) {
   const StoredEntry wide = Tensor("wide", {2, 5}, DType::kInt16);
   const StoredEntry empty = Tensor("empty", {0});
   const StoredEntry scalar = Tensor("scalar", {});
   const std::vector slices = {Slice::Whole(wide), Slice::Whole(empty), Slice::Whole(scalar)};
-  std::vector<std::string> windows;
-  for (const auto& window : CutIntoWindows<Slice>(slices, 8)) {
-    windows.emplace_back();
-    for (const Slice& slice : window) windows.back() += slice.box.ToString();
+  std::vector<std::string> portions;
+  for (const auto& portion : CutIntoPortions<Slice>(slices, 8)) {
+    portions.emplace_back();
+    for (const Slice& slice : portion) portions.back() += slice.box.ToString();
   }
-  EXPECT_THAT(windows, ElementsAre("[0:1, 0:4]", "[0:1, 4:5]", "[1:2, 0:4]", "[1:2, 4:5][]"));
+  EXPECT_THAT(portions, ElementsAre("[0:1, 0:4]", "[0:1, 4:5]", "[1:2, 0:4]", "[1:2, 4:5][]"));
 }
 
 TEST(ExportPlanTest, ParsesSizesAsTransformersDoes) {

@@ -32,9 +32,9 @@ struct Contents {
   Metadata metadata;
 };
 
-absl::StatusOr<Placement> PlacementOf(const HeaderTensor& tensor,
-                                      const std::optional<Placements>& placements) {
-  if (!placements) return Placement{Dims(tensor.shape.size(), 0), tensor.shape};
+absl::StatusOr<ShardPlace> PlacementOf(const HeaderTensor& tensor,
+                                       const std::optional<ShardPlaces>& placements) {
+  if (!placements) return ShardPlace{Dims(tensor.shape.size(), 0), tensor.shape};
   const auto found = placements->find(tensor.key);
   if (found == placements->end() || found->second.offsets.size() != tensor.shape.size()) {
     return InvalidArgument("{} has no valid saved_offsets", Quote(tensor.key));
@@ -45,9 +45,9 @@ absl::StatusOr<Placement> PlacementOf(const HeaderTensor& tensor,
 absl::Status AddFile(const Path& path, bool per_rank, Contents& contents) {
   ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
   ASSIGN_OR_RETURN(SafetensorsHeader header, ReadSafetensorsHeader(file));
-  ASSIGN_OR_RETURN(const auto placements, InFile(path, TakePlacements(header.metadata)));
+  ASSIGN_OR_RETURN(const auto placements, InFile(path, TakeShardPlaces(header.metadata)));
   for (const HeaderTensor& tensor : header.tensors) {
-    ASSIGN_OR_RETURN(const Placement placement, InFile(path, PlacementOf(tensor, placements)));
+    ASSIGN_OR_RETURN(const ShardPlace placement, InFile(path, PlacementOf(tensor, placements)));
     std::vector<Part>& parts = contents.parts[tensor.key];
     if (parts.empty()) {
       contents.keys.push_back(tensor.key);

@@ -13,14 +13,14 @@ int64_t BytesOf(std::span<const Slice> slices) {
   return bytes;
 }
 
-WindowReader::WindowReader(Checkpoint& checkpoint, CallOptions call, Progress progress,
-                           int64_t total_bytes)
+PortionReader::PortionReader(Checkpoint& checkpoint, CallOptions call, Progress progress,
+                             int64_t total_bytes)
     : checkpoint_(checkpoint),
       call_(std::move(call)),
       progress_(std::move(progress)),
       total_bytes_(total_bytes) {}
 
-absl::StatusOr<Bytes> WindowReader::Load(std::span<const Slice> slices) {
+absl::StatusOr<Bytes> PortionReader::Load(std::span<const Slice> slices) {
   const int64_t bytes = BytesOf(slices);
   if (std::ssize(loaded_) < bytes) loaded_ = std::vector<std::byte>(bytes);
   const MutableBytes out = MutableBytes(loaded_).first(bytes);
@@ -28,7 +28,7 @@ absl::StatusOr<Bytes> WindowReader::Load(std::span<const Slice> slices) {
   return Bytes(out);
 }
 
-absl::Status WindowReader::LoadInto(std::span<const Slice> slices, MutableBytes out) {
+absl::Status PortionReader::LoadInto(std::span<const Slice> slices, MutableBytes out) {
   std::vector<LoadTarget> targets;
   std::byte* place = out.data();
   for (const Slice& slice : slices) {
@@ -39,12 +39,12 @@ absl::Status WindowReader::LoadInto(std::span<const Slice> slices, MutableBytes 
 
   done_bytes_ += std::ssize(out);
   if (progress_) progress_(done_bytes_, total_bytes_);
-  // A window can load too quickly for the client to ask.
+  // A portion can load too quickly for the client to ask.
   if (call_.keep_going && !call_.keep_going(done_bytes_)) return absl::CancelledError("cancelled");
   return absl::OkStatus();
 }
 
-LoadTarget WindowReader::TargetFor(const Slice& slice, std::byte* place) {
+LoadTarget PortionReader::TargetFor(const Slice& slice, std::byte* place) {
   const Entry& entry = slice.stored->entry;
   LoadTarget target{.key = entry.key,
                     .dtype = entry.dtype,
@@ -68,7 +68,7 @@ LoadTarget WindowReader::TargetFor(const Slice& slice, std::byte* place) {
   return target;
 }
 
-std::optional<std::string> WindowReader::OverflowNote() {
+std::optional<std::string> PortionReader::OverflowNote() {
   const MutexLock lock(mu_);
   if (overflowed_.empty()) return std::nullopt;
   return "numbers too large for the new dtype became infinite in " +

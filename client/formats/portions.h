@@ -18,8 +18,8 @@
 
 namespace shardkeep {
 
-// Large enough that few stored pieces straddle two windows, and so are read twice.
-inline constexpr int64_t kWindowBytes = 32 * kMiB;
+// Large enough that few stored pieces straddle two portions, and so are read twice.
+inline constexpr int64_t kPortionBytes = 32 * kMiB;
 
 // A box of a stored entry, in row-major order and converted to `dtype`.
 struct Slice {
@@ -35,35 +35,35 @@ struct Slice {
 
 int64_t BytesOf(std::span<const Slice> slices);
 
-// Cuts the boxes of `items` as needed, and groups the parts in order into windows of at most
-// `window_bytes`. An item has a `box` and `bytes()`, like a Slice. Empty ones are dropped.
+// Cuts the boxes of `items` as needed, and groups the parts in order into portions of at most
+// `portion_bytes`. An item has a `box` and `bytes()`, like a Slice. Empty ones are dropped.
 template <typename Item>
-std::vector<std::vector<Item>> CutIntoWindows(std::span<const Item> items,
-                                              int64_t window_bytes = kWindowBytes) {
-  std::vector<std::vector<Item>> windows;
+std::vector<std::vector<Item>> CutIntoPortions(std::span<const Item> items,
+                                               int64_t portion_bytes = kPortionBytes) {
+  std::vector<std::vector<Item>> portions;
   int64_t free_bytes = 0;
   for (const Item& item : items) {
     if (item.box.empty()) continue;
-    const PieceCut cut(item.box, item.bytes() / item.box.elements(), window_bytes);
+    const PieceCut cut(item.box, item.bytes() / item.box.elements(), portion_bytes);
     for (int64_t i = 0; i < cut.count(); ++i) {
       if (cut.PieceBytes(i) > free_bytes) {
-        windows.emplace_back();
-        free_bytes = window_bytes;
+        portions.emplace_back();
+        free_bytes = portion_bytes;
       }
-      windows.back().emplace_back(item).box = cut.Piece(i);
+      portions.back().emplace_back(item).box = cut.Piece(i);
       free_bytes -= cut.PieceBytes(i);
     }
   }
-  return windows;
+  return portions;
 }
 
 // Turns slices into one run of bytes, whatever the shards that they were saved in. So a file is
 // written in order and in large parts, even where a tensor was tiled by columns.
-class WindowReader {
+class PortionReader {
  public:
   // `total_bytes` is for `progress`: the size of all that will be read.
-  WindowReader(Checkpoint& checkpoint, CallOptions call, Progress progress = {},
-               int64_t total_bytes = 0);
+  PortionReader(Checkpoint& checkpoint, CallOptions call, Progress progress = {},
+                int64_t total_bytes = 0);
 
   // The bytes of `slices`, one after another. They last until the next call.
   absl::StatusOr<Bytes> Load(std::span<const Slice> slices);

@@ -6,6 +6,7 @@
 #include "client/load/download.h"
 #include "client/load/listing.h"
 #include "client/rpc/progress_reporter.h"
+#include "client/rpc/retrier.h"
 #include "client/rpc/stream.h"
 #include "common/limits.h"
 #include "common/names.h"
@@ -58,11 +59,11 @@ class OpenCheckpoint final : public Checkpoint {
   }
 
   absl::Status List(const OpenOptions& options) {
-    Watch watch(*connection_, options.call);
-    RETURN_IF_ERROR(InSession(watch, [&] {
+    CallMonitor monitor(*connection_, options.call);
+    RETURN_IF_ERROR(InSession(monitor, [&] {
       listing_ = Listing(options.member);
-      for (v1::LoadResponse reply; !reply.listing().last(); watch.Alive()) {
-        RETURN_IF_ERROR(session_->Receive(&reply, watch.tick()));
+      for (v1::LoadResponse reply; !reply.listing().last(); monitor.Alive()) {
+        RETURN_IF_ERROR(session_->Receive(&reply, monitor.tick()));
         RETURN_IF_ERROR(listing_.Add(reply.listing()));
       }
       return absl::OkStatus();
@@ -78,18 +79,18 @@ class OpenCheckpoint final : public Checkpoint {
   absl::StatusOr<LoadResult> Load(std::span<const LoadTarget> targets,
                                   const CallOptions& call) override {
     ASSIGN_OR_RETURN(const std::vector<uint32_t> ids, listing_.Match(targets));
-    Watch watch(*connection_, call, PartyOf(open_.open().member(), "load"));
-    Download download(info().name, watch);
-    RETURN_IF_ERROR(InSession(watch, [&] {
+    CallMonitor monitor(*connection_, call, PartyOf(open_.open().member(), "load"));
+    Download download(info().name, monitor);
+    RETURN_IF_ERROR(InSession(monitor, [&] {
       google::protobuf::Arena arena;
       std::vector<PlannedRead> reads;
       for (size_t first = 0; first < targets.size(); first += kWantsPerBatch) {
         const size_t count = std::min(kWantsPerBatch, targets.size() - first);
-        RETURN_IF_ERROR(Plan(targets.subspan(first, count), std::span(ids).subspan(first), watch,
+        RETURN_IF_ERROR(Plan(targets.subspan(first, count), std::span(ids).subspan(first), monitor,
                              arena, reads));
       }
       RETURN_IF_ERROR(CheckCoverage(targets, reads));
-      ProgressReporter<v1::LoadRequest> reporter(*session_, watch);
+      ProgressReporter<v1::LoadRequest> reporter(*session_, monitor);
       return download.Fetch(reads, data_servers_, [&] { return reporter(); });
     }));
     return LoadResult{download.received_bytes()};
@@ -98,14 +99,14 @@ class OpenCheckpoint final : public Checkpoint {
  private:
   // Retries `use`, opening a session whenever there is none. A failure ends the session, which may
   // have replies outstanding, but the server keeps the lease for a while.
-  absl::Status InSession(Watch& watch, absl::FunctionRef<absl::Status()> use) {
-    return watch.Retry([&] {
+  absl::Status InSession(CallMonitor& monitor, absl::FunctionRef<absl::Status()> use) {
+    return Retrier(monitor).Run([&] {
       absl::Status status;
       if (!session_) {
-        session_.emplace(watch, Lane::kControl, kMethod);
-        status = session_->Send(Encode(open_), watch.tick());
+        session_.emplace(monitor, Purpose::kControl, kMethod);
+        status = session_->Send(Encode(open_), monitor.tick());
       }
-      session_->ReportTo(&watch);
+      session_->ReportTo(&monitor);
       if (status.ok()) status = use();
       session_->ReportTo(nullptr);
       if (!status.ok()) session_.reset();
@@ -114,17 +115,18 @@ class OpenCheckpoint final : public Checkpoint {
   }
 
   absl::Status Plan(std::span<const LoadTarget> targets, std::span<const uint32_t> ids,
-                    Watch& watch, google::protobuf::Arena& arena, std::vector<PlannedRead>& reads) {
+                    CallMonitor& monitor, google::protobuf::Arena& arena,
+                    std::vector<PlannedRead>& reads) {
     auto& request = *google::protobuf::Arena::CreateMessage<v1::LoadRequest>(&arena);
     for (size_t i = 0; i < targets.size(); ++i) {
       v1::Want& want = *request.mutable_wants()->add_wants();
       want.set_entry_id(ids[i]);
       ToProto(targets[i].box, want.mutable_box());
     }
-    RETURN_IF_ERROR(session_->Send(Encode(request), watch.tick()));
-    for (bool last = false; !last; watch.Alive()) {
+    RETURN_IF_ERROR(session_->Send(Encode(request), monitor.tick()));
+    for (bool last = false; !last; monitor.Alive()) {
       auto& reply = *google::protobuf::Arena::CreateMessage<v1::LoadResponse>(&arena);
-      RETURN_IF_ERROR(session_->Receive(&reply, watch.tick()));
+      RETURN_IF_ERROR(session_->Receive(&reply, monitor.tick()));
       for (v1::PlannedRead& planned : *reply.mutable_plan()->mutable_reads()) {
         if (planned.want() >= targets.size()) return BadPlan(targets.front());
         const LoadTarget& target = targets[planned.want()];

@@ -70,8 +70,8 @@ absl::Status Download::Fetch(std::span<const PlannedRead> reads,
     const MutexLock lock(mu_);
     for (std::string& pack : std::exchange(missed_now_, {})) missed_before_.insert(std::move(pack));
   }
-  const std::vector<std::string> servers = watch_.connection().Usable(data_servers);
-  if (servers.size() == 1 && servers.front().empty() && watch_.connection().may_share_host()) {
+  const std::vector<std::string> servers = monitor_.connection().Usable(data_servers);
+  if (servers.size() == 1 && servers.front().empty() && monitor_.connection().may_share_host()) {
     RETURN_IF_ERROR(Share(servers, std::bind_front(&Download::ReadLentPacks, this), supervise));
   }
   return Share(servers, std::bind_front(&Download::Receive, this), supervise);
@@ -117,7 +117,7 @@ absl::Status Download::Share(const std::vector<std::string>& servers, Work work,
   for (const Queue& queue : queues) batches += std::ssize(queue.batches);
   if (batches == 0) return absl::OkStatus();
   const int threads =
-      std::clamp<int64_t>(batches / kBatchesPerThread, 1, watch_.connection().options().streams);
+      std::clamp<int64_t>(batches / kBatchesPerThread, 1, monitor_.connection().options().streams);
   // Each thread starts at another server, and goes on to help with the rest.
   std::atomic<size_t> next_start = RandomId() % queues.size();
   const auto one_thread = [&](const Tick& tick) {
@@ -133,21 +133,21 @@ absl::Status Download::Share(const std::vector<std::string>& servers, Work work,
     }
     return absl::OkStatus();
   };
-  return watch_.RunThreads(threads, one_thread, supervise);
+  return monitor_.RunThreads(threads, one_thread, supervise);
 }
 
 absl::Status Download::ReadLentPacks(const std::string&, NextBatch next, const Tick& tick) {
-  LentPacks packs(ProjectOf(checkpoint_), watch_, tick);
+  LentPacks packs(ProjectOf(checkpoint_), monitor_, tick);
   for (const Batch* batch = next(); batch != nullptr; batch = next()) {
     RETURN_IF_ERROR(tick());
     int64_t bytes = 0;
     for (const uint32_t i : *batch) {
-      if (!watch_.connection().may_share_host()) break;
+      if (!monitor_.connection().may_share_host()) break;
       ASSIGN_OR_RETURN(arrived_[i], packs.Fill(reads_[i]));
       bytes += arrived_[i] * reads_[i].LengthBytes();
     }
     received_bytes_ += bytes;
-    watch_.Progress(bytes);
+    monitor_.Progress(bytes);
   }
   return absl::OkStatus();
 }
@@ -160,7 +160,7 @@ absl::Status Download::Receive(const std::string& server, NextBatch next, const 
 
 absl::Status Download::ReceiveOnOneStream(const std::string& server, const Batch* first,
                                           NextBatch next, const Tick& tick) {
-  Stream stream(watch_, Lane::kData, "DataService/Read", server);
+  Stream stream(monitor_, Purpose::kData, "DataService/Read", server);
   std::deque<const Batch*> in_flight;
   for (int asked = 0;; in_flight.pop_front()) {
     for (; in_flight.size() < kBatchesInFlight && asked < kBatchesPerStream; ++asked) {
@@ -199,8 +199,8 @@ absl::Status Download::Take(const Batch& batch, const Inbound& frame) {
     bytes += read.LengthBytes();
     received_bytes_ += result.sent().length_bytes();
   }
-  watch_.Progress(bytes);
-  watch_.Gain();
+  monitor_.Progress(bytes);
+  monitor_.Gain();
   return absl::OkStatus();
 }
 
@@ -217,7 +217,7 @@ absl::Status Download::Place(const PlannedRead& read, const v1::PieceHeader& sen
       (!read.read->has_region() && sent.digest() != read.read->piece().digest())) {
     return damaged();
   }
-  return read.Fill(watch_, [&](MutableBytes out) {
+  return read.Fill(monitor_, [&](MutableBytes out) {
     const bool sound = form->codec == Codec::kNone ? CopyAndDigest(payload, out) == form->digest
                                                    : DecodeInto(*form, payload, out);
     return sound ? absl::OkStatus() : damaged();

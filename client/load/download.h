@@ -17,7 +17,8 @@ namespace shardkeep {
 // One for the whole of a load, so that a retry fetches nothing twice.
 class Download {
  public:
-  Download(std::string_view checkpoint, Watch& watch) : checkpoint_(checkpoint), watch_(watch) {}
+  Download(std::string_view checkpoint, CallMonitor& monitor)
+      : checkpoint_(checkpoint), monitor_(monitor) {}
 
   // Fetches on other threads, while this one runs `supervise` every tick. Each call must be given
   // the same regions in the same order. UNAVAILABLE asks for a new plan and another call.
@@ -52,7 +53,7 @@ class Download {
   absl::Status Refusal(const PlannedRead& read, v1::ReadOutcome outcome);
 
   const std::string checkpoint_;
-  Watch& watch_;
+  CallMonitor& monitor_;
   std::span<const PlannedRead> reads_;
   std::vector<uint8_t> arrived_;
   std::atomic<int64_t> received_bytes_ = 0;

@@ -11,7 +11,7 @@ absl::StatusOr<bool> LentPacks::Fill(const PlannedRead& planned) {
   const absl::StatusOr<PieceRead> read = FromProto(*planned.read);
   if (!pack_->is_open() || !read.ok() || read->wanted_bytes != planned.LengthBytes()) return false;
   absl::Status produced;
-  const absl::Status filled = planned.Fill(watch_, [&](MutableBytes out) {
+  const absl::Status filled = planned.Fill(monitor_, [&](MutableBytes out) {
     return produced = reader_.Read(*read, out, [&](int64_t offset_bytes, MutableBytes stored) {
       return ReadAt(offset_bytes, stored);
     });
@@ -27,13 +27,13 @@ absl::Status LentPacks::Borrow(const std::string& pack_id) {
   request.set_project(project_);
   request.set_pack_id(pack_id);
   mailbox.Describe(request.mutable_mailbox());
-  Stream stream(watch_, Lane::kControl, "DataService/LendPack");
+  Stream stream(monitor_, Purpose::kControl, "DataService/LendPack");
   v1::LendPackResponse reply;
   absl::Status asked = stream.Send(Encode(request), tick_, /*last=*/true);
   if (asked.ok()) asked = stream.Receive(&reply, tick_);
   pack_id_ = pack_id;
   pack_.emplace(mailbox.Collect());
-  if (asked.ok() && !pack_->is_open()) watch_.connection().SetRemote();
+  if (asked.ok() && !pack_->is_open()) monitor_.connection().SetRemote();
   return absl::IsUnavailable(asked) ? asked : tick_();
 }
 

@@ -15,8 +15,8 @@ namespace shardkeep {
 // One for each thread. It holds one pack at a time, so give it reads in the order of their bytes.
 class LentPacks {
  public:
-  LentPacks(std::string_view project, Watch& watch, const Tick& tick)
-      : project_(project), watch_(watch), tick_(tick) {}
+  LentPacks(std::string_view project, CallMonitor& monitor, const Tick& tick)
+      : project_(project), monitor_(monitor), tick_(tick) {}
 
   // False if the read is left to the server, which knows best what is wrong with a piece.
   absl::StatusOr<bool> Fill(const PlannedRead& planned);
@@ -26,7 +26,7 @@ class LentPacks {
   absl::Status ReadAt(int64_t offset_bytes, MutableBytes out) const;
 
   const std::string project_;
-  Watch& watch_;
+  CallMonitor& monitor_;
   const Tick& tick_;
   std::string pack_id_;
   std::optional<OwnedFd> pack_;

@@ -5,7 +5,7 @@
 
 namespace shardkeep {
 
-absl::Status PlannedRead::Fill(Watch& watch,
+absl::Status PlannedRead::Fill(CallMonitor& monitor,
                                absl::FunctionRef<absl::Status(MutableBytes)> produce) const {
   const Strides strides(target->box.sizes, ElementBytes(target->dtype), target->strides_bytes);
   auto* const tensor = static_cast<std::byte*>(target->data);
@@ -13,7 +13,7 @@ absl::Status PlannedRead::Fill(Watch& watch,
   const std::shared_ptr<std::byte[]> scratch = dense ? nullptr : TakeFrameBuffer();
   const MutableBytes bytes(dense ? tensor + *dense : scratch.get(), LengthBytes());
   RETURN_IF_ERROR(produce(bytes));
-  if (target->deliver) return watch.Fatal(target->deliver(region, bytes));
+  if (target->deliver) return monitor.Fatal(target->deliver(region, bytes));
   if (!dense) strides.Scatter(bytes.data(), region, tensor);
   return absl::OkStatus();
 }

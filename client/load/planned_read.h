@@ -12,7 +12,8 @@ struct PlannedRead {
   int64_t LengthBytes() const { return region.elements() * ElementBytes(target->dtype); }
 
   // Has `produce` fill and check the elements: in the target itself, if they lie densely there.
-  absl::Status Fill(Watch& watch, absl::FunctionRef<absl::Status(MutableBytes)> produce) const;
+  absl::Status Fill(CallMonitor& monitor,
+                    absl::FunctionRef<absl::Status(MutableBytes)> produce) const;
 
   const LoadTarget* target = nullptr;
   // The elements that it fills, counted from the target's first.

@@ -104,21 +104,21 @@ absl::Status CompareContents(Checkpoint& before, Checkpoint& after, std::span<Pa
     total_bytes += wholes.back().bytes();
   }
 
-  WindowReader before_reader(before, options.call);
-  WindowReader after_reader(after, options.call);
+  PortionReader before_reader(before, options.call);
+  PortionReader after_reader(after, options.call);
   int64_t done_bytes = 0;
-  for (std::vector<Part>& window : CutIntoWindows<Part>(wholes)) {
-    for (const Part& part : window) done_bytes += part.bytes();
-    std::erase_if(window, [&](const Part& p) { return !IsUndecided(*p.pair, options.values); });
+  for (std::vector<Part>& portion : CutIntoPortions<Part>(wholes)) {
+    for (const Part& part : portion) done_bytes += part.bytes();
+    std::erase_if(portion, [&](const Part& p) { return !IsUndecided(*p.pair, options.values); });
     std::vector<Slice> before_slices;
     std::vector<Slice> after_slices;
-    for (const Part& part : window) {
+    for (const Part& part : portion) {
       before_slices.push_back(part.before());
       after_slices.push_back(part.after());
     }
     ASSIGN_OR_RETURN(Bytes a, before_reader.Load(before_slices));
     ASSIGN_OR_RETURN(Bytes b, after_reader.Load(after_slices));
-    for (const Part& part : window) {
+    for (const Part& part : portion) {
       CompareBytes(*part.pair, a.first(part.before().bytes()), b.first(part.after().bytes()),
                    options.values);
       a = a.subspan(part.before().bytes());

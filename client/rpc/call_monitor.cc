@@ -1,12 +1,8 @@
 #include "client/rpc/call_monitor.h"
 
-#include <algorithm>
-#include <optional>
 #include <thread>
 #include <vector>
 
-#include "absl/time/clock.h"
-#include "common/bytes.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "shardkeep/v1/types.pb.h"
@@ -14,36 +10,29 @@
 namespace shardkeep {
 namespace {
 
-constexpr absl::Duration kFirstPause = absl::Milliseconds(20);
-constexpr absl::Duration kLongestPause = absl::Seconds(1);
-// An attempt that got somewhere puts off the deadline, so those need bounds of their own.
-constexpr int kMaxSetbacks = 200;
-constexpr int kQuickSetbacks = 8;
-constexpr int kMaxStrikes = 3;
 constexpr int kMaxRefusals = 12;
-
-bool SeldomPasses(const absl::Status& status) {
-  const Reason reason = GetErrorInfo(status).reason;
-  return reason == Reason::kDamagedInTransit || reason == Reason::kObjectStore;
-}
 
 }  // namespace
 
-Watch::Watch(Connection& connection, const CallOptions& call, std::string party,
-             absl::Duration grace)
-    : connection_(connection), call_(call), party_(std::move(party)), grace_(grace) {}
+CallMonitor::CallMonitor(Connection& connection, const CallOptions& call, std::string party,
+                         absl::Duration grace, const Clock& clock)
+    : connection_(connection),
+      call_(call),
+      party_(std::move(party)),
+      grace_(grace),
+      clock_(clock) {}
 
-void Watch::Hear(const v1::Heartbeat& heartbeat, Lane lane) {
+void CallMonitor::Hear(const v1::Heartbeat& heartbeat, Purpose purpose) {
   if (heartbeat.advancing()) Alive();
   const MutexLock lock(heard_mu_);
   queue_advanced_ |= heartbeat.advancing();
   if (heartbeat.waiting_for().empty()) return;
   hold_up_ = heartbeat.waiting_for();
-  hold_up_is_news_ |= lane == Lane::kData;
+  hold_up_is_news_ |= purpose == Purpose::kData;
   hold_up_at_bytes_ = moved_bytes_;
 }
 
-bool Watch::TakeNews(v1::Heartbeat* news) {
+bool CallMonitor::TakeNews(v1::Heartbeat* news) {
   const MutexLock lock(heard_mu_);
   if (!queue_advanced_ && !hold_up_is_news_) return false;
   news->set_advancing(std::exchange(queue_advanced_, false));
@@ -51,85 +40,35 @@ bool Watch::TakeNews(v1::Heartbeat* news) {
   return true;
 }
 
-std::string Watch::HoldUp() {
+std::string CallMonitor::HoldUp() {
   const MutexLock lock(heard_mu_);
   if (hold_up_.empty() || hold_up_at_bytes_ != moved_bytes_) return "";
   return " (it was waiting for " + Printable(hold_up_) + ")";
 }
 
-absl::Status Watch::Fatal(absl::Status status) {
+absl::Status CallMonitor::Fatal(absl::Status status) {
   if (!status.ok()) fatal_ = true;
   return status;
 }
 
-absl::Status Watch::Check() {
+absl::Status CallMonitor::Check() {
   if (call_.keep_going && !cancelled_ && Since(asked_at_) >= kTick / 2) {
     cancelled_ = !call_.keep_going(moved_bytes_ - rewound_bytes_);
     asked_at_ = Now();
   }
   if (cancelled_) return absl::CancelledError("the call was cancelled");
-  if (Since(alive_at_) <= call_.timeout + grace_) return absl::OkStatus();
+  if (Since(alive_at()) <= call_.timeout + grace_) return absl::OkStatus();
   return Error(absl::StatusCode::kDeadlineExceeded, "no progress with the server at {} for {}{}",
                Printable(connection_.options().address), absl::FormatDuration(call_.timeout),
                HoldUp());
 }
 
-bool Watch::WorthRetrying(const absl::Status& status) const {
-  return absl::IsUnavailable(status) && !fatal_ && refusals_ < kMaxRefusals &&
-         (strikes_ < kMaxStrikes || !SeldomPasses(status));
+bool CallMonitor::MayPass(const absl::Status& status) const {
+  return absl::IsUnavailable(status) && !fatal_ && refusals_ < kMaxRefusals;
 }
 
-absl::Status Watch::Retry(absl::FunctionRef<absl::Status()> attempt) {
-  if (call_.timeout <= absl::ZeroDuration()) return InvalidArgument("a timeout must be positive");
-  const Instant started = Now();
-  absl::Duration pause = kFirstPause;
-  std::optional<Instant> stuck_since;
-  absl::Status setback;  // The last, which may be why time ran out.
-  for (int setbacks = 0;; pause = std::min(2 * pause, kLongestPause)) {
-    const Instant attempted = Now();
-    const int64_t gains = gains_;
-    absl::Status status = attempt();
-    if (absl::IsDeadlineExceeded(status) && !setback.ok() && gains_ == gains) {
-      return MakeError(status.code(),
-                       fmt::format("{} (before that: {})", Message(status), Message(setback)),
-                       GetErrorInfo(status));
-    }
-    if (!WorthRetrying(status)) return status;
-    setback = status;
-    if (SeldomPasses(status)) ++strikes_;
-    absl::Status unreachable =
-        SeldomPasses(status)
-            ? status
-            : Annotate(status, "cannot reach a server at " +
-                                   Printable(connection_.options().address) + HoldUp());
-    // A catalog that answers keeps the deadline away, although no data server may. But the time
-    // for which an attempt was well, as in waiting for slower ranks, is not time spent stuck.
-    const auto well_for = std::max(alive_at_.load(), attempted) - attempted;
-    const bool fresh = gains_ > gains || absl::FromChrono(well_for) > call_.timeout;
-    stuck_since = !stuck_since || fresh ? Now() : *stuck_since + well_for;
-    if (Since(*stuck_since) > call_.timeout + grace_) return unreachable;
-    if (alive_at_.load() > attempted) {
-      if (++setbacks > kMaxSetbacks) return unreachable;
-      if (setbacks <= kQuickSetbacks || gains_ > gains) pause = kFirstPause;
-    }
-
-    RETURN_IF_ERROR(connection_.Revive(call_));
-    // With jitter, so that a job's ranks do not all come back at the same moment.
-    const absl::Duration wait = pause * (0.5 + static_cast<double>(RandomId() % 1000) / 2000);
-    for (const Instant paused = Now(); Since(paused) < wait;) {
-      absl::SleepFor(std::min(kTick, wait - Since(paused)));
-      absl::Status going = Check();
-      if (absl::IsCancelled(going)) return going;
-      if (!going.ok() ||
-          (!connection_.reached() && Since(started) > connection_.options().connect_timeout)) {
-        return unreachable;
-      }
-    }
-  }
-}
-
-absl::Status Watch::RunThreads(int threads, absl::FunctionRef<absl::Status(const Tick&)> work,
-                               absl::FunctionRef<absl::Status()> supervise) {
+absl::Status CallMonitor::RunThreads(int threads, absl::FunctionRef<absl::Status(const Tick&)> work,
+                                     absl::FunctionRef<absl::Status()> supervise) {
   struct {
     Mutex mu;
     CondVar finished;
@@ -143,8 +82,10 @@ absl::Status Watch::RunThreads(int threads, absl::FunctionRef<absl::Status(const
   const auto run = [&] {
     const absl::Status status = work(first_failure);
     const MutexLock lock(crew.mu);
-    // A lasting failure counts for more than the broken streams that came with it.
-    if (!status.ok() && WorthRetrying(crew.failure)) crew.failure = status;
+    // A failure with a cause counts for more than the broken streams that came with it.
+    const bool only_broke = GetErrorInfo(crew.failure).reason == Reason::kUnspecified;
+    if (!status.ok() && MayPass(crew.failure) && (only_broke || !MayPass(status)))
+      crew.failure = status;
     crew.failure.Update(status);
     if (--crew.running == 0) crew.finished.NotifyOne();
   };

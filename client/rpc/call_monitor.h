@@ -1,13 +1,13 @@
-// How long one call goes on: its deadline, its retries, its cancellation and its helper threads.
+// How long one call goes on: its progress, its deadline, its cancellation and its helper threads.
 #pragma once
 
 #include <atomic>
-#include <chrono>
 #include <cstdint>
 #include <functional>
 
 #include "absl/functional/function_ref.h"
 #include "client/rpc/connection.h"
+#include "common/clock.h"
 
 namespace shardkeep {
 
@@ -20,19 +20,24 @@ using Tick = std::function<absl::Status()>;
 inline constexpr absl::Duration kTick = absl::Milliseconds(50);
 
 // Belongs to the calling thread, except where noted.
-class Watch {
+class CallMonitor {
  public:
   // The deadline is `grace` longer than the timeout, for when the server has a better error to
   // give. `party` is from PartyOf, for a call that moves pieces.
-  Watch(Connection& connection, const CallOptions& call, std::string party = "",
-        absl::Duration grace = {});
+  CallMonitor(Connection& connection, const CallOptions& call, std::string party = "",
+              absl::Duration grace = {}, const Clock& clock = Clock::Real());
 
   Connection& connection() const { return connection_; }
   const std::string& party() const { return party_; }
+  const CallOptions& call() const { return call_; }
+  const Clock& clock() const { return clock_; }
   absl::Duration timeout() const { return call_.timeout; }
+  absl::Duration grace() const { return grace_; }
+  absl::Time alive_at() const { return absl::FromUnixNanos(alive_at_ns_); }
+  int64_t gains() const { return gains_; }
 
   // Both put off the deadline, from any thread.
-  void Alive() { alive_at_ = Now(); }
+  void Alive() { alive_at_ns_ = absl::ToUnixNanos(Now()); }
   void Progress(int64_t bytes) {
     moved_bytes_ += bytes;
     Alive();
@@ -51,7 +56,7 @@ class Watch {
   void Rewind() { rewound_bytes_ = moved_bytes_; }
 
   // Takes a heartbeat from any of the call's streams, on any thread.
-  void Hear(const v1::Heartbeat& heartbeat, Lane lane);
+  void Hear(const v1::Heartbeat& heartbeat, Purpose purpose);
   // What data streams have heard since the last time. False, and nothing is set, if there was no
   // news.
   bool TakeNews(v1::Heartbeat* news);
@@ -62,9 +67,10 @@ class Watch {
   // Fails once the caller has cancelled or the deadline has passed.
   const Tick& tick() const { return tick_; }
 
-  // Repeats `attempt`, with backoff, while it fails with UNAVAILABLE and time remains.
-  absl::Status Retry(absl::FunctionRef<absl::Status()> attempt);
-  bool WorthRetrying(const absl::Status& status) const;
+  // Whether another attempt could go better than one that ended so.
+  bool MayPass(const absl::Status& status) const;
+  // To end a message with: what the server was last waiting for, unless bytes have moved since.
+  std::string HoldUp();
 
   // Runs `work` on `threads` new threads, and `supervise` on this one every tick until they end.
   // The first failure is returned, and reaches the threads through the tick that they are given.
@@ -72,28 +78,24 @@ class Watch {
                           absl::FunctionRef<absl::Status()> supervise);
 
  private:
-  using Instant = std::chrono::steady_clock::time_point;
-  static Instant Now() { return std::chrono::steady_clock::now(); }
-  static absl::Duration Since(Instant then) { return absl::FromChrono(Now() - then); }
+  absl::Time Now() const { return clock_.Steady(); }
+  absl::Duration Since(absl::Time then) const { return Now() - then; }
 
   absl::Status Check();
-  // Says what the server was last waiting for, unless bytes have moved since.
-  std::string HoldUp();
 
   Connection& connection_;
   const CallOptions& call_;
   const std::string party_;
   const absl::Duration grace_;
+  const Clock& clock_;
   const Tick tick_ = [this] { return Check(); };
-  std::atomic<Instant> alive_at_ = Now();
+  std::atomic<int64_t> alive_at_ns_ = absl::ToUnixNanos(Now());
   std::atomic<int64_t> moved_bytes_ = 0;
   std::atomic<bool> fatal_ = false;
   std::atomic<int64_t> gains_ = 0;
   std::atomic<int> refusals_ = 0;  // Since the last gain.
-  // Attempts that ended in a fault that seldom passes.
-  int strikes_ = 0;
   int64_t rewound_bytes_ = 0;
-  Instant asked_at_ = Now();
+  absl::Time asked_at_ = Now();
   bool cancelled_ = false;
 
   Mutex heard_mu_;

@@ -84,9 +84,9 @@ Connection::Connection(ClientOptions options, std::shared_ptr<grpc::ChannelCrede
       credentials_(std::move(credentials)),
       reviver_(std::move(reviver)) {}
 
-Line Connection::Take(Lane lane, const std::string& server) {
+Line Connection::Take(Purpose purpose, const std::string& server) {
   const MutexLock lock(mu_);
-  if (lane == Lane::kControl) return control_.channel ? control_ : control_ = Dial("");
+  if (purpose == Purpose::kControl) return control_.channel ? control_ : control_ = Dial("");
   std::vector<Idle>& idle = idle_[server];
   std::erase_if(idle, [now = std::chrono::steady_clock::now()](const Idle& it) {
     return now - it.since > kReuseWithin;
@@ -97,14 +97,14 @@ Line Connection::Take(Lane lane, const std::string& server) {
   return line;
 }
 
-void Connection::Return(Lane lane, const std::string& server, Line line, bool broken) {
+void Connection::Return(Purpose purpose, const std::string& server, Line line, bool broken) {
   const MutexLock lock(mu_);
   if (broken) {
     // The others lead to the same server, and finding each one broken would cost a retry.
     idle_.erase(server);
     may_share_host_ = true;
     if (line.channel == control_.channel) control_ = {};
-  } else if (lane == Lane::kData && std::ssize(idle_[server]) < 2 * options_.streams) {
+  } else if (purpose == Purpose::kData && std::ssize(idle_[server]) < 2 * options_.streams) {
     // A sender has two while a pack is sealed.
     idle_[server].push_back({std::move(line), std::chrono::steady_clock::now()});
   }

@@ -21,7 +21,7 @@ class Member;
 }
 
 // Control calls share one connection. A data stream has one to itself while it lasts.
-enum class Lane { kControl, kData };
+enum class Purpose { kControl, kData };
 
 // Thread-safe.
 class Connection {
@@ -42,9 +42,9 @@ class Connection {
   const ClientOptions& options() const { return options_; }
 
   // `server` is a data server's address, or empty for the one in the options.
-  Line Take(Lane lane, const std::string& server);
+  Line Take(Purpose purpose, const std::string& server);
   // A broken channel is dropped, so that the next call dials at once and not after gRPC's backoff.
-  void Return(Lane lane, const std::string& server, Line line, bool broken);
+  void Return(Purpose purpose, const std::string& server, Line line, bool broken);
 
   // Has Usable pass over a server for a while.
   void Avoid(const std::string& server);

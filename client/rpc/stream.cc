@@ -10,6 +10,7 @@
 #include <chrono>
 #include <future>
 
+#include "client/rpc/retrier.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "transport/byte_buffer.h"
@@ -57,10 +58,11 @@ class Stream::Loans {
 
 class Stream::Call {
  public:
-  Call(Watch& caller, Lane lane, Line given, std::string_view method, const std::string& server)
+  Call(CallMonitor& caller, Purpose purpose, Line given, std::string_view method,
+       const std::string& server)
       : line(std::move(given)),
-        watch(&caller),
-        lane_(lane),
+        monitor(&caller),
+        purpose_(purpose),
         method_(fmt::format("/shardkeep.v1.{}", method)),
         server_(server) {
     if (const std::string& token = caller.connection().options().token; !token.empty()) {
@@ -133,7 +135,7 @@ class Stream::Call {
   }
 
   const Line line;
-  Watch* watch;
+  CallMonitor* monitor;
 
  private:
   void Arrive(Inbound frame) {
@@ -143,7 +145,7 @@ class Stream::Call {
       return;
     }
     stream->Read(&buffer_, Begin(kRead));
-    if (watch != nullptr) watch->Hear(heartbeat, lane_);
+    if (monitor != nullptr) monitor->Hear(heartbeat, purpose_);
     if (writable && !pending[kWrite])
       stream->Write(ToByteBuffer(EncodeHeartbeat({})), Begin(kWrite));
   }
@@ -157,15 +159,15 @@ class Stream::Call {
     const bool was_reset = is_bare && (given == grpc::INTERNAL || given == grpc::UNKNOWN);
     const int code = was_reset || (is_bare && given == grpc::CANCELLED) ? grpc::UNAVAILABLE : given;
     if (code != grpc::UNAVAILABLE || !is_bare) answered = true;
-    if (was_reset && watch != nullptr && std::chrono::steady_clock::now() - began_ < kAtOnce) {
-      watch->NoteRefusal();
+    if (was_reset && monitor != nullptr && std::chrono::steady_clock::now() - began_ < kAtOnce) {
+      monitor->NoteRefusal();
     }
     absl::Status ended = FromWire(
         {code, status.error_message() + (was_reset ? kProxyHint : ""), status.error_details()});
     return server_.empty() ? ended : Annotate(ended, "data server " + Printable(server_));
   }
 
-  const Lane lane_;
+  const Purpose purpose_;
   const std::string method_;
   const std::string server_;
   const std::chrono::steady_clock::time_point began_ = std::chrono::steady_clock::now();
@@ -183,18 +185,18 @@ class Stream::Call {
   std::optional<absl::Status> outcome;
 };
 
-Stream::Stream(Watch& watch, Lane lane, std::string_view method, std::string server)
-    : connection_(watch.connection()),
-      lane_(lane),
+Stream::Stream(CallMonitor& monitor, Purpose purpose, std::string_view method, std::string server)
+    : connection_(monitor.connection()),
+      purpose_(purpose),
       server_(std::move(server)),
       loans_(std::make_unique<Loans>()),
-      call_(std::make_unique<Call>(watch, lane, connection_.Take(lane, server_), method, server_)) {
-}
+      call_(std::make_unique<Call>(monitor, purpose, connection_.Take(purpose, server_), method,
+                                   server_)) {}
 
 Stream::~Stream() {
   bool broken = call_->outcome && absl::IsUnavailable(*call_->outcome);
   if (call_->answered) connection_.SetReached();
-  if (broken && lane_ == Lane::kData) connection_.Avoid(server_);
+  if (broken && purpose_ == Purpose::kData) connection_.Avoid(server_);
   if (!call_->outcome) call_->context.TryCancel();
   // gRPC holds a cancelled write until the peer has taken the bytes.
   const Line line = call_->line;
@@ -205,10 +207,10 @@ Stream::~Stream() {
   while (!call_->Drain(Within(kCancelLimit)).ok()) cut();
   call_ = nullptr;
   while (!loans_->AwaitReturn(kCancelLimit)) cut();
-  connection_.Return(lane_, server_, line, broken);
+  connection_.Return(purpose_, server_, line, broken);
 }
 
-void Stream::ReportTo(Watch* watch) { call_->watch = watch; }
+void Stream::ReportTo(CallMonitor* monitor) { call_->monitor = monitor; }
 
 absl::Status Stream::Send(Outbound frame, const Tick& tick, bool last) {
   Call& call = *call_;
@@ -260,17 +262,17 @@ void Stream::Farewell(const google::protobuf::MessageLite& message) {
 
 absl::Status Ask(Connection& connection, std::string_view method,
                  const google::protobuf::MessageLite& request, google::protobuf::MessageLite* reply,
-                 const CallOptions& call, absl::FunctionRef<bool(Watch&)> more,
+                 const CallOptions& call, absl::FunctionRef<bool(CallMonitor&)> more,
                  absl::FunctionRef<void()> restart) {
-  Watch watch(connection, call);
-  return watch.Retry([&] {
+  CallMonitor monitor(connection, call);
+  return Retrier(monitor).Run([&] {
     restart();
-    Stream stream(watch, Lane::kControl, method);
-    RETURN_IF_ERROR(stream.Send(Encode(request), watch.tick(), /*last=*/true));
+    Stream stream(monitor, Purpose::kControl, method);
+    RETURN_IF_ERROR(stream.Send(Encode(request), monitor.tick(), /*last=*/true));
     do {
-      RETURN_IF_ERROR(stream.Receive(reply, watch.tick()));
-      watch.Alive();
-    } while (more(watch));
+      RETURN_IF_ERROR(stream.Receive(reply, monitor.tick()));
+      monitor.Alive();
+    } while (more(monitor));
     return absl::OkStatus();
   });
 }

@@ -16,13 +16,13 @@ namespace shardkeep {
 class Stream {
  public:
   // `method` is such as "DataService/Read". `server` is as Connection::Take has it.
-  Stream(Watch& watch, Lane lane, std::string_view method, std::string server = "");
+  Stream(CallMonitor& monitor, Purpose purpose, std::string_view method, std::string server = "");
   // Cancels the call if it is still open. gRPC has let go of every payload when this returns, even
   // if that takes breaking the connection to a frozen server.
   ~Stream();
 
-  // Heartbeats go to the constructor's watch. A stream that outlives it needs another, or null.
-  void ReportTo(Watch* watch);
+  // Heartbeats go to the constructor's monitor. A stream that outlives it needs another, or null.
+  void ReportTo(CallMonitor* monitor);
 
   // Waits for the previous message to leave, and then starts this one on its way. Its payload is
   // borrowed until the stream is destroyed. `last` tells the server that no more follow.
@@ -45,7 +45,7 @@ class Stream {
   class Loans;
 
   Connection& connection_;
-  const Lane lane_;
+  const Purpose purpose_;
   const std::string server_;
   const std::unique_ptr<Loans> loans_;
   std::unique_ptr<Call> call_;
@@ -56,7 +56,7 @@ class Stream {
 absl::Status Ask(
     Connection& connection, std::string_view method, const google::protobuf::MessageLite& request,
     google::protobuf::MessageLite* reply, const CallOptions& call,
-    absl::FunctionRef<bool(Watch&)> more = [](Watch&) { return false; },
+    absl::FunctionRef<bool(CallMonitor&)> more = [](CallMonitor&) { return false; },
     absl::FunctionRef<void()> restart = [] {});
 
 }  // namespace shardkeep

@@ -80,7 +80,7 @@ absl::Status PackSender::Collect(bool wait) {
     const auto pack_id = std::make_shared<const std::string>(reply.pack_id());
     for (Placement* placement : sealing_->placements) placement->pack_id = pack_id;
     sealing_ = nullptr;
-    watch_.Gain();
+    monitor_.Gain();
   }
   return absl::OkStatus();
 }
@@ -91,8 +91,8 @@ absl::Status PackSender::Finish() {
 }
 
 absl::Status PackSender::Open() {
-  Connection& connection = watch_.connection();
-  open_ = std::make_unique<Pack>(watch_, server_);
+  Connection& connection = monitor_.connection();
+  open_ = std::make_unique<Pack>(monitor_, server_);
   v1::WriteRequest request;
   *request.mutable_start() = ticket_;
   std::optional<Mailbox> mailbox;

@@ -38,9 +38,13 @@ struct PieceFrame {
 class PackSender {
  public:
   // Setting up a window of shared memory pays only for more than a frame or two.
-  PackSender(Watch& watch, const std::string& server, const v1::WriteTicket& ticket,
+  PackSender(CallMonitor& monitor, const std::string& server, const v1::WriteTicket& ticket,
              const Tick& tick, bool wants_window)
-      : watch_(watch), server_(server), ticket_(ticket), tick_(tick), wants_window_(wants_window) {}
+      : monitor_(monitor),
+        server_(server),
+        ticket_(ticket),
+        tick_(tick),
+        wants_window_(wants_window) {}
 
   absl::Status Send(PieceFrame frame);
   // Makes all that was sent durable.
@@ -48,8 +52,8 @@ class PackSender {
 
  private:
   struct Pack {
-    Pack(Watch& watch, const std::string& server)
-        : stream(watch, Lane::kData, "DataService/Write", server) {}
+    Pack(CallMonitor& monitor, const std::string& server)
+        : stream(monitor, Purpose::kData, "DataService/Write", server) {}
 
     Stream stream;
     std::optional<Window> window;
@@ -64,7 +68,7 @@ class PackSender {
   // Takes the server's answers about `sealing_`: all of them, or those that are here.
   absl::Status Collect(bool wait);
 
-  Watch& watch_;
+  CallMonitor& monitor_;
   const std::string& server_;
   const v1::WriteTicket& ticket_;
   const Tick& tick_;

@@ -4,6 +4,7 @@
 
 #include "client/rpc/convert.h"
 #include "client/rpc/progress_reporter.h"
+#include "client/rpc/retrier.h"
 #include "client/rpc/stream.h"
 #include "client/save/held_state.h"
 #include "client/save/upload.h"
@@ -52,7 +53,7 @@ absl::Status Abandon(Connection& connection, v1::SaveRequest request, std::strin
   call.timeout = std::min(call.timeout, kAbandonTimeout);
   v1::SaveResponse reply;
   const absl::Status status =
-      Ask(connection, kMethod, request, &reply, call, [](Watch&) { return true; });
+      Ask(connection, kMethod, request, &reply, call, [](CallMonitor&) { return true; });
   return GetErrorInfo(status).reason == Reason::kRankFailed ? absl::OkStatus() : status;
 }
 
@@ -75,14 +76,15 @@ class SaveCall {
            const SaveOptions& options)
       : join_(join),
         state_(state),
-        watch_(connection, options.call, PartyOf(join.join().member(), "save"), kGrace),
-        upload_(state, watch_, options.compress) {}
+        monitor_(connection, options.call, PartyOf(join.join().member(), "save"), kGrace),
+        upload_(state, monitor_, options.compress) {}
 
   absl::StatusOr<SaveResult> Run() {
-    RETURN_IF_ERROR(watch_.Retry([&] {
-      Stream session(watch_, Lane::kControl, kMethod);
+    Retrier retrier(monitor_);
+    RETURN_IF_ERROR(retrier.Run([&] {
+      Stream session(monitor_, Purpose::kControl, kMethod);
       absl::Status status = Converse(session);
-      if (!status.ok() && !watch_.WorthRetrying(status)) {
+      if (!status.ok() && !retrier.WorthRetrying(status)) {
         v1::SaveRequest failure;
         failure.set_failure(Shorten(Printable(Message(status)), kMaxFailureBytes));
         session.Farewell(failure);
@@ -96,14 +98,14 @@ class SaveCall {
 
  private:
   absl::Status Converse(Stream& session) {
-    watch_.Rewind();
-    std::atomic<uint64_t>& attempt = LastAttempt(watch_.connection(), join_.join());
+    monitor_.Rewind();
+    std::atomic<uint64_t>& attempt = LastAttempt(monitor_.connection(), join_.join());
     join_.mutable_join()->set_attempt(attempt);
-    RETURN_IF_ERROR(session.Send(Encode(join_), watch_.tick()));
+    RETURN_IF_ERROR(session.Send(Encode(join_), monitor_.tick()));
     v1::AssignmentPage assignment;
     for (v1::SaveResponse reply; !reply.has_committed();) {
-      RETURN_IF_ERROR(session.Receive(&reply, watch_.tick()));
-      watch_.Alive();
+      RETURN_IF_ERROR(session.Receive(&reply, monitor_.tick()));
+      monitor_.Alive();
       if (reply.has_send_plan()) RETURN_IF_ERROR(SendPlan(session));
       if (reply.has_assignment()) Append(reply.assignment(), assignment);
       if (assignment.last()) {
@@ -156,21 +158,21 @@ class SaveCall {
   }
 
   absl::Status Fulfil(Stream& session, const v1::AssignmentPage& assignment) {
-    ProgressReporter<v1::SaveRequest> reporter(session, watch_);
+    ProgressReporter<v1::SaveRequest> reporter(session, monitor_);
     RETURN_IF_ERROR(upload_.Fulfil(assignment, [&] { return reporter(); }));
     return upload_.Report(assignment,
                           [&](const v1::SaveRequest& page) { return Send(session, page); });
   }
 
   absl::Status Send(Stream& session, const v1::SaveRequest& request) {
-    RETURN_IF_ERROR(session.Send(Encode(request), watch_.tick()));
-    watch_.Alive();
+    RETURN_IF_ERROR(session.Send(Encode(request), monitor_.tick()));
+    monitor_.Alive();
     return absl::OkStatus();
   }
 
   v1::SaveRequest join_;
   const HeldState& state_;
-  Watch watch_;
+  CallMonitor monitor_;
   Upload upload_;
   SaveResult result_{.plan_cached = true};
 };

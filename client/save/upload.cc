@@ -48,7 +48,7 @@ absl::StatusOr<std::vector<std::vector<Upload::Piece*>>> Upload::Prepare(
     for (uint32_t index = 0; index < pieces.size(); ++index) {
       Piece& piece = pieces[index];
       if (const auto& pack = piece.placement.pack_id; pack && !lost.contains(*pack)) {
-        watch_.Progress(piece.length_bytes);
+        monitor_.Progress(piece.length_bytes);
         continue;
       }
       piece = {shard, index, static_cast<uint32_t>(cut.PieceBytes(index))};
@@ -89,7 +89,7 @@ absl::Status Upload::SendFrame(std::span<Piece* const> pieces, PackSender& sende
     Bytes bytes = length_bytes < kBorrowBytes ? Bytes() : state_.Borrow(piece->shard, region);
     bool buffered = bytes.empty();
     if (buffered) {
-      RETURN_IF_ERROR(watch_.Fatal(state_.Read(piece->shard, region, room(length_bytes))));
+      RETURN_IF_ERROR(monitor_.Fatal(state_.Read(piece->shard, region, room(length_bytes))));
       bytes = room(length_bytes);
     }
     piece->digest = Digest::Of(bytes);
@@ -112,7 +112,7 @@ absl::Status Upload::SendFrame(std::span<Piece* const> pieces, PackSender& sende
     sent_bytes_ += form.length_bytes;
   }
   if (!frame.placements.empty()) RETURN_IF_ERROR(sender.Send(std::move(frame)));
-  watch_.Progress(frame_bytes);
+  monitor_.Progress(frame_bytes);
   return absl::OkStatus();
 }
 
@@ -123,9 +123,9 @@ absl::Status Upload::DigestReplicas(const v1::AssignmentPage& assignment, const 
   for (const uint32_t shard : assignment.compare()) {
     RETURN_IF_ERROR(tick());
     const absl::StatusOr<Digest> digest = state_.ReplicaDigest(shard, {scratch.get(), kPieceBytes});
-    RETURN_IF_ERROR(watch_.Fatal(digest.status()));
+    RETURN_IF_ERROR(monitor_.Fatal(digest.status()));
     replica_digests_.push_back(*digest);
-    watch_.Alive();
+    monitor_.Alive();
   }
   return absl::OkStatus();
 }
@@ -133,14 +133,14 @@ absl::Status Upload::DigestReplicas(const v1::AssignmentPage& assignment, const 
 absl::Status Upload::Fulfil(const v1::AssignmentPage& assignment,
                             absl::FunctionRef<absl::Status()> supervise) {
   ASSIGN_OR_RETURN(const std::vector<std::vector<Piece*>> frames, Prepare(assignment));
-  const std::vector<std::string> servers = watch_.connection().Usable(
+  const std::vector<std::string> servers = monitor_.connection().Usable(
       {assignment.data_servers().begin(), assignment.data_servers().end()});
   std::atomic<size_t> next_server = 0;
   std::atomic<size_t> next_frame = 0;
   std::atomic_flag replicas_taken;
   const auto work = [&](const Tick& tick) {
     if (!replicas_taken.test_and_set()) RETURN_IF_ERROR(DigestReplicas(assignment, tick));
-    PackSender sender(watch_, servers[next_server++ % servers.size()], assignment.ticket(), tick,
+    PackSender sender(monitor_, servers[next_server++ % servers.size()], assignment.ticket(), tick,
                       frames.size() >= kFramesForWindow);
     for (size_t i = next_frame++; i < frames.size(); i = next_frame++) {
       RETURN_IF_ERROR(tick());
@@ -149,8 +149,8 @@ absl::Status Upload::Fulfil(const v1::AssignmentPage& assignment,
     return sender.Finish();
   };
   const int threads = std::clamp<int64_t>(std::ssize(frames) / kFramesPerThread, 1,
-                                          watch_.connection().options().streams);
-  return watch_.RunThreads(threads, work, supervise);
+                                          monitor_.connection().options().streams);
+  return monitor_.RunThreads(threads, work, supervise);
 }
 
 absl::Status Upload::Report(const v1::AssignmentPage& assignment,

@@ -23,8 +23,8 @@ class SaveRequest;
 // One for the whole of a save, so that a retry sends nothing that is already durable.
 class Upload {
  public:
-  Upload(const HeldState& state, Watch& watch, bool compress)
-      : state_(state), watch_(watch), compress_(compress) {}
+  Upload(const HeldState& state, CallMonitor& monitor, bool compress)
+      : state_(state), monitor_(monitor), compress_(compress) {}
 
   // Does what the assignment says, on other threads, while this one runs `supervise` every tick.
   absl::Status Fulfil(const v1::AssignmentPage& assignment,
@@ -55,7 +55,7 @@ class Upload {
   absl::Status DigestReplicas(const v1::AssignmentPage& assignment, const Tick& tick);
 
   const HeldState& state_;
-  Watch& watch_;
+  CallMonitor& monitor_;
   const bool compress_;
   int64_t piece_bytes_ = 0;
   absl::flat_hash_map<uint32_t, std::vector<Piece>> pieces_;  // By shard.

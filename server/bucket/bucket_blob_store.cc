@@ -173,7 +173,7 @@ class BucketBlobStore final : public BlobStore {
         directory_(std::move(directory)),
         cache_(std::move(cache_file), cache_bytes, metrics) {}
 
-  absl::StatusOr<std::unique_ptr<BlobWriter>> Create(const std::string& name, Need) override {
+  absl::StatusOr<std::unique_ptr<BlobWriter>> Create(const std::string& name, Reserve) override {
     if (!name.starts_with(kPackFolder)) return std::make_unique<RecordUpload>(*bucket_, name);
     return std::make_unique<PackUpload>(*bucket_, cache_, name);
   }

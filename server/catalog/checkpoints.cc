@@ -36,7 +36,7 @@ absl::StatusOr<v1::Checkpoint> Checkpoints::Commit(const CheckpointName& name,
                                                    v1::CommitRecord commit, v1::RequestKey request,
                                                    bool overwrite, uint64_t seen_version) {
   v1::Checkpoint committed;
-  RETURN_IF_ERROR(ledger_.Append(Need::kOrdinary, [&](v1::LogRecord& record) {
+  RETURN_IF_ERROR(ledger_.Append(Reserve::kKeep, [&](v1::LogRecord& record) {
     ASSIGN_OR_RETURN(const uint64_t version, VersionToReplace(name, overwrite));
     // If it was deleted meanwhile, as retention may do, nobody's work is lost by going ahead.
     if (version != seen_version && version != 0) {
@@ -76,7 +76,7 @@ Catalog::Maybe<v1::OutcomeRow> Checkpoints::Identify(const CheckpointName& name,
 }
 
 absl::Status Checkpoints::Delete(const CheckpointName& name, uint64_t request_id) {
-  RETURN_IF_ERROR(ledger_.Append(Need::kEssential, [&](v1::LogRecord& record) {
+  RETURN_IF_ERROR(ledger_.Append(Reserve::kMayUse, [&](v1::LogRecord& record) {
     ASSIGN_OR_RETURN(const auto earlier, Identify(name, request_id, record));
     if (earlier) return absl::OkStatus();
     ASSIGN_OR_RETURN(const v1::Checkpoint checkpoint, catalog_.Get(name));
@@ -96,7 +96,7 @@ absl::StatusOr<v1::Checkpoint> Checkpoints::Copy(const CheckpointName& source,
                            source.full(), destination.full());
   }
   v1::Checkpoint copy;
-  RETURN_IF_ERROR(ledger_.Append(Need::kOrdinary, [&](v1::LogRecord& record) {
+  RETURN_IF_ERROR(ledger_.Append(Reserve::kKeep, [&](v1::LogRecord& record) {
     ASSIGN_OR_RETURN(const auto earlier, Identify(destination, request_id, record));
     if (earlier) {
       copy = earlier->checkpoint();
@@ -117,7 +117,7 @@ absl::StatusOr<v1::Checkpoint> Checkpoints::Copy(const CheckpointName& source,
 
 absl::StatusOr<v1::Checkpoint> Checkpoints::SetPinned(const CheckpointName& name, bool pinned) {
   v1::Checkpoint checkpoint;
-  RETURN_IF_ERROR(ledger_.Append(Need::kEssential, [&](v1::LogRecord& record) {
+  RETURN_IF_ERROR(ledger_.Append(Reserve::kMayUse, [&](v1::LogRecord& record) {
     ASSIGN_OR_RETURN(checkpoint, catalog_.Get(name));
     if (checkpoint.pinned() == pinned) return absl::OkStatus();
     checkpoint.set_pinned(pinned);
@@ -133,7 +133,7 @@ absl::StatusOr<RetentionOutcome> Checkpoints::SetRetention(std::string_view run,
                                                            bool dry_run) {
   RETURN_IF_ERROR(ValidateRetention(policy));
   if (dry_run) return Retain(run, &policy, dry_run);
-  RETURN_IF_ERROR(ledger_.Append(Need::kEssential, [&](v1::LogRecord& record) {
+  RETURN_IF_ERROR(ledger_.Append(Reserve::kMayUse, [&](v1::LogRecord& record) {
     record.mutable_retention()->mutable_run()->assign(run);
     *record.mutable_retention()->mutable_retention() = policy;
     return absl::OkStatus();
@@ -144,7 +144,7 @@ absl::StatusOr<RetentionOutcome> Checkpoints::SetRetention(std::string_view run,
 absl::StatusOr<RetentionOutcome> Checkpoints::Retain(std::string_view run,
                                                      const v1::Retention* policy, bool dry_run) {
   RetentionOutcome outcome;
-  RETURN_IF_ERROR(ledger_.Append(Need::kEssential, [&](v1::LogRecord& record) {
+  RETURN_IF_ERROR(ledger_.Append(Reserve::kMayUse, [&](v1::LogRecord& record) {
     ASSIGN_OR_RETURN(const v1::Retention own, catalog_.RetentionOf(run));
     std::vector<v1::Checkpoint> all;
     RETURN_IF_ERROR(catalog_.ForEachInRun(run, 0, [&](const v1::Checkpoint& checkpoint) {

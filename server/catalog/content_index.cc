@@ -21,7 +21,8 @@ int64_t IndexBytes(const PackIndex& index) {
 
 }  // namespace
 
-Contents::Contents(BlobStore& blobs, const Catalog& catalog, Leases& leases, int64_t cache_bytes)
+ContentIndex::ContentIndex(BlobStore& blobs, const Catalog& catalog, Leases& leases,
+                           int64_t cache_bytes)
     : blobs_(blobs),
       catalog_(catalog),
       leases_(leases),
@@ -29,7 +30,7 @@ Contents::Contents(BlobStore& blobs, const Catalog& catalog, Leases& leases, int
       manifests_(cache_bytes / 2),
       packs_(cache_bytes / 4) {}
 
-absl::StatusOr<OpenedCheckpoint> Contents::Open(const CheckpointName& name) {
+absl::StatusOr<OpenedCheckpoint> ContentIndex::Open(const CheckpointName& name) {
   for (uint64_t tried = 0;;) {
     ASSIGN_OR_RETURN(v1::Checkpoint checkpoint, catalog_.Get(name));
     absl::StatusOr<LeasedManifest> leased =
@@ -43,7 +44,7 @@ absl::StatusOr<OpenedCheckpoint> Contents::Open(const CheckpointName& name) {
   }
 }
 
-absl::StatusOr<LeasedManifest> Contents::Open(std::string_view project, ManifestId id) {
+absl::StatusOr<LeasedManifest> ContentIndex::Open(std::string_view project, ManifestId id) {
   auto lease = std::make_shared<const Lease>(leases_, id);
   RETURN_IF_ERROR(leases_.Confirm(id));
   ASSIGN_OR_RETURN(const std::optional<v1::ManifestRow> row, catalog_.FindManifest(id));
@@ -55,8 +56,8 @@ absl::StatusOr<LeasedManifest> Contents::Open(std::string_view project, Manifest
   return LeasedManifest{id, std::move(manifest), std::move(lease)};
 }
 
-absl::StatusOr<LeasedManifest> Contents::Put(std::shared_ptr<const Manifest> manifest,
-                                             const std::string& encoded_layout) {
+absl::StatusOr<LeasedManifest> ContentIndex::Put(std::shared_ptr<const Manifest> manifest,
+                                                 const std::string& encoded_layout) {
   const ManifestId id{RandomId()};
   auto lease = std::make_shared<const Lease>(leases_, id);
   v1::Manifest record;
@@ -64,12 +65,12 @@ absl::StatusOr<LeasedManifest> Contents::Put(std::shared_ptr<const Manifest> man
   record.set_layout(encoded_layout);
   record.set_pieces(manifest->EncodePieces());
   RETURN_IF_ERROR(
-      PutRecord(blobs_, ManifestName(id), RecordKind::kManifest, record, Need::kOrdinary));
+      PutRecord(blobs_, ManifestName(id), RecordKind::kManifest, record, Reserve::kKeep));
   manifests_.Insert(id, manifest, ManifestBytes(*manifest));
   return LeasedManifest{id, std::move(manifest), std::move(lease)};
 }
 
-absl::StatusOr<std::shared_ptr<const Manifest>> Contents::ReadManifest(ManifestId id) {
+absl::StatusOr<std::shared_ptr<const Manifest>> ContentIndex::ReadManifest(ManifestId id) {
   const std::string name = ManifestName(id);
   v1::Manifest record;
   const absl::Status read = GetRecord(blobs_, name, RecordKind::kManifest, &record);
@@ -86,8 +87,8 @@ absl::StatusOr<std::shared_ptr<const Manifest>> Contents::ReadManifest(ManifestI
   return std::make_shared<const Manifest>(*std::move(manifest));
 }
 
-absl::StatusOr<std::shared_ptr<const PackIndex>> Contents::PackFor(std::string_view project,
-                                                                   PackId origin) {
+absl::StatusOr<std::shared_ptr<const PackIndex>> ContentIndex::PackFor(std::string_view project,
+                                                                       PackId origin) {
   for (std::optional<PackId> tried;;) {
     ASSIGN_OR_RETURN(const PackId home, catalog_.HomeOf(origin));
     const std::string name = PackName(project, home);
@@ -102,7 +103,7 @@ absl::StatusOr<std::shared_ptr<const PackIndex>> Contents::PackFor(std::string_v
   }
 }
 
-void Contents::Remember(const std::shared_ptr<const PackIndex>& index) {
+void ContentIndex::Remember(const std::shared_ptr<const PackIndex>& index) {
   packs_.Insert(index->name(), index, IndexBytes(*index));
 }
 

@@ -27,9 +27,9 @@ struct OpenedCheckpoint : LeasedManifest {
 
 // Thread-safe. Manifests and packs never change, so each is read once, however many ask at the
 // same moment, and then cached.
-class Contents {
+class ContentIndex {
  public:
-  Contents(BlobStore& blobs, const Catalog& catalog, Leases& leases, int64_t cache_bytes);
+  ContentIndex(BlobStore& blobs, const Catalog& catalog, Leases& leases, int64_t cache_bytes);
 
   // Accepts RUN/latest.
   absl::StatusOr<OpenedCheckpoint> Open(const CheckpointName& name);
@@ -68,7 +68,7 @@ class PieceFinder {
     const PackedPiece* piece;
   };
 
-  PieceFinder(Contents& contents, std::string_view project)
+  PieceFinder(ContentIndex& contents, std::string_view project)
       : contents_(contents), project_(project) {}
 
   // DATA_LOSS if its pack is damaged or gone, or does not hold it.
@@ -80,7 +80,7 @@ class PieceFinder {
  private:
   absl::StatusOr<std::shared_ptr<const PackIndex>> PackFor(PieceId id);
 
-  Contents& contents_;
+  ContentIndex& contents_;
   const std::string project_;
   absl::flat_hash_map<PackId, absl::StatusOr<std::shared_ptr<const PackIndex>>> packs_;
   std::vector<std::shared_ptr<const PackIndex>> merged_;  // Those of them that were found last.

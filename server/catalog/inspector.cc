@@ -10,26 +10,25 @@
 namespace shardkeep {
 namespace {
 
-bool Explains(const Inspection& found, std::optional<int64_t> offset_bytes) {
+bool Explains(const Findings& found, std::optional<int64_t> offset_bytes) {
   return !found.damaged.empty() && (found.damaged_offsets.empty() || !offset_bytes ||
                                     found.damaged_offsets.contains(*offset_bytes));
 }
 
 }  // namespace
 
-absl::StatusOr<Inspection> Inspector::Read(const v1::PackRecord& pack, const PieceSets& pieces,
-                                           const Pace& pace) {
+absl::StatusOr<Findings> Inspector::Read(const v1::PackRecord& pack, const PieceSets& pieces,
+                                         const Pace& pace) {
   ASSIGN_OR_RETURN(const PackId id, PackId::Decode(pack.pack_id()));
   const absl::StatusOr<std::unique_ptr<ReadableFile>> file =
       blobs_.Open(PackName(pack.project(), id));
   if (file.ok()) (*file)->DropCache();
   const absl::StatusOr<PackIndex> index =
       file.ok() ? PackIndex::Read(blobs_, pack.project(), id) : file.status();
-  if (absl::IsNotFound(index.status()) || absl::IsDataLoss(index.status()))
-    return Inspection{pieces};
+  if (absl::IsNotFound(index.status()) || absl::IsDataLoss(index.status())) return Findings{pieces};
   RETURN_IF_ERROR(index.status());
 
-  Inspection found;
+  Findings found;
   PieceSets sound;
   const std::shared_ptr<std::byte[]> scratch = TakeFrameBuffer();
   for (const PackedPiece& piece : index->pieces()) {
@@ -78,14 +77,14 @@ absl::Status Inspector::Record(const v1::PackRecord& pack, const PieceSets& insp
   for (const auto& [origin, slots] : damaged) count += slots.size();
   Log(count == 0 ? Level::kInfo : Level::kError, "pack inspected",
       {{"pack", PackName(pack.project(), id)}, {"damaged_pieces", count}});
-  return ledger_.Append(Need::kEssential, decide);
+  return ledger_.Append(Reserve::kMayUse, decide);
 }
 
-absl::StatusOr<std::optional<Inspection>> Inspector::Inspect(const v1::PackRecord& pack,
-                                                             const PieceSets& pieces,
-                                                             const Pace& pace) {
+absl::StatusOr<std::optional<Findings>> Inspector::Inspect(const v1::PackRecord& pack,
+                                                           const PieceSets& pieces,
+                                                           const Pace& pace) {
   ASSIGN_OR_RETURN(const PackId id, PackId::Decode(pack.pack_id()));
-  ASSIGN_OR_RETURN(Inspection found, Read(pack, pieces, pace));
+  ASSIGN_OR_RETURN(Findings found, Read(pack, pieces, pace));
   const absl::Status recorded = Record(pack, pieces, found.damaged);
   reported_.Erase(id);
   // A read-only server still says what it found, and saves nothing that could reuse it.
@@ -109,12 +108,12 @@ absl::Status Inspector::InspectReported(std::string_view project, PackId pack,
   if (const auto earlier = reported_.Find(pack); earlier && !Explains(*earlier, offset_bytes)) {
     reported_.Erase(pack, earlier.get());
   }
-  const auto inspect = [&]() -> absl::StatusOr<std::shared_ptr<const Inspection>> {
+  const auto inspect = [&]() -> absl::StatusOr<std::shared_ptr<const Findings>> {
     ASSIGN_OR_RETURN(const PieceSets live, catalog_.LivePieces(*record));
-    ASSIGN_OR_RETURN(std::optional<Inspection> found, Inspect(*record, live, FullSpeed));
-    return std::make_shared<const Inspection>(std::move(found).value_or(Inspection()));
+    ASSIGN_OR_RETURN(std::optional<Findings> found, Inspect(*record, live, FullSpeed));
+    return std::make_shared<const Findings>(std::move(found).value_or(Findings()));
   };
-  const auto bytes = [](const Inspection& found) {
+  const auto bytes = [](const Findings& found) {
     return 64 * (std::ssize(found.damaged) + std::ssize(found.damaged_offsets));
   };
   return reported_.FindOrLoad(pack, inspect, bytes).status();

@@ -14,7 +14,7 @@
 
 namespace shardkeep {
 
-struct Inspection {
+struct Findings {
   PieceSets damaged;
   // Where those pieces start. Empty if the pack could not be read at all.
   std::set<int64_t> damaged_offsets = {};
@@ -28,8 +28,8 @@ class Inspector {
       : blobs_(blobs), catalog_(catalog), ledger_(ledger), metrics_(metrics) {}
 
   // Reads those of a pack's pieces from the disk. Gives nothing if the pack has been condemned.
-  absl::StatusOr<std::optional<Inspection>> Inspect(const v1::PackRecord& pack,
-                                                    const PieceSets& pieces, const Pace& pace);
+  absl::StatusOr<std::optional<Findings>> Inspect(const v1::PackRecord& pack,
+                                                  const PieceSets& pieces, const Pace& pace);
 
   // The same for all its live pieces. Does nothing for a pack that the catalog does not know.
   absl::Status InspectLive(PackId pack, const Pace& pace = FullSpeed);
@@ -48,8 +48,8 @@ class Inspector {
   absl::StatusOr<int64_t> CountDamagedManifests();
 
  private:
-  absl::StatusOr<Inspection> Read(const v1::PackRecord& pack, const PieceSets& pieces,
-                                  const Pace& pace);
+  absl::StatusOr<Findings> Read(const v1::PackRecord& pack, const PieceSets& pieces,
+                                const Pace& pace);
 
   absl::Status Record(const v1::PackRecord& pack, const PieceSets& inspected,
                       const PieceSets& damaged);
@@ -60,7 +60,7 @@ class Inspector {
   Ledger& ledger_;
   Metrics& metrics_;
   // What reports led to, until the pack is next inspected for another reason.
-  LruCache<PackId, Inspection> reported_{4 * kMiB};
+  LruCache<PackId, Findings> reported_{4 * kMiB};
   Mutex mu_;
   std::set<ManifestId> damaged_manifests_ ABSL_GUARDED_BY(mu_);
 };

@@ -51,7 +51,8 @@ absl::Status Ledger::TakeOver(OnLogDamage on_damage) {
   return absl::AbortedError("another server keeps writing to this store; stop it first");
 }
 
-absl::Status Ledger::Append(Need need, absl::FunctionRef<absl::Status(v1::LogRecord&)> decide) {
+absl::Status Ledger::Append(Reserve reserve,
+                            absl::FunctionRef<absl::Status(v1::LogRecord&)> decide) {
   ++appending_;
   const absl::Cleanup done = [&] { --appending_; };
   const MutexLock lock(mu_);
@@ -63,7 +64,7 @@ absl::Status Ledger::Append(Need need, absl::FunctionRef<absl::Status(v1::LogRec
   ASSIGN_OR_RETURN(v1::LogRecord record, NextRecord());
   RETURN_IF_ERROR(decide(record));
   if (record.change_case() == v1::LogRecord::CHANGE_NOT_SET) return absl::OkStatus();
-  return unless_replaced(Put(record, need));
+  return unless_replaced(Put(record, reserve));
 }
 
 absl::Status Ledger::TrySettle() {
@@ -73,7 +74,7 @@ absl::Status Ledger::TrySettle() {
 }
 
 absl::Status Ledger::CatchUp() {
-  return Append(Need::kEssential, [](v1::LogRecord&) { return absl::OkStatus(); });
+  return Append(Reserve::kMayUse, [](v1::LogRecord&) { return absl::OkStatus(); });
 }
 
 absl::StatusOr<v1::LogRecord> Ledger::NextRecord() {
@@ -88,14 +89,14 @@ absl::StatusOr<v1::LogRecord> Ledger::NextRecord() {
 absl::Status Ledger::PutEpoch() {
   ASSIGN_OR_RETURN(v1::LogRecord record, NextRecord());
   record.set_new_epoch(true);
-  return Put(record, Need::kEssential);
+  return Put(record, Reserve::kMayUse);
 }
 
-absl::Status Ledger::Put(const v1::LogRecord& record, Need need) {
+absl::Status Ledger::Put(const v1::LogRecord& record, Reserve reserve) {
   // First, so that a record that cannot be applied is never logged.
   ASSIGN_OR_RETURN(RowChanges changes, ChangesFor(rows_, record));
   const std::string name = NumberedName(kLogFolder, record.number());
-  const absl::Status logged = PutRecord(blobs_, name, RecordKind::kLog, record, need);
+  const absl::Status logged = PutRecord(blobs_, name, RecordKind::kLog, record, reserve);
   if (GetErrorInfo(logged).reason == Reason::kObjectStore) {
     in_doubt_.insert(record.nonce());
     has_doubts_ = true;
@@ -185,7 +186,7 @@ absl::Status Ledger::Audit() {
   }
   if (!absl::IsNotFound(sound) && !absl::IsDataLoss(sound)) return sound;
   Log(Level::kError, "the log is damaged; replacing it with a snapshot", {{"error", sound}});
-  RETURN_IF_ERROR(Append(Need::kEssential, NewEpoch));  // The snapshot needs a number of its own.
+  RETURN_IF_ERROR(Append(Reserve::kMayUse, NewEpoch));  // The snapshot needs a number of its own.
   return TakeSnapshot();
 }
 
@@ -203,7 +204,7 @@ absl::Status Ledger::TakeSnapshot() {
   }));
   RETURN_IF_ERROR(parsed);
   RETURN_IF_ERROR(PutRecord(blobs_, NumberedName(kSnapshotFolder, applied.number()),
-                            RecordKind::kSnapshot, snapshot, Need::kOrdinary));
+                            RecordKind::kSnapshot, snapshot, Reserve::kKeep));
   // The previous snapshot and the records since stay, in case this one rots.
   return Trim(std::exchange(snapshotted_, applied.number()));
 }

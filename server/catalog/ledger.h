@@ -36,7 +36,7 @@ class Ledger {
   //
   // OK survives power loss. After Reason::kReadOnly the change may appear at the next start, and
   // after kObjectStore once it is settled; after any other error it never will.
-  absl::Status Append(Need need, absl::FunctionRef<absl::Status(v1::LogRecord&)> decide);
+  absl::Status Append(Reserve reserve, absl::FunctionRef<absl::Status(v1::LogRecord&)> decide);
 
   // After OK, the catalog shows whether the last failed Append took effect. Usually does nothing.
   absl::Status Settle() { return has_doubts_ ? CatchUp() : absl::OkStatus(); }
@@ -66,7 +66,7 @@ class Ledger {
   absl::StatusOr<v1::LogRecord> NextRecord() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   // Both are ALREADY_EXISTS if another server has taken the number.
   absl::Status PutEpoch() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
-  absl::Status Put(const v1::LogRecord& record, Need need) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::Status Put(const v1::LogRecord& record, Reserve reserve) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status Replaced();
   absl::Status Stop(std::string_view why);
   absl::Status TakeSnapshot() ABSL_EXCLUSIVE_LOCKS_REQUIRED(upkeep_mu_);

@@ -69,9 +69,10 @@ class Interrupted final : public BlobStore {
  public:
   explicit Interrupted(BlobStore& blobs) : blobs_(blobs) {}
 
-  absl::StatusOr<std::unique_ptr<BlobWriter>> Create(const std::string& name, Need need) override {
+  absl::StatusOr<std::unique_ptr<BlobWriter>> Create(const std::string& name,
+                                                     Reserve reserve) override {
     std::exchange(meanwhile, [] {})();
-    return blobs_.Create(name, need);
+    return blobs_.Create(name, reserve);
   }
   absl::StatusOr<std::unique_ptr<ReadableFile>> Open(const std::string& name) override {
     return blobs_.Open(name);

@@ -58,7 +58,7 @@ class Loads {
     int64_t done_bytes_ = 0;
   };
 
-  Loads(Contents& contents, const Catalog& catalog, Attempts& attempts, Metrics& metrics,
+  Loads(ContentIndex& contents, const Catalog& catalog, Attempts& attempts, Metrics& metrics,
         const Clock& clock)
       : contents_(contents),
         catalog_(catalog),
@@ -129,7 +129,7 @@ class Loads {
   absl::StatusOr<OpenedCheckpoint> Resume(const CheckpointName& name, ManifestId id);
   void Leave(Reader& reader);
 
-  Contents& contents_;
+  ContentIndex& contents_;
   const Catalog& catalog_;
   Attempts& attempts_;
   Metrics& metrics_;

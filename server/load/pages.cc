@@ -67,7 +67,7 @@ void ListingPages::Next(v1::ListingPage* page) {
   }
 }
 
-absl::StatusOr<ReadPlanPages> ReadPlanPages::Make(RankView view, Contents& contents,
+absl::StatusOr<ReadPlanPages> ReadPlanPages::Make(RankView view, ContentIndex& contents,
                                                   std::string_view project,
                                                   const v1::Wants& wants) {
   const std::vector<LayoutEntry>& entries = view.manifest.layout().entries();

@@ -43,7 +43,7 @@ class ListingPages {
 class ReadPlanPages {
  public:
   // Checks every want.
-  static absl::StatusOr<ReadPlanPages> Make(RankView view, Contents& contents,
+  static absl::StatusOr<ReadPlanPages> Make(RankView view, ContentIndex& contents,
                                             std::string_view project, const v1::Wants& wants);
 
   int64_t wanted_bytes() const { return wanted_bytes_; }
@@ -63,7 +63,7 @@ class ReadPlanPages {
     Box box;
   };
 
-  ReadPlanPages(RankView view, Contents& contents, std::string_view project)
+  ReadPlanPages(RankView view, ContentIndex& contents, std::string_view project)
       : view_(view), finder_(contents, project) {}
 
   absl::Status AddRead(const Overlap& overlap, v1::PlannedRead* out);

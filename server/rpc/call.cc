@@ -9,13 +9,13 @@
 namespace shardkeep {
 namespace {
 
-absl::Status CheckRole(Needs needs, const Roles& roles) {
+absl::Status CheckRole(RequiredRole role, const Roles& roles) {
   // What it knows is stale. A client that dials again may find its successor.
   if (roles.store != nullptr && roles.store->ledger.replaced()) return roles.store->ledger.Health();
-  if (needs == Needs::kCatalog && roles.store == nullptr) {
+  if (role == RequiredRole::kCatalog && roles.store == nullptr) {
     return absl::FailedPreconditionError("this is a data server; connect to its catalog");
   }
-  if (needs == Needs::kData && roles.link == nullptr) {
+  if (role == RequiredRole::kData && roles.link == nullptr) {
     return absl::FailedPreconditionError("this is a catalog; use the data servers that it names");
   }
   return absl::OkStatus();
@@ -150,7 +150,7 @@ Call::Turn Call::NextTurn(bool waiting) {
 }
 
 bool Call::Advance() {
-  if (const absl::Status fit = CheckRole(method_.needs, serving_.roles); !fit.ok()) {
+  if (const absl::Status fit = CheckRole(method_.role, serving_.roles); !fit.ok()) {
     End(fit);
     return false;
   }

@@ -58,12 +58,12 @@ enum class Traffic {
 };
 
 // Which role a server must have to answer.
-enum class Needs { kCatalog, kData, kNothing };
+enum class RequiredRole { kCatalog, kData, kAny };
 
 struct Method {
   Traffic traffic;
   std::function<std::unique_ptr<Handler>(CallContext)> make_handler;
-  Needs needs = Needs::kCatalog;
+  RequiredRole role = RequiredRole::kCatalog;
 };
 
 // By full name, such as "shardkeep.v1.DataService.Read".

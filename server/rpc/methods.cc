@@ -17,8 +17,8 @@ Methods AllMethods() {
   Methods methods = {
       {"shardkeep.v1.PlanningService.Save", {Traffic::kSave, MakeSaveHandler}},
       {"shardkeep.v1.PlanningService.Load", {Traffic::kLoad, MakeLoadHandler}},
-      {"shardkeep.v1.DataService.Write", {Traffic::kData, MakeWriteHandler, Needs::kData}},
-      {"shardkeep.v1.DataService.Read", {Traffic::kData, MakeReadHandler, Needs::kData}},
+      {"shardkeep.v1.DataService.Write", {Traffic::kData, MakeWriteHandler, RequiredRole::kData}},
+      {"shardkeep.v1.DataService.Read", {Traffic::kData, MakeReadHandler, RequiredRole::kData}},
       {"shardkeep.v1.DataService.LendPack", LendPackMethod()},
   };
   for (const Methods& admin : {CatalogMethods(), UpkeepMethods()}) {
@@ -26,8 +26,8 @@ Methods AllMethods() {
   }
   for (const auto& [name, method] : ClusterMethods())
     methods["shardkeep.v1.ClusterService." + name] = method;
-  methods.at("shardkeep.v1.DataService.LendPack").needs = Needs::kData;
-  methods.at("shardkeep.v1.AdminService.Ping").needs = Needs::kNothing;
+  methods.at("shardkeep.v1.DataService.LendPack").role = RequiredRole::kData;
+  methods.at("shardkeep.v1.AdminService.Ping").role = RequiredRole::kAny;
   return methods;
 }
 

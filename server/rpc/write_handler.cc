@@ -51,8 +51,7 @@ class WriteHandler final : public Handler {
   absl::Status Start(const v1::WriteRequest& request) {
     RETURN_IF_ERROR(ValidateProject(project_));
     const PackId id = context_.roles.link->NewPackId(SaveId{request.start().save_id()});
-    ASSIGN_OR_RETURN(pack_,
-                     PackWriter::Create(context_.roles.blobs, project_, id, Need::kOrdinary));
+    ASSIGN_OR_RETURN(pack_, PackWriter::Create(context_.roles.blobs, project_, id, Reserve::kKeep));
     if (request.has_mailbox() && context_.roles.same_host) {
       window_ = Window::Offer(request.mailbox(), kWindowBytes);
     }

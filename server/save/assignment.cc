@@ -117,15 +117,15 @@ absl::Status Assignment::AddReport(const v1::ReportPage& page) {
 }
 
 absl::StatusOr<std::optional<RankReport>> Assignment::Check(const Catalog& catalog,
-                                                            Contents& contents) {
+                                                            ContentIndex& contents) {
   ASSIGN_OR_RETURN(const Packs packs, ReadPacks(catalog, contents));
   if (!lost_packs_.empty()) return std::nullopt;
-  return Assemble(packs);
+  return MatchReport(packs);
 }
 
 // The save's lease keeps what is found here from being condemned later.
 absl::StatusOr<Assignment::Packs> Assignment::ReadPacks(const Catalog& catalog,
-                                                        Contents& contents) {
+                                                        ContentIndex& contents) {
   Packs packs;
   for (const Reported& reported : reported_) {
     if (reported.id) packs.try_emplace(reported.id->origin);
@@ -154,7 +154,7 @@ absl::StatusOr<Assignment::Packs> Assignment::ReadPacks(const Catalog& catalog,
   return packs;
 }
 
-absl::StatusOr<RankReport> Assignment::Assemble(const Packs& packs) const {
+absl::StatusOr<RankReport> Assignment::MatchReport(const Packs& packs) const {
   const Layout& layout = *task_.save->global->layout;
   RankReport report{.shards = task_.shards, .replica_digests = replica_digests_};
   report.pieces.reserve(reported_.size());

@@ -69,7 +69,7 @@ class Assignment {
   absl::Status AddReport(const v1::ReportPage& page);
 
   // After the last page. Gives nothing if the report names packs that are not there.
-  absl::StatusOr<std::optional<RankReport>> Check(const Catalog& catalog, Contents& contents);
+  absl::StatusOr<std::optional<RankReport>> Check(const Catalog& catalog, ContentIndex& contents);
   const std::vector<PackId>& lost_packs() const { return lost_packs_; }
 
  private:
@@ -90,8 +90,8 @@ class Assignment {
   explicit Assignment(Task task) : task_(std::move(task)) {}
 
   void AddKnown(ShardRef ref, const Manifest& base);
-  absl::StatusOr<Packs> ReadPacks(const Catalog& catalog, Contents& contents);
-  absl::StatusOr<RankReport> Assemble(const Packs& packs) const;
+  absl::StatusOr<Packs> ReadPacks(const Catalog& catalog, ContentIndex& contents);
+  absl::StatusOr<RankReport> MatchReport(const Packs& packs) const;
 
   Task task_;
   std::vector<Known> known_;  // In the order of the report.

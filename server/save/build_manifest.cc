@@ -105,7 +105,7 @@ std::shared_ptr<const Manifest> MakeManifest(const GlobalPlan& plan, Reports rep
 
 }  // namespace
 
-absl::StatusOr<Assembly> Assemble(const GlobalPlan& plan, Reports reports) {
+absl::StatusOr<Assembly> BuildManifest(const GlobalPlan& plan, Reports reports) {
   const std::map<uint32_t, std::vector<Copy>> copies = FindCopies(*plan.layout, reports);
   Assembly assembly;
   std::map<int, RankPlan> more;

@@ -20,7 +20,7 @@ struct Assembly {
 };
 
 // Small replicas that differ are all kept, one copy for each digest. Large ones are an error.
-absl::StatusOr<Assembly> Assemble(const GlobalPlan& plan,
-                                  std::span<const std::shared_ptr<const RankReport>> reports);
+absl::StatusOr<Assembly> BuildManifest(const GlobalPlan& plan,
+                                       std::span<const std::shared_ptr<const RankReport>> reports);
 
 }  // namespace shardkeep

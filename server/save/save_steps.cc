@@ -45,7 +45,7 @@ absl::StatusOr<std::shared_ptr<const SavePlan>> SaveSteps::Plan(
 absl::StatusOr<SaveSteps::Conclusion> SaveSteps::Conclude(const SaveTerms& terms,
                                                           const SaveHarvest& harvest) const {
   RETURN_IF_ERROR(ValidateLabels(harvest.labels));
-  ASSIGN_OR_RETURN(Assembly assembly, Assemble(*harvest.plan->global, harvest.reports));
+  ASSIGN_OR_RETURN(Assembly assembly, BuildManifest(*harvest.plan->global, harvest.reports));
   if (!assembly.manifest) return Conclusion{.more_work = std::move(assembly.more_work)};
 
   PieceSets used;

@@ -58,7 +58,7 @@ struct SaveSteps {
   absl::StatusOr<Conclusion> Conclude(const SaveTerms& terms, const SaveHarvest& harvest) const;
 
   PlanCache& plans;
-  Contents& contents;
+  ContentIndex& contents;
   Checkpoints& checkpoints;
   Inspector& inspector;
   Metrics& metrics;

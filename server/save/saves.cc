@@ -8,6 +8,7 @@ namespace shardkeep {
 // A save leaves saves_ only after its outcome is in the catalog, so a retry finds one or the other.
 // The catalog is read without the lock, and so is read again if a save has left meanwhile.
 absl::StatusOr<Saves::Joined> Saves::Join(const Seat& seat, const SaveTerms& terms) {
+  RETURN_IF_ERROR(ledger_.TrySettle());  // This may be the retry of a commit left in doubt.
   for (;;) {
     const uint64_t departures = departures_;
     ASSIGN_OR_RETURN(const std::optional<v1::OutcomeRow> earlier,

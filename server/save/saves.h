@@ -27,6 +27,8 @@ class Saves {
   using Joined = std::variant<std::shared_ptr<OpenSave>, SaveOutcome>;
   absl::StatusOr<Joined> Join(const Seat& seat, const SaveTerms& terms);
 
+  const SaveSteps& steps() const { return steps_; }
+
   void Tick();
   std::vector<std::shared_ptr<OpenSave>> Open() const;
 

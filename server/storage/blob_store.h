@@ -24,7 +24,7 @@ class BlobWriter {
 };
 
 // Whether a write may use the space that is held back so that a full store can still be emptied.
-enum class Need { kOrdinary, kEssential };
+enum class Reserve { kKeep, kMayUse };
 
 // Names are FOLDER/FILE, as made by blob_names.h. Thread-safe.
 class BlobStore {
@@ -32,7 +32,7 @@ class BlobStore {
   virtual ~BlobStore() = default;
 
   virtual absl::StatusOr<std::unique_ptr<BlobWriter>> Create(const std::string& name,
-                                                             Need need) = 0;
+                                                             Reserve reserve) = 0;
   virtual absl::StatusOr<std::unique_ptr<ReadableFile>> Open(const std::string& name) = 0;
   // The full names in a folder, in ascending order.
   virtual absl::StatusOr<std::vector<FileInfo>> List(std::string_view folder) = 0;

@@ -43,7 +43,7 @@ class Blobs : public testing::TestWithParam<std::string> {
   }
 
   absl::Status Put(const std::string& name, std::string_view bytes) {
-    ASSIGN_OR_RETURN(const auto writer, blobs_->Create(name, Need::kOrdinary));
+    ASSIGN_OR_RETURN(const auto writer, blobs_->Create(name, Reserve::kKeep));
     for (size_t at = 0; at < bytes.size(); at += 1'000'003) {
       RETURN_IF_ERROR(writer->Append(AsBytes(bytes.substr(at, 1'000'003))));
     }
@@ -94,7 +94,7 @@ TEST_P(Blobs, GiveAnyRangeAndNothingPastTheEnd) {
 }
 
 TEST_P(Blobs, AreAbsentUntilCommitted) {
-  std::unique_ptr<BlobWriter> writer = Must(blobs_->Create("packs/a", Need::kOrdinary));
+  std::unique_ptr<BlobWriter> writer = Must(blobs_->Create("packs/a", Reserve::kKeep));
   ASSERT_OK(writer->Append(AsBytes(Noise(5 * kMiB))));
   EXPECT_TRUE(absl::IsNotFound(blobs_->Open("packs/a").status()));
   writer = nullptr;

@@ -4,8 +4,8 @@
 // After a failed sync the kernel may have dropped the unwritten pages and will report success next
 // time, so the store stops writing until it is reopened.
 //
-// Two things keep a full disk from blocking the deletions that would empty it. Ordinary writes
-// leave a reserve free, and if something else takes that, essential writes give up a ballast file.
+// Two things keep a full disk from blocking the deletions that would empty it. Most writes leave
+// a reserve free, and if something else takes that, those that may use it give up a ballast file.
 #include "server/storage/local_blob_store.h"
 
 #include <algorithm>
@@ -53,7 +53,7 @@ class LocalBlobStore final : public BlobStore {
     RETURN_IF_ERROR(files_.MakeDirectory(Path(kTemporaryFolder)));
     ASSIGN_OR_RETURN(const std::vector<FileInfo> unfinished, List(kTemporaryFolder));
     for (const FileInfo& file : unfinished) RETURN_IF_ERROR(Delete(file.name));
-    RETURN_IF_ERROR(MakeRoom(Need::kEssential, 0));  // Opening the catalog writes to it.
+    RETURN_IF_ERROR(MakeRoom(Reserve::kMayUse, 0));  // Opening the catalog writes to it.
     // A killed server may have linked a blob and not synced its name. We are about to rely on it.
     for (const std::string_view folder : kBlobFolders) {
       RETURN_IF_ERROR(files_.MakeDirectory(Path(folder)));
@@ -62,13 +62,14 @@ class LocalBlobStore final : public BlobStore {
     return files_.SyncDirectory(root_);
   }
 
-  absl::StatusOr<std::unique_ptr<BlobWriter>> Create(const std::string& name, Need need) override {
+  absl::StatusOr<std::unique_ptr<BlobWriter>> Create(const std::string& name,
+                                                     Reserve reserve) override {
     RETURN_IF_ERROR(CheckWritable());
-    RETURN_IF_ERROR(MakeRoom(need, 0));
+    RETURN_IF_ERROR(MakeRoom(reserve, 0));
     std::string temporary = Path(fmt::format("{}/{:016x}", kTemporaryFolder, RandomId()));
     ASSIGN_OR_RETURN(std::unique_ptr<WritableFile> file,
                      WithFolders([&] { return files_.Create(temporary); }));
-    return std::make_unique<Writer>(*this, name, need, std::move(temporary), std::move(file));
+    return std::make_unique<Writer>(*this, name, reserve, std::move(temporary), std::move(file));
   }
 
   absl::StatusOr<std::unique_ptr<ReadableFile>> Open(const std::string& name) override {
@@ -102,11 +103,11 @@ class LocalBlobStore final : public BlobStore {
  private:
   class Writer final : public BlobWriter {
    public:
-    Writer(LocalBlobStore& store, std::string name, Need need, std::string temporary,
+    Writer(LocalBlobStore& store, std::string name, Reserve reserve, std::string temporary,
            std::unique_ptr<WritableFile> file)
         : store_(store),
           name_(std::move(name)),
-          need_(need),
+          reserve_(reserve),
           temporary_(std::move(temporary)),
           file_(std::move(file)) {}
 
@@ -144,13 +145,13 @@ class LocalBlobStore final : public BlobStore {
     absl::Status Flush() {
       if (buffered_bytes_ == 0) return absl::OkStatus();
       const Waits::Scope waiting(store_.waits_);
-      RETURN_IF_ERROR(store_.MakeRoom(need_, buffered_bytes_));
+      RETURN_IF_ERROR(store_.MakeRoom(reserve_, buffered_bytes_));
       return file_->Append({buffer_.get(), static_cast<size_t>(std::exchange(buffered_bytes_, 0))});
     }
 
     LocalBlobStore& store_;
     const std::string name_;
-    const Need need_;
+    const Reserve reserve_;
     const std::string temporary_;
     const std::unique_ptr<WritableFile> file_;
     const std::shared_ptr<std::byte[]> buffer_ = TakeFrameBuffer();
@@ -177,10 +178,10 @@ class LocalBlobStore final : public BlobStore {
     return fault_;
   }
 
-  absl::Status MakeRoom(Need need, int64_t bytes) {
+  absl::Status MakeRoom(Reserve reserve, int64_t bytes) {
     ASSIGN_OR_RETURN(const Space space, GetSpace());
     const int64_t left_bytes = space.free_bytes - bytes;
-    if (need == Need::kEssential) {
+    if (reserve == Reserve::kMayUse) {
       if (left_bytes < kMiB) DropBallast();
       return absl::OkStatus();
     }

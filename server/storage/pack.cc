@@ -124,9 +124,9 @@ int64_t PackIndex::PiecesBytes() const {
 }
 
 absl::StatusOr<PackWriter> PackWriter::Create(BlobStore& blobs, std::string_view project, PackId id,
-                                              Need need) {
+                                              Reserve reserve) {
   PackIndex index(project, id);
-  ASSIGN_OR_RETURN(std::unique_ptr<BlobWriter> blob, blobs.Create(index.name(), need));
+  ASSIGN_OR_RETURN(std::unique_ptr<BlobWriter> blob, blobs.Create(index.name(), reserve));
   return PackWriter(std::move(blob), std::move(index));
 }
 

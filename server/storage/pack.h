@@ -69,7 +69,7 @@ class PackIndex {
 class PackWriter {
  public:
   static absl::StatusOr<PackWriter> Create(BlobStore& blobs, std::string_view project, PackId id,
-                                           Need need);
+                                           Reserve reserve);
 
   // The id of the next piece, if it is a new one.
   PieceId NextId() const { return {index_.id(), static_cast<uint32_t>(index_.pieces().size())}; }

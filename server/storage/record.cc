@@ -65,12 +65,12 @@ absl::StatusOr<int64_t> ReadRecord(const ReadableFile& file, RecordKind kind,
 }
 
 absl::Status PutRecord(BlobStore& blobs, const std::string& name, RecordKind kind,
-                       const google::protobuf::MessageLite& record, Need need) {
+                       const google::protobuf::MessageLite& record, Reserve reserve) {
   std::string body;
   if (!record.SerializeToString(&body)) {
     return Error({Reason::kLimitExceeded}, "{} would be larger than 2 GiB", name);
   }
-  ASSIGN_OR_RETURN(const std::unique_ptr<BlobWriter> writer, blobs.Create(name, need));
+  ASSIGN_OR_RETURN(const std::unique_ptr<BlobWriter> writer, blobs.Create(name, reserve));
   RETURN_IF_ERROR(writer->Append(AsBytes(SealRecord(kind, std::move(body)))));
   return writer->Commit();
 }

@@ -30,7 +30,7 @@ absl::StatusOr<int64_t> ReadRecord(const ReadableFile& file, RecordKind kind,
 
 // For blobs that are one record and nothing else. Errors name the blob.
 absl::Status PutRecord(BlobStore& blobs, const std::string& name, RecordKind kind,
-                       const google::protobuf::MessageLite& record, Need need);
+                       const google::protobuf::MessageLite& record, Reserve reserve);
 absl::Status GetRecord(BlobStore& blobs, const std::string& name, RecordKind kind,
                        google::protobuf::MessageLite* record);
 

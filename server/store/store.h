@@ -30,7 +30,7 @@ struct Store {
   const Catalog catalog;
   Ledger ledger;
   Leases leases;
-  Contents contents;
+  ContentIndex contents;
   Checkpoints checkpoints;
   Inspector inspector;
   PlanCache plans;

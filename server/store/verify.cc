@@ -31,7 +31,7 @@ absl::StatusOr<PieceSets> InspectPieces(Store& store, PieceSets unread, const Pa
     }
     for (auto& [home, pieces] : by_home) {
       ASSIGN_OR_RETURN(const std::optional<v1::PackRecord> pack, store.catalog.FindPack(home));
-      std::optional<Inspection> found;
+      std::optional<Findings> found;
       if (pack) {
         ASSIGN_OR_RETURN(found, store.inspector.Inspect(*pack, pieces, pace));
       }

@@ -76,7 +76,7 @@ absl::StatusOr<Collection> Collector::Run(Reach reach, bool dry_run, const Pace&
 }
 
 absl::Status Collector::AppendClaiming(absl::FunctionRef<absl::Status(v1::LogRecord&)> decide) {
-  RETURN_IF_ERROR(ledger_.Append(Need::kEssential, decide));
+  RETURN_IF_ERROR(ledger_.Append(Reserve::kMayUse, decide));
   leases_.DropClaims();
   return absl::OkStatus();
 }
@@ -180,7 +180,7 @@ absl::Status Collector::CondemnEmptyPacks(Pass& pass) {
       RETURN_IF_ERROR(NoteIfSparse(*std::move(pack), std::move(live), pass));
     }
   }
-  return ledger_.Append(Need::kEssential, [&](v1::LogRecord& record) {
+  return ledger_.Append(Reserve::kMayUse, [&](v1::LogRecord& record) {
     for (const v1::PackRecord& pack : empty) {
       ASSIGN_OR_RETURN(const PieceSets live, catalog_.LivePieces(pack, pass.manifests));
       if (!live.empty()) continue;

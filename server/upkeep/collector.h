@@ -34,9 +34,9 @@ class Collector {
     kEverything,
   };
 
-  Collector(Contents& contents, Checkpoints& checkpoints, const Catalog& catalog, Ledger& ledger,
-            Leases& leases, Inspector& inspector, Metrics& metrics, const Clock& clock,
-            absl::Time not_before)
+  Collector(ContentIndex& contents, Checkpoints& checkpoints, const Catalog& catalog,
+            Ledger& ledger, Leases& leases, Inspector& inspector, Metrics& metrics,
+            const Clock& clock, absl::Time not_before)
       : contents_(contents),
         blobs_(contents.blobs()),
         checkpoints_(checkpoints),
@@ -86,7 +86,7 @@ class Collector {
   absl::StatusOr<Collection> Run(Reach reach, bool dry_run, const Pace& pace, absl::Duration turn)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
-  Contents& contents_;
+  ContentIndex& contents_;
   BlobStore& blobs_;
   Checkpoints& checkpoints_;
   const Catalog& catalog_;

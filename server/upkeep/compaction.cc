@@ -29,7 +29,7 @@ absl::StatusOr<int64_t> Compact(std::span<const SparsePack> packs, BlobStore& bl
                                 const Catalog& catalog, Ledger& ledger, Inspector& inspector,
                                 const Pace& pace) {
   ASSIGN_OR_RETURN(PackWriter writer, PackWriter::Create(blobs, packs.front().record.project(),
-                                                         PackId::New(SaveId{}), Need::kEssential));
+                                                         PackId::New(SaveId{}), Reserve::kMayUse));
   for (const SparsePack& pack : packs) {
     const absl::Status copied = CopyLive(pack, blobs, writer, pace);
     if (absl::IsDataLoss(copied)) RETURN_IF_ERROR(inspector.InspectLive(pack.index->id(), pace));
@@ -37,7 +37,7 @@ absl::StatusOr<int64_t> Compact(std::span<const SparsePack> packs, BlobStore& bl
   }
   ASSIGN_OR_RETURN(const PackIndex sealed, std::move(writer).Seal());
 
-  RETURN_IF_ERROR(ledger.Append(Need::kEssential, [&](v1::LogRecord& record) {
+  RETURN_IF_ERROR(ledger.Append(Reserve::kMayUse, [&](v1::LogRecord& record) {
     for (const SparsePack& pack : packs) {
       record.mutable_compaction()->add_replaced_pack_ids(pack.record.pack_id());
       if (pack.live_pieces == pack.record.pieces()) continue;  // Nothing is left behind.

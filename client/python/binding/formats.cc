@@ -87,11 +87,11 @@ std::vector<std::string> Stream(OpenCheckpoint& open,
   }
 
   Call call(timeout);
-  WindowReader reader(open.get(), call.options(), call.ProgressTo(progress), total_bytes);
-  for (const std::vector<Part>& window : CutIntoWindows<Part>(wholes)) {
-    const std::vector<Slice> slices(window.begin(), window.end());
+  PortionReader reader(open.get(), call.options(), call.ProgressTo(progress), total_bytes);
+  for (const std::vector<Part>& portion : CutIntoPortions<Part>(wholes)) {
+    const std::vector<Slice> slices(portion.begin(), portion.end());
     Bytes bytes = call.Run([&] { return reader.Load(slices); });
-    for (const Part& part : window) {
+    for (const Part& part : portion) {
       consume(part.index, part.box.offsets, part.box.sizes,
               nb::bytearray(bytes.data(), part.bytes()));
       bytes = bytes.subspan(part.bytes());

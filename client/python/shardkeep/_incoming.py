@@ -12,7 +12,7 @@ from shardkeep._core import StoredEntry
 from shardkeep._errors import StateMismatchError, first_few, invalid
 from shardkeep._memory import (
     SideStreams,
-    Window,
+    Copier,
     address_of,
     dtype_number,
     is_wrapper,
@@ -95,8 +95,8 @@ class Incoming:
         if address and local.dtype == stored_dtype:
             self._targets.add(entry, offsets, sizes, address, strides)
         else:
-            window = Window(entry.key, local, stored_dtype, self._streams)
-            self._targets.add_delivered(entry, offsets, sizes, window.deliver)
+            copier = Copier(entry.key, local, stored_dtype, self._streams)
+            self._targets.add_delivered(entry, offsets, sizes, copier.deliver)
 
     def _fill_again(self, entry: StoredEntry, earlier: StoredEntry, layout: Layout) -> None:
         """Two keys lead to one destination. Unless they were saved tied, they may disagree."""

@@ -1,7 +1,7 @@
 """Moves elements between tensors and the C++ client.
 
 The client reads and writes ordinary CPU tensors where they lie, whatever their strides. Any other
-tensor goes through a `Window`, a few MiB at a time.
+tensor goes through a `Copier`, a few MiB at a time.
 """
 
 import ctypes
@@ -59,7 +59,7 @@ def ordinary_address(node: Any) -> int:
 
 
 def address_of(key: str, tensor: torch.Tensor) -> int | None:
-    """Where the client finds a non-empty tensor's elements, or None if it needs a `Window`."""
+    """Where the client finds a non-empty tensor's elements, or None if it needs a `Copier`."""
     address = tensor.data_ptr()
     # FSDP frees a parameter by shrinking its storage, and leaves the tensor's shape as it was.
     if not address or _end_bytes(tensor) > tensor.untyped_storage().nbytes():
@@ -103,7 +103,7 @@ class SideStreams:
             stream.synchronize()
 
 
-class Window:
+class Copier:
     """Copies regions of a tensor that is on an accelerator, lazily conjugated or of another dtype.
 
     The client calls `fetch` and `deliver` from each of its transfer threads, so one thread's copy

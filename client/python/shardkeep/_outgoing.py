@@ -11,7 +11,7 @@ from shardkeep._flatten import Leaves, is_stateful, is_valid_key
 from shardkeep._layouts import is_dense, layout_of
 from shardkeep._memory import (
     SideStreams,
-    Window,
+    Copier,
     address_of,
     dtype_number,
     is_wrapper,
@@ -29,7 +29,7 @@ class Outgoing:
         self.state = _core.SaveState()
         self.streams = SideStreams()
         self._borrowed: list[object] = []
-        self._windows: list[Window] = []
+        self._copiers: list[Copier] = []
         self._ties = Ties[int]()  # Tagged with their indexes. `state` ties the ordinary ones.
 
     def add_leaves(self, leaves: Leaves) -> None:
@@ -76,8 +76,8 @@ class Outgoing:
                 strides = () if local.is_contiguous() else local.stride()
                 self.state.add_shard(offsets, local.shape, address, strides)
             else:
-                self._windows.append(Window(key, local, dtype, self.streams))
-                self.state.add_fetched_shard(offsets, local.shape, self._windows[-1].fetch)
+                self._copiers.append(Copier(key, local, dtype, self.streams))
+                self.state.add_fetched_shard(offsets, local.shape, self._copiers[-1].fetch)
 
     def _add_per_rank(self, key: str, nesting: bytes, value: Any) -> None:
         if is_stateful(value):
@@ -93,7 +93,7 @@ class Outgoing:
     def stage(self, buffer: torch.Tensor) -> None:
         """Copies every tensor into a buffer of `state.staging_bytes()`, and lets go of it."""
         offsets = self.state.stage(buffer.data_ptr(), torch.get_num_threads())
-        for window, offset in zip(self._windows, offsets, strict=True):
-            window.stage(buffer[offset:])
+        for copier, offset in zip(self._copiers, offsets, strict=True):
+            copier.stage(buffer[offset:])
         self.streams.synchronize()
-        self._borrowed, self._windows, self._ties = [buffer], [], Ties()
+        self._borrowed, self._copiers, self._ties = [buffer], [], Ties()

@@ -28,7 +28,7 @@ def test_every_dtype_round_trips_bit_for_bit(cli, store, run, tmp_path):
     assert_same_tensors(load_file(tmp_path / "out.safetensors"), tensors)
 
 
-def test_tensor_larger_than_a_window_round_trips(cli, run, tmp_path):
+def test_tensor_larger_than_a_portion_round_trips(cli, run, tmp_path):
     tensors = {"big": random_bits(torch.int16, (4099, 9001)), "after": torch.ones(3).byte()}
     save_file(tensors, tmp_path / "in.safetensors")
     cli("import", tmp_path / "in.safetensors", f"{run}/a")

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from shardkeep._memory import Window
+from shardkeep._memory import Copier
 
 
 def interruptible(value, size=4):
@@ -17,13 +17,13 @@ def interruptible(value, size=4):
 @contextlib.contextmanager
 def while_sending(action):
     """Calls `action` each time that a save reads an `interruptible` tensor."""
-    fetch = Window.fetch
+    fetch = Copier.fetch
 
     def interrupted(*args):
         action()
         fetch(*args)
 
-    with mock.patch.object(Window, "fetch", interrupted):
+    with mock.patch.object(Copier, "fetch", interrupted):
         yield
 
 
