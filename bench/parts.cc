@@ -13,7 +13,7 @@
 #include "shardkeep/v1/planning.pb.h"
 #include "transport/convert.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 constexpr uint32_t kTensors = 1000;
@@ -59,14 +59,14 @@ v1::SaveRequest PlanMessage(const LocalPlan& plan) {
 // their fingerprints.
 void Rendezvous(int ranks, const std::string& address) {
   const std::vector<LocalPlan> plans = Plans(ranks);
-  const std::shared_ptr<Connection> connection = *Connection::Create({address});
+  const std::shared_ptr<internal::Connection> connection = *internal::Connection::Create({address});
   const CallOptions options;
-  CallMonitor monitor(*connection, options);
-  const Tick patient = [] { return absl::OkStatus(); };
+  internal::CallMonitor monitor(*connection, options);
+  const internal::Tick patient = [] { return absl::OkStatus(); };
   const std::string job = std::to_string(RandomId());
   std::vector<std::string> fingerprints(ranks);
   for (int call = 0; call < 2; ++call) {
-    std::deque<Stream> streams;
+    std::deque<internal::Stream> streams;
     std::cout << ' ' << Seconds([&] {
       for (int rank = 0; rank < ranks; ++rank) {
         v1::SaveRequest request;
@@ -74,8 +74,10 @@ void Rendezvous(int ranks, const std::string& address) {
         join.set_name(job + "/plan");
         join.set_request_id(1);
         join.set_plan_fingerprint(fingerprints[rank]);
-        CHECK(Identify({job, "", rank, ranks}, "save", join.name(), join.mutable_member()).ok());
-        Stream& stream = streams.emplace_back(monitor, Purpose::kControl, "PlanningService/Save");
+        CHECK(internal::Identify({job, "", rank, ranks}, "save", join.name(), join.mutable_member())
+                  .ok());
+        internal::Stream& stream =
+            streams.emplace_back(monitor, internal::Purpose::kControl, "PlanningService/Save");
         CHECK(stream.Send(Encode(request), patient).ok());
         if (call == 0) CHECK(stream.Send(Encode(PlanMessage(plans[rank])), patient).ok());
       }
@@ -115,16 +117,16 @@ void TimeCodec(const std::string& path) {
 }
 
 }  // namespace
-}  // namespace shardkeep
+}  // namespace shardkeep::server
 
 int main(int argc, char** argv) {
   const std::vector<std::string> words(argv + 1, argv + argc);
   if (words.size() == 2 && words[0] == "planner") {
-    shardkeep::Planner(std::stoi(words[1]));
+    shardkeep::server::Planner(std::stoi(words[1]));
   } else if (words.size() == 3 && words[0] == "rendezvous") {
-    shardkeep::Rendezvous(std::stoi(words[1]), words[2]);
+    shardkeep::server::Rendezvous(std::stoi(words[1]), words[2]);
   } else if (words.size() == 2 && words[0] == "codec") {
-    shardkeep::TimeCodec(words[1]);
+    shardkeep::server::TimeCodec(words[1]);
   } else {
     return 2;
   }

@@ -52,8 +52,9 @@ absl::StatusOr<CheckpointInfo> Admin::Copy(std::string_view source, std::string_
   request.set_overwrite(overwrite);
   request.set_request_id(RandomId());
   v1::CopyCheckpointResponse reply;
-  RETURN_IF_ERROR(Ask(*connection_, "AdminService/CopyCheckpoint", request, &reply, call));
-  return FromProto(reply.checkpoint());
+  RETURN_IF_ERROR(
+      internal::Ask(*connection_, "AdminService/CopyCheckpoint", request, &reply, call));
+  return internal::InfoFromProto(reply.checkpoint());
 }
 
 absl::StatusOr<CheckpointInfo> Admin::SetPinned(std::string_view name, bool pinned,
@@ -63,8 +64,8 @@ absl::StatusOr<CheckpointInfo> Admin::SetPinned(std::string_view name, bool pinn
   request.mutable_name()->assign(name);
   request.set_pinned(pinned);
   v1::SetPinnedResponse reply;
-  RETURN_IF_ERROR(Ask(*connection_, "AdminService/SetPinned", request, &reply, call));
-  return FromProto(reply.checkpoint());
+  RETURN_IF_ERROR(internal::Ask(*connection_, "AdminService/SetPinned", request, &reply, call));
+  return internal::InfoFromProto(reply.checkpoint());
 }
 
 absl::StatusOr<RetentionResult> Admin::SetRetention(std::string_view run,
@@ -87,7 +88,7 @@ absl::StatusOr<RetentionResult> Admin::SetRetention(std::string_view run,
   rules.set_keep_within_seconds(
       absl::ToInt64Seconds(absl::Ceil(retention.keep_within, absl::Seconds(1))));
   v1::SetRetentionResponse reply;
-  RETURN_IF_ERROR(Ask(*connection_, "AdminService/SetRetention", request, &reply, call));
+  RETURN_IF_ERROR(internal::Ask(*connection_, "AdminService/SetRetention", request, &reply, call));
   return RetentionResult{{reply.deleted_names().begin(), reply.deleted_names().end()},
                          Signed(reply.deleted()),
                          Signed(reply.deleted_bytes()),
@@ -99,7 +100,7 @@ absl::StatusOr<Retention> Admin::GetRetention(std::string_view run, const CallOp
   v1::GetRetentionRequest request;
   request.mutable_run()->assign(run);
   v1::GetRetentionResponse reply;
-  RETURN_IF_ERROR(Ask(*connection_, "AdminService/GetRetention", request, &reply, call));
+  RETURN_IF_ERROR(internal::Ask(*connection_, "AdminService/GetRetention", request, &reply, call));
   const v1::Retention& rules = reply.retention();
   return Retention{static_cast<int>(rules.keep_last()),
                    Signed(rules.keep_every_steps()),
@@ -113,8 +114,8 @@ absl::StatusOr<CollectResult> Admin::Collect(bool dry_run, const CallOptions& ca
   v1::CollectRequest request;
   request.set_dry_run(dry_run);
   v1::CollectResponse reply;
-  RETURN_IF_ERROR(Ask(*connection_, "AdminService/Collect", request, &reply, call,
-                      [&](CallMonitor&) { return !reply.last(); }));
+  RETURN_IF_ERROR(internal::Ask(*connection_, "AdminService/Collect", request, &reply, call,
+                                [&](internal::CallMonitor&) { return !reply.last(); }));
   return CollectResult{Signed(reply.freed_bytes()), Signed(reply.deleted_packs()),
                        Signed(reply.moved_bytes()), absl::Milliseconds(reply.wait_ms())};
 }
@@ -125,7 +126,7 @@ absl::StatusOr<VerifyResult> Admin::Verify(std::string_view scope, const CallOpt
   request.mutable_scope()->assign(scope);
   v1::VerifyResponse reply;
   VerifyResult result;
-  const auto take = [&](CallMonitor& monitor) {
+  const auto take = [&](internal::CallMonitor& monitor) {
     monitor.Progress(Signed(reply.verified_bytes()) - result.verified_bytes);
     result.checkpoints = Signed(reply.checkpoints());
     result.verified_bytes = Signed(reply.verified_bytes());
@@ -137,8 +138,8 @@ absl::StatusOr<VerifyResult> Admin::Verify(std::string_view scope, const CallOpt
     }
     return !reply.last();
   };
-  RETURN_IF_ERROR(Ask(*connection_, "AdminService/Verify", request, &reply, call, take,
-                      [&] { result.damage.clear(); }));
+  RETURN_IF_ERROR(internal::Ask(*connection_, "AdminService/Verify", request, &reply, call, take,
+                                [&] { result.damage.clear(); }));
   return result;
 }
 
@@ -155,12 +156,12 @@ absl::StatusOr<std::vector<TensorStats>> Admin::Stats(std::string_view name,
       bytes += std::ssize(keys.front()) + 4;
     }
     v1::GetTensorStatsResponse reply;
-    const auto take = [&](CallMonitor&) {
+    const auto take = [&](internal::CallMonitor&) {
       for (const v1::TensorStats& stats : reply.tensors()) all.push_back(FromProto(stats));
       return !reply.last();
     };
-    RETURN_IF_ERROR(Ask(*connection_, "AdminService/GetTensorStats", request, &reply, call, take,
-                        [&, before = all.size()] { all.resize(before); }));
+    RETURN_IF_ERROR(internal::Ask(*connection_, "AdminService/GetTensorStats", request, &reply,
+                                  call, take, [&, before = all.size()] { all.resize(before); }));
   } while (!keys.empty());
   return all;
 }
@@ -168,12 +169,12 @@ absl::StatusOr<std::vector<TensorStats>> Admin::Stats(std::string_view name,
 absl::StatusOr<ServerStatus> Admin::Status(const CallOptions& call) const {
   v1::GetStatusResponse reply;
   std::vector<Operation> operations;
-  const auto take = [&](CallMonitor&) {
+  const auto take = [&](internal::CallMonitor&) {
     if (reply.has_operation()) operations.push_back(FromProto(reply.operation()));
     return !reply.has_server();
   };
-  RETURN_IF_ERROR(Ask(*connection_, "AdminService/GetStatus", v1::GetStatusRequest(), &reply, call,
-                      take, [&] { operations.clear(); }));
+  RETURN_IF_ERROR(internal::Ask(*connection_, "AdminService/GetStatus", v1::GetStatusRequest(),
+                                &reply, call, take, [&] { operations.clear(); }));
   const v1::ServerStatus& server = reply.server();
   return ServerStatus{.version = server.version(),
                       .start_time = absl::FromUnixMicros(server.start_time_us()),
@@ -196,7 +197,7 @@ absl::Status Admin::Abort(uint64_t operation_id, const CallOptions& call) const 
   v1::AbortRequest request;
   request.set_id(operation_id);
   v1::AbortResponse reply;
-  return Ask(*connection_, "AdminService/Abort", request, &reply, call);
+  return internal::Ask(*connection_, "AdminService/Abort", request, &reply, call);
 }
 
 }  // namespace shardkeep

@@ -10,13 +10,14 @@
 namespace shardkeep {
 
 absl::StatusOr<Client> Client::Create(const ClientOptions& options) {
-  ASSIGN_OR_RETURN(std::shared_ptr<Connection> connection, Connection::Create(options));
+  ASSIGN_OR_RETURN(std::shared_ptr<internal::Connection> connection,
+                   internal::Connection::Create(options));
   return Client(std::move(connection));
 }
 
 absl::Status Client::Ping(const CallOptions& call) const {
   v1::PingResponse reply;
-  return Ask(*connection_, "AdminService/Ping", v1::PingRequest(), &reply, call);
+  return internal::Ask(*connection_, "AdminService/Ping", v1::PingRequest(), &reply, call);
 }
 
 absl::StatusOr<CheckpointInfo> Client::Get(std::string_view name, const CallOptions& call) const {
@@ -24,8 +25,8 @@ absl::StatusOr<CheckpointInfo> Client::Get(std::string_view name, const CallOpti
   v1::GetCheckpointRequest request;
   request.mutable_name()->assign(name);
   v1::GetCheckpointResponse reply;
-  RETURN_IF_ERROR(Ask(*connection_, "AdminService/GetCheckpoint", request, &reply, call));
-  return FromProto(reply.checkpoint());
+  RETURN_IF_ERROR(internal::Ask(*connection_, "AdminService/GetCheckpoint", request, &reply, call));
+  return internal::InfoFromProto(reply.checkpoint());
 }
 
 absl::StatusOr<std::vector<CheckpointInfo>> Client::List(std::string_view run,
@@ -36,8 +37,10 @@ absl::StatusOr<std::vector<CheckpointInfo>> Client::List(std::string_view run,
   std::vector<CheckpointInfo> all;
   do {
     v1::ListCheckpointsResponse page;
-    RETURN_IF_ERROR(Ask(*connection_, "AdminService/ListCheckpoints", request, &page, call));
-    for (const v1::Checkpoint& listed : page.checkpoints()) all.push_back(FromProto(listed));
+    RETURN_IF_ERROR(
+        internal::Ask(*connection_, "AdminService/ListCheckpoints", request, &page, call));
+    for (const v1::Checkpoint& listed : page.checkpoints())
+      all.push_back(internal::InfoFromProto(listed));
     request.set_page_token(page.next_page_token());
   } while (!request.page_token().empty());
   return all;
@@ -48,9 +51,10 @@ absl::StatusOr<std::vector<RunInfo>> Client::ListRuns(const CallOptions& call) c
   std::vector<RunInfo> all;
   do {
     v1::ListRunsResponse page;
-    RETURN_IF_ERROR(Ask(*connection_, "AdminService/ListRuns", request, &page, call));
+    RETURN_IF_ERROR(internal::Ask(*connection_, "AdminService/ListRuns", request, &page, call));
     for (const v1::Run& run : page.runs()) {
-      all.push_back({run.name(), static_cast<int64_t>(run.checkpoints()), FromProto(run.latest())});
+      all.push_back({run.name(), static_cast<int64_t>(run.checkpoints()),
+                     internal::InfoFromProto(run.latest())});
     }
     request.set_page_token(page.next_page_token());
   } while (!request.page_token().empty());
@@ -63,7 +67,7 @@ absl::Status Client::Delete(std::string_view name, const CallOptions& call) cons
   request.mutable_name()->assign(name);
   request.set_request_id(RandomId());
   v1::DeleteCheckpointResponse reply;
-  return Ask(*connection_, "AdminService/DeleteCheckpoint", request, &reply, call);
+  return internal::Ask(*connection_, "AdminService/DeleteCheckpoint", request, &reply, call);
 }
 
 }  // namespace shardkeep

@@ -18,7 +18,7 @@
 #include "server/storage/record.h"
 #include "shardkeep/v1/storage.pb.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 namespace fs = std::filesystem;
@@ -111,4 +111,4 @@ absl::StatusOr<uint64_t> BackUp(const std::string& source, const std::string& de
   return through;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

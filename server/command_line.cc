@@ -14,7 +14,7 @@
 #include "server/base/version.h"
 #include "transport/credentials.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 constexpr int kUsageError = 2;
@@ -226,4 +226,4 @@ std::variant<Invocation, int> ParseCommandLine(int argc, char** argv) {
   return asked;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

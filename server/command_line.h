@@ -7,7 +7,7 @@
 #include "server/base/logging.h"
 #include "server/server.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 struct Invocation {
   enum class Command { kServe, kRebuild, kBackup, kToken };
@@ -32,4 +32,4 @@ struct Invocation {
 // An exit code, if it has printed help, the version or a usage error.
 std::variant<Invocation, int> ParseCommandLine(int argc, char** argv);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

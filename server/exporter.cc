@@ -14,7 +14,7 @@
 #include "server/store/store.h"
 #include "shardkeep/v1/admin.pb.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 using prometheus::ClientMetric;
@@ -203,4 +203,4 @@ absl::StatusOr<std::unique_ptr<Exporter>> Exporter::Bind(const std::string& addr
   }
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 struct Roles;
 
@@ -22,4 +22,4 @@ class Exporter {
   virtual int port() const = 0;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

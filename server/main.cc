@@ -29,7 +29,7 @@ extern "C" {
     "oversize_threshold:0,background_thread:true,narenas:1,lg_extent_max_active_fit:20";
 }
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 namespace fs = std::filesystem;
@@ -165,14 +165,15 @@ absl::Status Run(const Invocation& asked) {
 }
 
 }  // namespace
-}  // namespace shardkeep
+}  // namespace shardkeep::server
 
 int main(int argc, char** argv) {
   // With this on, gRPC 1.51 ignores its limit on a connection's read buffer.
   setenv("GRPC_EXPERIMENTS", "-tcp_read_chunks", /*replace=*/0);
-  const auto parsed = shardkeep::ParseCommandLine(argc, argv);
+  const auto parsed = shardkeep::server::ParseCommandLine(argc, argv);
   if (const int* exit_code = std::get_if<int>(&parsed)) return *exit_code;
-  const absl::Status status = shardkeep::Run(std::get<shardkeep::Invocation>(parsed));
+  const absl::Status status =
+      shardkeep::server::Run(std::get<shardkeep::server::Invocation>(parsed));
   if (!status.ok()) fmt::print(stderr, "shardkeep-server: {}\n", shardkeep::Message(status));
   return status.ok() ? 0 : 1;
 }

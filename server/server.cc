@@ -12,7 +12,7 @@
 #include "server/bucket/bucket_blob_store.h"
 #include "server/store/store.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 // Room for the pack that it is writing, and as much again.
@@ -171,4 +171,4 @@ void Server::Drain(absl::Duration grace) {
   }
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -12,7 +12,7 @@
 #include "server/store/background.h"
 #include "server/store/store_options.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 enum class Role { kBoth, kCatalog, kData };
 
@@ -71,4 +71,4 @@ class Server {
   std::unique_ptr<Background> background_;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

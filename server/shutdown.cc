@@ -6,7 +6,7 @@
 
 #include "server/base/logging.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 // For ending the calls and closing the catalog.
@@ -37,4 +37,4 @@ Shutdown::~Shutdown() {
 
 void Shutdown::Begin() { kill(getpid(), SIGTERM); }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -9,7 +9,7 @@
 
 #include "server/base/threads.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // Make one, before any other thread starts.
 class Shutdown {
@@ -29,4 +29,4 @@ class Shutdown {
   std::jthread thread_;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

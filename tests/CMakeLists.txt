@@ -27,3 +27,14 @@ endif()
 # Held to the project's warnings and linters. test_cpp_package.py builds it as a user would.
 add_library(example_reshard OBJECT ../examples/cpp/reshard.cc)
 target_link_libraries(example_reshard PRIVATE shardkeep::client shardkeep_warnings)
+
+# Two types of one name in different headers would link, and be undefined behaviour. In one file
+# they do not compile.
+file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
+  ../client/*.h ../common/*.h ../server/*.h ../transport/*.h)
+list(FILTER headers EXCLUDE REGEX "^client/python/")
+list(TRANSFORM headers REPLACE ".+" "#include \"\\0\"\n")
+list(JOIN headers "" includes)
+file(CONFIGURE OUTPUT all_headers.cc CONTENT "${includes}")
+add_library(all_headers OBJECT ${CMAKE_CURRENT_BINARY_DIR}/all_headers.cc)
+target_link_libraries(all_headers PRIVATE shardkeep_serving shardkeep_operations shardkeep_warnings)

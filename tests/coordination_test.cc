@@ -6,7 +6,7 @@
 #include "tests/support/checks.h"
 #include "tests/support/test_server.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 using absl::StatusCode;
@@ -280,4 +280,4 @@ TEST(Overload, AStalledStreamGivesWayToThoseThatWait) {
 }
 
 }  // namespace
-}  // namespace shardkeep
+}  // namespace shardkeep::server

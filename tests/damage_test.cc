@@ -8,7 +8,7 @@
 #include "tests/support/checks.h"
 #include "tests/support/test_server.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 using absl::StatusCode;
@@ -270,4 +270,4 @@ TEST(LostPack, IsNoticedByTheNextSave) {
 }
 
 }  // namespace
-}  // namespace shardkeep
+}  // namespace shardkeep::server

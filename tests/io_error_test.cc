@@ -3,7 +3,7 @@
 #include "tests/support/checks.h"
 #include "tests/support/test_server.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 using Kind = SimulatedDisk::Step::Kind;
@@ -147,4 +147,4 @@ TEST_P(FullDisk, FailsSavesWhileLoadsDeletionAndCollectionWork) {
 INSTANTIATE_TEST_SUITE_P(Each, FullDisk, testing::Bool());
 
 }  // namespace
-}  // namespace shardkeep
+}  // namespace shardkeep::server

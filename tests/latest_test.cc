@@ -4,7 +4,7 @@
 #include "tests/support/checks.h"
 #include "tests/support/test_server.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 constexpr char kHesitates[] = "hesitates";
@@ -171,4 +171,4 @@ TEST_F(AfterADeadAttempt, TheRunsThatFollowAreNotPairedWrongly) {
 }
 
 }  // namespace
-}  // namespace shardkeep
+}  // namespace shardkeep::server

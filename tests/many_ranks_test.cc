@@ -9,23 +9,23 @@
 #include "tests/support/test_server.h"
 #include "transport/convert.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 constexpr int kRanks = 1024;
 
 class Rank {
  public:
-  Rank(Connection& connection, const State& state, int rank)
+  Rank(internal::Connection& connection, const State& state, int rank)
       : entries_(RowsOf(state, rank, kRanks)),
-        held_(Must(HeldState::Describe(entries_))),
+        held_(Must(internal::HeldState::Describe(entries_))),
         monitor_(connection, call_),
-        session_(monitor_, Purpose::kControl, "PlanningService/Save") {
+        session_(monitor_, internal::Purpose::kControl, "PlanningService/Save") {
     v1::SaveRequest request;
     request.mutable_join()->set_name("run/wide");
     request.mutable_join()->set_request_id(1);
-    EXPECT_OK(Identify({"job", "", rank, kRanks}, "save", "run/wide",
-                       request.mutable_join()->mutable_member()));
+    EXPECT_OK(internal::Identify({"job", "", rank, kRanks}, "save", "run/wide",
+                                 request.mutable_join()->mutable_member()));
     EXPECT_OK(Send(request));
     v1::PlanPage& plan = *request.mutable_plan();
     for (const SaveEntry& entry : entries_) {
@@ -40,7 +40,7 @@ class Rank {
 
   absl::Status Write() {
     ASSIGN_OR_RETURN(const v1::SaveResponse reply, Receive());
-    Upload upload(held_, monitor_, /*compress=*/false);
+    internal::Upload upload(held_, monitor_, /*compress=*/false);
     RETURN_IF_ERROR(upload.Fulfil(reply.assignment(), [] { return absl::OkStatus(); }));
     return upload.Report(reply.assignment(), [&](const auto& page) { return Send(page); });
   }
@@ -60,15 +60,16 @@ class Rank {
 
   const CallOptions call_;
   const std::vector<SaveEntry> entries_;
-  const HeldState held_;
-  CallMonitor monitor_;
-  Stream session_;
+  const internal::HeldState held_;
+  internal::CallMonitor monitor_;
+  internal::Stream session_;
 };
 
 TEST(ManyRanks, WaitWithoutHoldingAThreadAndAllCommit) {
   const TestServer server;
   const State state = NoisyState({1, 2, 3}, kRanks * 100);
-  const std::shared_ptr<Connection> connection = Must(Connection::Create({server.address()}));
+  const std::shared_ptr<internal::Connection> connection =
+      Must(internal::Connection::Create({server.address()}));
   std::deque<Rank> ranks;
   for (int rank = 0; rank < kRanks; ++rank) ranks.emplace_back(*connection, state, rank);
   for (Rank& rank : ranks) ASSERT_OK(rank.Write());
@@ -79,4 +80,4 @@ TEST(ManyRanks, WaitWithoutHoldingAThreadAndAllCommit) {
 }
 
 }  // namespace
-}  // namespace shardkeep
+}  // namespace shardkeep::server

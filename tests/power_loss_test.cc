@@ -8,7 +8,7 @@
 #include "tests/support/checks.h"
 #include "tests/support/test_server.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 using Step = SimulatedDisk::Step;
@@ -204,4 +204,4 @@ INSTANTIATE_TEST_SUITE_P(Each, WithoutOneSync,
                                          "/manifests", "/log", "/snapshots", "/simulated"));
 
 }  // namespace
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -6,7 +6,7 @@
 #include "tests/support/boxes.h"
 #include "tests/support/test_server.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 using absl::StatusCode;
@@ -294,4 +294,4 @@ TEST_F(RoundTrip, LatestFollowsCommitOrderAndListsComeInPages) {
 }
 
 }  // namespace
-}  // namespace shardkeep
+}  // namespace shardkeep::server

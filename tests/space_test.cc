@@ -7,7 +7,7 @@
 #include "tests/support/checks.h"
 #include "tests/support/test_server.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 using absl::StatusCode;
@@ -306,4 +306,4 @@ TEST_F(Leasing, TheBackgroundCollectsUnasked) {
 }
 
 }  // namespace
-}  // namespace shardkeep
+}  // namespace shardkeep::server

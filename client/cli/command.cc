@@ -4,7 +4,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 
 ExitCode ExitCodeFor(const absl::Status& status) {
   switch (status.code()) {
@@ -70,4 +70,4 @@ absl::StatusOr<std::optional<absl::Duration>> Arguments::Duration(const std::str
   return InvalidArgument("{} takes a duration such as 90s, 12h or 7d, not {}", name, Quote(text));
 }
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

@@ -11,7 +11,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 
 class Context;
 
@@ -95,4 +95,4 @@ struct Command {
   StoreUse store = StoreUse::kExisting;
 };
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

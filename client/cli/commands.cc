@@ -1,6 +1,6 @@
 #include "client/cli/commands.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 
 Command RootCommand() {
   return {
@@ -77,4 +77,4 @@ Parameter DryRunParameter() {
   return {.name = "--dry-run", .help = "Say what would happen, and change nothing"};
 }
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

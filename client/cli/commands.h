@@ -3,7 +3,7 @@
 
 #include "client/cli/command.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 
 // The program: its global options, and every command below.
 Command RootCommand();
@@ -34,4 +34,4 @@ Parameter ServerParameter();
 Parameter KeysParameter();
 Parameter DryRunParameter();
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

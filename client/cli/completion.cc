@@ -7,7 +7,7 @@
 #include "client/cli/parse.h"
 #include "common/status.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 namespace {
 
 // `completion suggest` exits with this to have the shell offer file names.
@@ -189,4 +189,4 @@ Command CompletionCommand() {
                        .store = StoreUse::kNone}}};
 }
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

@@ -12,7 +12,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 namespace {
 
 constexpr char kDefaultServer[] = "127.0.0.1:7070";
@@ -138,4 +138,4 @@ void PrintError(const absl::Status& status, bool json) {
   std::fputs(text.c_str(), stderr);
 }
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

@@ -9,13 +9,10 @@
 #include "absl/status/statusor.h"
 #include "client/cli/command.h"
 #include "client/formats/json.h"
+#include "client/operations/private_server.h"
 #include "shardkeep/client.h"
 
-namespace shardkeep {
-class PrivateServer;
-}  // namespace shardkeep
-
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 
 // From now on the first SIGINT, SIGTERM or SIGHUP cancels the command, which then cleans up. A
 // second ends the process.
@@ -72,4 +69,4 @@ void Write(std::string_view text);
 void PrintWarning(std::string_view text);
 void PrintError(const absl::Status& status, bool json);
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

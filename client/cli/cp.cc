@@ -9,7 +9,7 @@
 #include "common/text.h"
 #include "shardkeep/admin.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 namespace {
 
 constexpr std::string_view kRetentionNote =
@@ -85,4 +85,4 @@ Command CpCommand() {
           .run = Cp};
 }
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

@@ -6,7 +6,7 @@
 
 #include "common/text.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 
 std::string Count(int64_t count, std::string_view singular, std::string_view plural) {
   if (count == 1) return fmt::format("1 {}", singular);
@@ -81,4 +81,4 @@ Json::Object TypeJson(const Entry& entry) {
           {"bytes", BytesOf(entry)}};
 }
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

@@ -11,7 +11,7 @@
 #include "client/formats/json.h"
 #include "shardkeep/client.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 
 // Such as "1 rank" or "3 ranks".
 std::string Count(int64_t count, std::string_view singular, std::string_view plural = {});
@@ -45,4 +45,4 @@ Json::Object CheckpointJson(const CheckpointInfo& info);
 // The dtype and shape are null unless the entry is a tensor.
 Json::Object TypeJson(const Entry& entry);
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

@@ -8,7 +8,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 namespace {
 
 std::string DescribeTypes(const Difference& difference) {
@@ -80,4 +80,4 @@ Command DiffCommand() {
           .run = RunDiff};
 }
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

@@ -10,7 +10,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 namespace {
 
 absl::StatusOr<ExportOptions> OptionsFrom(const Arguments& arguments, const Context& context) {
@@ -131,4 +131,4 @@ Command ExportCommand() {
       .run = RunExport};
 }
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

@@ -7,7 +7,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 namespace {
 
 Outcome Gc(const Arguments& arguments, Context& context) {
@@ -46,4 +46,4 @@ Command GcCommand() {
           .run = Gc};
 }
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

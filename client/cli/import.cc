@@ -10,7 +10,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 namespace {
 
 absl::StatusOr<SaveOptions> OptionsFrom(const Arguments& arguments, const Context& context) {
@@ -100,4 +100,4 @@ Command ImportCommand() {
       .store = StoreUse::kMakes};
 }
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

@@ -12,7 +12,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 namespace {
 
 // Such as "4 shards on dim 0" or "2 x 4 grid".
@@ -167,4 +167,4 @@ Command InspectCommand() {
           .run = RunInspect};
 }
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

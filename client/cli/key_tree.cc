@@ -6,7 +6,7 @@
 #include <map>
 #include <numeric>
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 namespace {
 
 using Group = std::vector<size_t>;
@@ -73,4 +73,4 @@ std::vector<TreeLine> KeyTree(std::span<const std::string_view> keys) {
   return std::move(writer).Finish();
 }
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 
 struct TreeLine {
   // The branches, then the part of the key that the lines above do not give.
@@ -22,4 +22,4 @@ struct TreeLine {
 // Keys come in the order given, except as grouping moves them up. A group of one is not split off.
 std::vector<TreeLine> KeyTree(std::span<const std::string_view> keys);
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

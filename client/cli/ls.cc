@@ -5,7 +5,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 namespace {
 
 std::string StepOf(const CheckpointInfo& info) {
@@ -92,4 +92,4 @@ Command LsCommand() {
           .run = Ls};
 }
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

@@ -10,7 +10,7 @@
 #include "client/cli/urls.h"
 #include "common/status.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 namespace {
 
 Outcome Run(const std::string& program, const std::vector<std::string>& words) {
@@ -45,8 +45,8 @@ ExitCode Main(const std::string& program, const std::vector<std::string>& words)
 }
 
 }  // namespace
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli
 
 int main(int argc, char** argv) {
-  return static_cast<int>(shardkeep::cli::Main(argv[0], {argv + 1, argv + argc}));
+  return static_cast<int>(shardkeep::internal::cli::Main(argv[0], {argv + 1, argv + argc}));
 }

@@ -8,7 +8,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 namespace {
 
 constexpr char kExitCodes[] =
@@ -104,4 +104,4 @@ absl::StatusOr<Invocation> Parse(const Command& root, std::vector<std::string> w
   return Collect(root, app, {});
 }
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

@@ -7,7 +7,7 @@
 #include "absl/status/statusor.h"
 #include "client/cli/command.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 
 struct Invocation {
   // Null if the user asked for `text`: help, or the version.
@@ -20,4 +20,4 @@ struct Invocation {
 // `words` come after the program's name.
 absl::StatusOr<Invocation> Parse(const Command& root, std::vector<std::string> words);
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

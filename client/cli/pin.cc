@@ -5,7 +5,7 @@
 #include "common/text.h"
 #include "shardkeep/admin.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 namespace {
 
 template <bool kPinned>
@@ -39,4 +39,4 @@ Command UnpinCommand() {
           .run = SetPinned<false>};
 }
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

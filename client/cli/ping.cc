@@ -4,7 +4,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 namespace {
 
 Outcome Ping(const Arguments& /*arguments*/, Context& context) {
@@ -28,4 +28,4 @@ Command PingCommand() {
           .run = Ping};
 }
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

@@ -11,7 +11,7 @@
 #include "client/cli/describe.h"
 #include "common/text.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 namespace {
 
 constexpr int64_t kBarWidth = 20;
@@ -57,4 +57,4 @@ void ProgressBar::Draw(int64_t done_bytes, int64_t total_bytes) {
   std::fputs(fmt::format("\r{}\x1b[K", line.substr(0, TerminalWidth() - 1)).c_str(), stderr);
 }
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

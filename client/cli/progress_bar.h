@@ -7,7 +7,7 @@
 #include "absl/time/time.h"
 #include "client/formats/progress.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 
 // Draws nothing unless standard error is a terminal, and leaves nothing behind.
 class ProgressBar {
@@ -31,4 +31,4 @@ class ProgressBar {
   absl::Time drawn_ = absl::InfinitePast();
 };
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

@@ -15,7 +15,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 namespace {
 
 constexpr int kChannel = 3;
@@ -139,4 +139,4 @@ absl::StatusOr<Json> CallPython(const Context& context, std::string_view method,
 
 Json PathJson(std::string_view path) { return Hex(path); }
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

@@ -6,7 +6,7 @@
 #include "client/formats/json.h"
 #include "client/formats/progress.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 
 // Runs one request of shardkeep._handover, which describes the exchange, and returns its result.
 //
@@ -18,4 +18,4 @@ absl::StatusOr<Json> CallPython(const Context& context, std::string_view method,
 // A path as the Python side takes it. JSON cannot carry every file name as text.
 Json PathJson(std::string_view path);
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

@@ -8,7 +8,7 @@
 #include "common/text.h"
 #include "shardkeep/admin.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 namespace {
 
 // Exact, in the form that --keep-within takes.
@@ -157,4 +157,4 @@ Command RetentionCommand() {
           .subcommands = {set, show}};
 }
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

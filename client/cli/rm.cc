@@ -7,7 +7,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 namespace {
 
 absl::StatusOr<std::vector<CheckpointInfo>> Find(const std::string& name, bool is_run,
@@ -82,4 +82,4 @@ Command RmCommand() {
       .run = Rm};
 }
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

@@ -13,7 +13,7 @@
 #include "common/text.h"
 #include "shardkeep/admin.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 namespace {
 
 constexpr size_t kRanksShown = 8;
@@ -182,4 +182,4 @@ Command AbortCommand() {
           .run = Abort};
 }
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

@@ -7,7 +7,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 namespace {
 
 // In terminal columns, by how much fmt pads the text. No character is wider than its bytes.
@@ -50,4 +50,4 @@ std::string Table::ToString() const {
   return out;
 }
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 
 // Every cell is made printable, so users' text is safe in one. A column with nothing in it is left
 // out, heading and all.
@@ -34,4 +34,4 @@ inline Table::Column Right(std::string heading) {
   return {std::move(heading), Table::Align::kRight};
 }
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

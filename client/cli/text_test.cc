@@ -5,7 +5,7 @@
 #include "client/cli/table.h"
 #include "common/text.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 namespace {
 
 using ::testing::ElementsAre;
@@ -60,4 +60,4 @@ TEST(DescribeTest, DurationsRoundDown) {
 }
 
 }  // namespace
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

@@ -8,7 +8,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 namespace {
 
 // Returns the servers that the parameter's values are on.
@@ -59,4 +59,4 @@ absl::StatusOr<SecondServer> ResolveUrls(const Command& command, Arguments& argu
   return second;
 }
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

@@ -5,7 +5,7 @@
 
 #include "client/cli/command.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 
 struct SecondServer {
   // Empty if the command uses only one.
@@ -16,4 +16,4 @@ struct SecondServer {
 // Leaves plain names in `arguments`, and their server in --server.
 absl::StatusOr<SecondServer> ResolveUrls(const Command& command, Arguments& arguments);
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

@@ -6,7 +6,7 @@
 #include "common/text.h"
 #include "shardkeep/admin.h"
 
-namespace shardkeep::cli {
+namespace shardkeep::internal::cli {
 namespace {
 
 Json DamageJson(const Damage& damage) {
@@ -57,4 +57,4 @@ Command VerifyCommand() {
           .run = Verify};
 }
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep::internal::cli

@@ -3,7 +3,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 constexpr char kShardingField[] = "DCP_SHARDING_INFO";
@@ -41,4 +41,4 @@ void PutShardPlaces(const ShardPlaces& placements, Metadata& metadata) {
   metadata[kVersionField] = "1.0";
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -13,7 +13,7 @@
 #include "absl/status/statusor.h"
 #include "client/formats/safetensors.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 inline constexpr char kRankFileGlob[] = "shard-*-model-*-of-*.safetensors";
 
@@ -30,4 +30,4 @@ absl::StatusOr<std::optional<ShardPlaces>> TakeShardPlaces(Metadata& metadata);
 
 void PutShardPlaces(const ShardPlaces& placements, Metadata& metadata);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -11,7 +11,7 @@
 #include "client/formats/portions.h"
 #include "common/status.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 // A file to write: some text, then stored bytes.
@@ -193,4 +193,4 @@ absl::StatusOr<ExportReport> Export(const Client& client, std::string_view name,
   return report;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -15,7 +15,7 @@
 #include "client/formats/staged_output.h"
 #include "shardkeep/client.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 struct ExportOptions {
   Format format = Format::kSafetensors;
@@ -55,4 +55,4 @@ struct ExportReport {
 absl::StatusOr<ExportReport> Export(const Client& client, std::string_view name, const Path& path,
                                     const ExportOptions& options, const Progress& progress = {});
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

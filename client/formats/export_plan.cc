@@ -11,7 +11,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 using Tensors = std::vector<const Selected*>;
@@ -196,4 +196,4 @@ absl::StatusOr<int64_t> ParseByteSize(std::string_view text) {
   return InvalidArgument("{} is not a size such as 5GB or 512MiB", Quote(text));
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -13,7 +13,7 @@
 #include "client/formats/safetensors.h"
 #include "client/formats/selection.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 struct LayoutOptions {
   // The most tensor bytes in one file, unless one tensor is larger.
@@ -52,4 +52,4 @@ absl::StatusOr<ExportPlan> PlanExport(const Selection& selection, int world_size
 // Such as "5GB" (powers of 1,000, as transformers counts), "512MiB" or "1000000".
 absl::StatusOr<int64_t> ParseByteSize(std::string_view text);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

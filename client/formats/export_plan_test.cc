@@ -4,7 +4,7 @@
 
 #include "common/status.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 using ::testing::ElementsAre;
@@ -98,4 +98,4 @@ TEST(ExportPlanTest, ParsesSizesAsTransformersDoes) {
 }
 
 }  // namespace
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

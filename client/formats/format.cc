@@ -10,7 +10,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 using namespace std::string_view_literals;
@@ -123,4 +123,4 @@ absl::StatusOr<Located> Locate(const Path& path) {
   return std::filesystem::is_directory(path, error) ? LocateInFolder(path) : LocateFile(path);
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -7,7 +7,7 @@
 #include "absl/status/statusor.h"
 #include "client/formats/paths.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 enum class Format : uint8_t { kSafetensors, kHf, kTorch, kDcp };
 
@@ -39,4 +39,4 @@ absl::StatusOr<Located> Locate(const Path& path);
 // Whether a file's name is such as model-00002-of-00005.safetensors.
 bool IsOneOfSeveral(const std::string& name);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

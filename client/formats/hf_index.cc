@@ -6,7 +6,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 constexpr int64_t kMaxIndexBytes = 256 * kMiB;
@@ -41,4 +41,4 @@ std::string EncodeIndex(const WeightMap& weight_map, int64_t total_bytes) {
   return index.Indented() + "\n";
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -8,7 +8,7 @@
 #include "absl/status/statusor.h"
 #include "client/formats/paths.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 inline constexpr char kIndexFile[] = "model.safetensors.index.json";
 
@@ -20,4 +20,4 @@ absl::StatusOr<WeightMap> ReadIndex(const Path& path);
 
 std::string EncodeIndex(const WeightMap& weight_map, int64_t total_bytes);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -12,7 +12,7 @@
 #include "common/tiling.h"
 #include "common/validate.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 // One file's share of a tensor. Outside DCP's per-rank form, that is all of it.
@@ -199,4 +199,4 @@ absl::StatusOr<ImportReport> Import(const Client& client, const Located& located
   return ImportReport{located.format, std::move(saved.checkpoint), std::move(source.notes)};
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

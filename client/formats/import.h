@@ -12,7 +12,7 @@
 #include "client/formats/progress.h"
 #include "shardkeep/client.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 // A checkpoint on disk, checked and described. Its tensors' bytes are read as they are saved.
 struct Source {
@@ -36,4 +36,4 @@ absl::StatusOr<ImportReport> Import(const Client& client, const Located& located
                                     std::string_view name, SaveOptions options,
                                     const Progress& progress = {});
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -10,7 +10,7 @@
 #include "common/status.h"
 #include "common/strided.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 constexpr std::string_view kLfsPointer = "version https://git-lfs.github.com/spec/";
@@ -93,4 +93,4 @@ SaveShard InputFile::Shard(const Box& box, DType dtype, int64_t offset_bytes,
   return {.box = box, .fetch = std::move(fetch)};
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -12,7 +12,7 @@
 #include "common/bytes.h"
 #include "shardkeep/state.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 // A regular file as it was when opened: reads fail once it has been changed or replaced, so an
 // import never blends two versions. It keeps no descriptor, because a sharded checkpoint can have
@@ -48,4 +48,4 @@ class InputFile {
   std::shared_ptr<const Opened> opened_;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -10,7 +10,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 constexpr size_t kMaxDepth = 64;
@@ -170,4 +170,4 @@ void Json::Write(std::optional<size_t> indent, std::string& out) const {
   }
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

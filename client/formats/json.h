@@ -13,7 +13,7 @@
 
 #include "absl/status/statusor.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 class Json {
  public:
@@ -70,4 +70,4 @@ class Json {
   std::variant<std::monostate, bool, int64_t, double, std::string, Array, Object> value_;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -6,7 +6,7 @@
 
 #include "common/status.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 using ::testing::HasSubstr;
@@ -43,4 +43,4 @@ TEST(JsonTest, WritesOnlyValidAscii) {
 }
 
 }  // namespace
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

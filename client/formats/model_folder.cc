@@ -11,7 +11,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 constexpr int64_t kMaxAttachmentBytes = 64 * kMiB;
@@ -127,4 +127,4 @@ absl::Status CheckAgainstIndex(const Located& located, const WeightMap& weight_m
   return absl::OkStatus();
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -9,7 +9,7 @@
 #include "client/formats/format.h"
 #include "client/formats/hf_index.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 // Small files that are kept with a checkpoint, by name.
 using Attachments = std::map<std::string, std::string>;
@@ -34,4 +34,4 @@ absl::Status CheckAgainstIndex(const Located& located, const WeightMap& weight_m
                                const std::map<std::string, Path>& file_of,
                                std::vector<std::string>& notes);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

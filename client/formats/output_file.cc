@@ -7,7 +7,7 @@
 
 #include "common/status.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 constexpr int64_t kBlockBytes = 4096;
@@ -100,4 +100,4 @@ absl::Status OutputFile::Close() {
   return fsync(file_.number()) == 0 ? absl::OkStatus() : FileError(path_, "write", errno);
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

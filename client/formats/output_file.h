@@ -15,7 +15,7 @@
 #include "common/bytes.h"
 #include "common/owned_fd.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 // After an error it can only be dropped.
 class OutputFile {
@@ -55,4 +55,4 @@ class OutputFile {
   int64_t flushed_bytes_ = 0;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -8,7 +8,7 @@
 
 #include "client/formats/input_file.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 namespace fs = std::filesystem;
@@ -67,4 +67,4 @@ TEST_F(OutputFileTest, AFailedWriteInTheBackgroundIsReported) {
 }
 
 }  // namespace
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -10,7 +10,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 // Never UNAVAILABLE or PERMISSION_DENIED, which would blame the server.
@@ -92,4 +92,4 @@ std::string QuoteSome(std::span<const std::string> names) {
   return out;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

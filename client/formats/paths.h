@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 using Path = std::filesystem::path;
 
@@ -41,4 +41,4 @@ bool MatchesGlob(const std::string& glob, const std::string& text);
 // Such as "'a', 'b' and 7 more".
 std::string QuoteSome(std::span<const std::string> names);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -5,7 +5,7 @@
 #include "common/status.h"
 #include "common/strided.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 int64_t BytesOf(std::span<const Slice> slices) {
   int64_t bytes = 0;
@@ -75,4 +75,4 @@ std::optional<std::string> PortionReader::OverflowNote() {
          QuoteSome(std::vector(overflowed_.begin(), overflowed_.end()));
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -16,7 +16,7 @@
 #include "common/piece_cut.h"
 #include "shardkeep/client.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 // Large enough that few stored pieces straddle two portions, and so are read twice.
 inline constexpr int64_t kPortionBytes = 32 * kMiB;
@@ -87,4 +87,4 @@ class PortionReader {
   std::set<std::string> overflowed_ ABSL_GUARDED_BY(mu_);
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

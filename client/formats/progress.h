@@ -6,7 +6,7 @@
 
 #include "shardkeep/client.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 // Hears how many bytes are done, out of how many, or out of 0 if that is unknown. May be empty.
 using Progress = std::function<void(int64_t done_bytes, int64_t total_bytes)>;
@@ -20,4 +20,4 @@ inline CallOptions WithProgress(const CallOptions& call, const Progress& progres
           }};
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -11,7 +11,7 @@
 #include "common/text.h"
 #include "common/validate.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 static_assert(std::endian::native == std::endian::little);
@@ -220,4 +220,4 @@ std::optional<Dims> DimsFromJson(const Json& json) {
   return dims;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -19,7 +19,7 @@
 #include "shardkeep/box.h"
 #include "shardkeep/dtype.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 using Metadata = std::map<std::string, std::string>;
 
@@ -57,4 +57,4 @@ std::optional<Metadata> MetadataFromJson(const Json& json);
 // Nothing unless `json` is an array of integers that are not negative.
 std::optional<Dims> DimsFromJson(const Json& json);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -8,7 +8,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 absl::Status StripPrefix(const std::string& prefix, std::vector<Selected>& entries) {
@@ -100,4 +100,4 @@ absl::StatusOr<Selection> Select(std::span<const StoredEntry> entries,
   return selection;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

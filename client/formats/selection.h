@@ -9,7 +9,7 @@
 #include "absl/status/statusor.h"
 #include "shardkeep/client.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 struct SelectOptions {
   // Globs for the stored keys. Empty means all.
@@ -50,4 +50,4 @@ absl::Status CheckGlobsMatch(std::span<const std::string> globs,
 absl::StatusOr<Selection> Select(std::span<const StoredEntry> entries,
                                  const SelectOptions& options);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

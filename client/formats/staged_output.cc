@@ -13,7 +13,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 namespace fs = std::filesystem;
@@ -178,4 +178,4 @@ absl::Status StagedOutput::FillExistingFolder() {
   return SyncFolders(folder_, names_);
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

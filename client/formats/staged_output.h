@@ -8,7 +8,7 @@
 #include "absl/status/statusor.h"
 #include "client/formats/paths.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 // Files are written in a hidden folder on the destination's file system, then renamed. Dropping
 // this object removes whatever was not published.
@@ -54,4 +54,4 @@ class StagedOutput {
   Path staging_;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

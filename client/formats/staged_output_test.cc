@@ -7,7 +7,7 @@
 #include "client/formats/input_file.h"
 #include "common/bytes.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 namespace fs = std::filesystem;
@@ -82,4 +82,4 @@ TEST_F(StagedOutputTest, ReplacingAFileFailsAnImportThatIsReadingIt) {
 }
 
 }  // namespace
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -17,7 +17,7 @@
 #include "shardkeep/v1/planning.pb.h"
 #include "transport/convert.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 constexpr std::string_view kMethod = "PlanningService/Load";
@@ -151,18 +151,21 @@ class OpenCheckpoint final : public Checkpoint {
 };
 
 }  // namespace
+}  // namespace shardkeep::internal
+
+namespace shardkeep {
 
 absl::StatusOr<std::unique_ptr<Checkpoint>> Client::Open(std::string_view name,
                                                          const OpenOptions& options) const {
   RETURN_IF_ERROR(CheckpointName::Parse(name).status());
   v1::LoadRequest request;
   v1::OpenLoad& open = *request.mutable_open();
-  RETURN_IF_ERROR(Identify(options.member, "load", name, open.mutable_member()));
+  RETURN_IF_ERROR(internal::Identify(options.member, "load", name, open.mutable_member()));
   open.mutable_name()->assign(name);
   open.set_all_ranks(options.all_ranks);
   open.set_shards(options.shards);
   auto checkpoint =
-      std::make_unique<OpenCheckpoint>(connection_, std::move(request), options.member);
+      std::make_unique<internal::OpenCheckpoint>(connection_, std::move(request), options.member);
   RETURN_IF_ERROR(checkpoint->List(options));
   return checkpoint;
 }

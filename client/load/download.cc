@@ -13,7 +13,7 @@
 #include "transport/piece_read.h"
 #include "transport/routing.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 // The server checks whole pieces to send parts of them. This bounds that work for one reply.
@@ -237,4 +237,4 @@ absl::Status Download::Refusal(const PlannedRead& read, v1::ReadOutcome outcome)
                missing ? "is in a pack that is gone" : "fails its checksum");
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

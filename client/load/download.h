@@ -12,7 +12,7 @@
 #include "shardkeep/v1/data.pb.h"
 #include "transport/frame.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 // One for the whole of a load, so that a retry fetches nothing twice.
 class Download {
@@ -63,4 +63,4 @@ class Download {
   std::vector<std::string> missed_now_ ABSL_GUARDED_BY(mu_);
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

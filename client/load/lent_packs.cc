@@ -4,7 +4,7 @@
 #include "common/status.h"
 #include "transport/same_host.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 absl::StatusOr<bool> LentPacks::Fill(const PlannedRead& planned) {
   if (planned.read->pack_id() != pack_id_) RETURN_IF_ERROR(Borrow(planned.read->pack_id()));
@@ -42,4 +42,4 @@ absl::Status LentPacks::ReadAt(int64_t offset_bytes, MutableBytes out) const {
   return got == std::ssize(out) ? absl::OkStatus() : Damaged("the pack is cut short");
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

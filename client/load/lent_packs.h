@@ -10,7 +10,7 @@
 #include "common/owned_fd.h"
 #include "transport/piece_read.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 // One for each thread. It holds one pack at a time, so give it reads in the order of their bytes.
 class LentPacks {
@@ -33,4 +33,4 @@ class LentPacks {
   ElementReader reader_;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

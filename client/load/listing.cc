@@ -10,7 +10,7 @@
 #include "shardkeep/v1/planning.pb.h"
 #include "transport/convert.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 constexpr size_t kMismatchesShown = 20;
@@ -46,7 +46,7 @@ absl::Status Listing::Add(const v1::ListingPage& page) {
   }
   if (!page.last()) return absl::OkStatus();
 
-  info_ = FromProto(page.checkpoint());
+  info_ = InfoFromProto(page.checkpoint());
   manifest_id_ = page.checkpoint().manifest_id();
   positions_.reserve(entries_.size());
   for (uint32_t i = 0; i < entries_.size(); ++i) {
@@ -103,4 +103,4 @@ absl::StatusOr<std::vector<uint32_t>> Listing::Match(std::span<const LoadTarget>
   return Error(mismatch, "{} does not hold what was asked for:{}", info_.name, text);
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -11,11 +11,11 @@
 #include "absl/container/flat_hash_map.h"
 #include "shardkeep/client.h"
 
-namespace shardkeep {
-
-namespace v1 {
+namespace shardkeep::v1 {
 class ListingPage;
-}
+}  // namespace shardkeep::v1
+
+namespace shardkeep::internal {
 
 class Listing {
  public:
@@ -46,4 +46,4 @@ class Listing {
   absl::flat_hash_map<std::pair<std::string_view, int>, uint32_t> positions_;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -3,7 +3,7 @@
 #include "common/status.h"
 #include "common/strided.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 absl::Status PlannedRead::Fill(CallMonitor& monitor,
                                absl::FunctionRef<absl::Status(MutableBytes)> produce) const {
@@ -18,4 +18,4 @@ absl::Status PlannedRead::Fill(CallMonitor& monitor,
   return absl::OkStatus();
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

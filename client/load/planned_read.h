@@ -6,7 +6,7 @@
 #include "common/codec.h"
 #include "shardkeep/v1/data.pb.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 struct PlannedRead {
   int64_t LengthBytes() const { return region.elements() * ElementBytes(target->dtype); }
@@ -21,4 +21,4 @@ struct PlannedRead {
   v1::PieceRead* read = nullptr;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

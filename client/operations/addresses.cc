@@ -9,7 +9,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 constexpr std::string_view kScheme = "shardkeep://";
@@ -67,4 +67,4 @@ std::string AddressWarning(const Client& client, std::string_view name, const Ca
       Quote(parsed->run()), kScheme, has_scheme ? "HOST:PORT/RUN/NAME" : Printable(name));
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -7,7 +7,7 @@
 
 #include "shardkeep/client.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 struct Url {
   // Either may be empty.
@@ -23,4 +23,4 @@ std::optional<Url> ParseUrl(std::string_view text);
 // server. Otherwise empty. Ask before the write.
 std::string AddressWarning(const Client& client, std::string_view name, const CallOptions& call);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -3,7 +3,7 @@
 #include "absl/time/clock.h"
 #include "common/status.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 absl::StatusOr<CollectResult> CollectWhenAllowed(
     const Client& client, bool dry_run, const CallOptions& call,
@@ -26,4 +26,4 @@ absl::StatusOr<CollectResult> CollectWhenAllowed(
   }
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

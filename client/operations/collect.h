@@ -5,7 +5,7 @@
 
 #include "shardkeep/admin.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 // Admin::Collect, after waiting out the time that a restarted server leaves interrupted saves and
 // loads to come back. `on_wait` hears how long that is.
@@ -13,4 +13,4 @@ absl::StatusOr<CollectResult> CollectWhenAllowed(
     const Client& client, bool dry_run, const CallOptions& call,
     const std::function<void(absl::Duration)>& on_wait = {});
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -18,7 +18,7 @@
 #include "common/strided.h"
 #include "shardkeep/admin.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 constexpr int kMaxStandIns = 1024;
@@ -209,4 +209,4 @@ absl::StatusOr<CheckpointInfo> Copy(const Client& client, std::string_view sourc
   return CopyBetween(client, source, client, destination, overwrite, call, progress);
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

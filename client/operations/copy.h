@@ -6,7 +6,7 @@
 #include "client/formats/progress.h"
 #include "shardkeep/client.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 // Within a project this is Admin::Copy. Projects share no pieces, so between two the bytes pass
 // through this process, in bounded memory. Either way the copy appears whole or not at all.
@@ -20,4 +20,4 @@ absl::StatusOr<CheckpointInfo> CopyBetween(const Client& from, std::string_view 
                                            bool overwrite, const CallOptions& call,
                                            const Progress& progress = {});
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -11,7 +11,7 @@
 #include "client/operations/distance.h"
 #include "common/status.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 // The two sides of one key, for one rank if ranks have their own copies.
@@ -177,4 +177,4 @@ absl::StatusOr<DiffReport> Diff(const Client& before_client, std::string_view be
   return report;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

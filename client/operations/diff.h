@@ -11,7 +11,7 @@
 #include "client/formats/progress.h"
 #include "shardkeep/client.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 enum class Change : uint8_t {
   kAdded,
@@ -60,4 +60,4 @@ absl::StatusOr<DiffReport> Diff(const Client& before_client, std::string_view be
                                 const Client& after_client, std::string_view after,
                                 const DiffOptions& options, const Progress& progress = {});
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

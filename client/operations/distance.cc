@@ -4,7 +4,7 @@
 
 #include "common/numbers.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 template <typename Real>
@@ -39,4 +39,4 @@ std::optional<double> MaxDistance(DType a_dtype, Bytes a, DType b_dtype, Bytes b
   return so_far;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -6,7 +6,7 @@
 #include "common/bytes.h"
 #include "shardkeep/dtype.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 // The largest |a[i] - b[i]| and `so_far`. Two NaNs, or two equal infinities, are 0 apart; a NaN and
 // anything else are NaN apart, and that outranks every number. Nothing if a dtype's elements are
@@ -14,4 +14,4 @@ namespace shardkeep {
 std::optional<double> MaxDistance(DType a_dtype, Bytes a, DType b_dtype, Bytes b,
                                   double so_far = 0);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -5,7 +5,7 @@
 #include "client/formats/selection.h"
 #include "common/status.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 absl::Status AddStats(const Client& client, const CallOptions& call, Inspection& inspection) {
@@ -50,4 +50,4 @@ absl::StatusOr<Inspection> Inspect(const Client& client, std::string_view name,
   return inspection;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

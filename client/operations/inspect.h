@@ -8,7 +8,7 @@
 
 #include "shardkeep/admin.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 struct InspectOptions {
   // Globs. Empty means all keys.
@@ -34,4 +34,4 @@ struct Inspection {
 absl::StatusOr<Inspection> Inspect(const Client& client, std::string_view name,
                                    const InspectOptions& options);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -5,7 +5,7 @@
 
 #include "shardkeep/admin.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 inline std::string_view PhaseName(Operation::Phase phase) {
   switch (phase) {
@@ -23,4 +23,4 @@ inline std::string_view PhaseName(Operation::Phase phase) {
   return "unknown";  // From a newer server.
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

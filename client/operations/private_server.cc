@@ -23,7 +23,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 constexpr int64_t kLogTailBytes = 2000;
@@ -220,4 +220,4 @@ absl::Status PrivateServer::CheckInPlace() const {
       Quote(path_.parent_path().native()));
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -17,7 +17,7 @@
 #include "common/owned_fd.h"
 #include "shardkeep/client.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 // This process's hold on such a server. Thread-safe.
 class PrivateServer : public std::enable_shared_from_this<PrivateServer> {
@@ -50,4 +50,4 @@ class PrivateServer : public std::enable_shared_from_this<PrivateServer> {
   const OwnedFd users_;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -7,7 +7,7 @@
 #include "common/text.h"
 #include "shardkeep/v1/types.pb.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 constexpr int kMaxRefusals = 12;
@@ -102,4 +102,4 @@ absl::Status CallMonitor::RunThreads(int threads, absl::FunctionRef<absl::Status
   }
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

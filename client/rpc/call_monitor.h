@@ -9,11 +9,11 @@
 #include "client/rpc/connection.h"
 #include "common/clock.h"
 
-namespace shardkeep {
-
-namespace v1 {
+namespace shardkeep::v1 {
 class Heartbeat;
-}
+}  // namespace shardkeep::v1
+
+namespace shardkeep::internal {
 
 // Asked at least every kTick by whatever waits. An error ends the wait with that error.
 using Tick = std::function<absl::Status()>;
@@ -105,4 +105,4 @@ class CallMonitor {
   int64_t hold_up_at_bytes_ ABSL_GUARDED_BY(heard_mu_) = 0;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

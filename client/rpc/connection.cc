@@ -14,7 +14,7 @@
 #include "transport/convert.h"
 #include "transport/credentials.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 constexpr int kMaxStreams = 64;
@@ -161,4 +161,4 @@ absl::Status Identify(const Member& member, std::string_view kind, std::string_v
   return absl::OkStatus();
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -14,11 +14,11 @@
 #include "shardkeep/client.h"
 #include "transport/channel.h"
 
-namespace shardkeep {
-
-namespace v1 {
+namespace shardkeep::v1 {
 class Member;
-}
+}  // namespace shardkeep::v1
+
+namespace shardkeep::internal {
 
 // Control calls share one connection. A data stream has one to itself while it lasts.
 enum class Purpose { kControl, kData };
@@ -88,4 +88,4 @@ std::string PartyOf(const v1::Member& member, std::string_view kind);
 absl::Status Identify(const Member& member, std::string_view kind, std::string_view name,
                       v1::Member* out);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

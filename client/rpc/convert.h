@@ -4,9 +4,9 @@
 #include "shardkeep/client.h"
 #include "shardkeep/v1/types.pb.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
-inline CheckpointInfo FromProto(const v1::Checkpoint& checkpoint) {
+inline CheckpointInfo InfoFromProto(const v1::Checkpoint& checkpoint) {
   return {.name = checkpoint.name(),
           .version = checkpoint.version(),
           .step = checkpoint.has_step() ? std::optional(checkpoint.step()) : std::nullopt,
@@ -19,4 +19,4 @@ inline CheckpointInfo FromProto(const v1::Checkpoint& checkpoint) {
           .pinned = checkpoint.pinned()};
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

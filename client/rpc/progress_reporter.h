@@ -7,7 +7,7 @@
 #include "client/rpc/stream.h"
 #include "shardkeep/v1/types.pb.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 // `Request` is the session's message, which has `progress_bytes`.
 template <typename Request>
@@ -49,4 +49,4 @@ class ProgressReporter {
   std::chrono::steady_clock::time_point told_at_;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

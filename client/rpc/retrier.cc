@@ -6,7 +6,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 constexpr absl::Duration kFirstPause = absl::Milliseconds(20);
@@ -28,7 +28,8 @@ bool Retrier::WorthRetrying(const absl::Status& status) const {
 }
 
 absl::Status Retrier::Run(absl::FunctionRef<absl::Status()> attempt) {
-  if (monitor_.timeout() <= absl::ZeroDuration()) return InvalidArgument("a timeout must be positive");
+  if (monitor_.timeout() <= absl::ZeroDuration())
+    return InvalidArgument("a timeout must be positive");
   const Connection& connection = monitor_.connection();
   const absl::Time started = clock_.Steady();
   absl::Status setback;  // The last, which may be why time ran out.
@@ -47,7 +48,8 @@ absl::Status Retrier::Run(absl::FunctionRef<absl::Status()> attempt) {
     if (SeldomPasses(status)) {
       ++strikes_;
     } else {
-      status = Annotate(status, "cannot reach a server at " + Printable(connection.options().address) + monitor_.HoldUp());
+      status = Annotate(status, "cannot reach a server at " +
+                                    Printable(connection.options().address) + monitor_.HoldUp());
     }
     if (!IsStillHopeful(attempted, gained)) return status;
     RETURN_IF_ERROR(connection.Revive(monitor_.call()));
@@ -71,16 +73,18 @@ bool Retrier::IsStillHopeful(absl::Time attempted, bool gained) {
 absl::Status Retrier::Pause(absl::Time started, const absl::Status& unreachable) {
   const Connection& connection = monitor_.connection();
   // With jitter, so that a job's ranks do not all come back at the same moment.
-  const absl::Time end = clock_.Steady() + pause_ * (0.5 + static_cast<double>(RandomId() % 1000) / 2000);
+  const absl::Time end =
+      clock_.Steady() + pause_ * (0.5 + static_cast<double>(RandomId() % 1000) / 2000);
   while (clock_.Steady() < end) {
     clock_.Sleep(std::min(kTick, end - clock_.Steady()));
     absl::Status going = monitor_.tick()();
     if (absl::IsCancelled(going)) return going;
-    if (!going.ok() || (!connection.reached() && clock_.Steady() - started > connection.options().connect_timeout)) {
+    if (!going.ok() || (!connection.reached() &&
+                        clock_.Steady() - started > connection.options().connect_timeout)) {
       return unreachable;
     }
   }
   return absl::OkStatus();
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -5,7 +5,7 @@
 
 #include "client/rpc/call_monitor.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 // One for each call. It takes the time from the monitor's clock.
 class Retrier {
@@ -31,4 +31,4 @@ class Retrier {
   int strikes_ = 0;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

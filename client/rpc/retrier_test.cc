@@ -3,7 +3,7 @@
 #include "shardkeep/v1/types.pb.h"
 #include "tests/support/checks.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 using absl::Seconds;
@@ -16,7 +16,9 @@ using testing::Le;
 class StillClock final : public Clock {
  public:
   absl::Time Steady() const override { return now_; }
-  void Sleep(absl::Duration duration) const override { now_ += absl::Ceil(duration, absl::Microseconds(1)); }
+  void Sleep(absl::Duration duration) const override {
+    now_ += absl::Ceil(duration, absl::Microseconds(1));
+  }
   absl::Duration elapsed() const { return now_ - absl::UnixEpoch(); }
 
  private:
@@ -36,8 +38,8 @@ class Retrying : public testing::Test {
   StillClock clock_;
   CallOptions call_{.timeout = Seconds(60)};
   absl::Status revival_;
-  const std::shared_ptr<Connection> connection_ =
-      Must(Connection::Create({.address = "127.0.0.1:1"}, [this](const CallOptions&) { return revival_; }));
+  const std::shared_ptr<Connection> connection_ = Must(Connection::Create(
+      {.address = "127.0.0.1:1"}, [this](const CallOptions&) { return revival_; }));
   CallMonitor monitor_{*connection_, call_, "", absl::ZeroDuration(), clock_};
   int attempts_ = 0;
 };
@@ -55,13 +57,15 @@ TEST_F(Retrying, OneThatHasAnsweredGetsTheWholeTimeoutAtAboutOneTryASecond) {
 }
 
 TEST_F(Retrying, ALastingFailureIsNotRepeated) {
-  EXPECT_THAT(Run([] { return NotFound("no such run"); }), Fails(StatusCode::kNotFound, "no such run"));
+  EXPECT_THAT(Run([] { return NotFound("no such run"); }),
+              Fails(StatusCode::kNotFound, "no such run"));
   EXPECT_THAT(Run([&] { return monitor_.Fatal(Broken()); }), Fails(StatusCode::kUnavailable, ""));
   EXPECT_EQ(attempts_, 2);
 }
 
 TEST_F(Retrying, AFaultThatSeldomPassesGetsThreeMoreTries) {
-  EXPECT_THAT(Run([] { return Error({Reason::kObjectStore}, "403"); }), Fails(Reason::kObjectStore, "403"));
+  EXPECT_THAT(Run([] { return Error({Reason::kObjectStore}, "403"); }),
+              Fails(Reason::kObjectStore, "403"));
   EXPECT_EQ(attempts_, 4);
 }
 
@@ -95,7 +99,9 @@ TEST_F(Retrying, ADeadlineSaysWhatWentWrongBeforeAndWhatTheServerWaitedFor) {
     clock_.Sleep(Seconds(61));
     return monitor_.tick()();
   };
-  EXPECT_THAT(Run(hangs_the_second_time), Fails(StatusCode::kDeadlineExceeded, "(it was waiting for its disk) (before that: reset)"));
+  EXPECT_THAT(
+      Run(hangs_the_second_time),
+      Fails(StatusCode::kDeadlineExceeded, "(it was waiting for its disk) (before that: reset)"));
 }
 
 TEST_F(Retrying, CancellingEndsAPause) {
@@ -111,4 +117,4 @@ TEST_F(Retrying, AServerThatCannotBeStartedAgainEndsTheCall) {
 }
 
 }  // namespace
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -18,7 +18,7 @@
 #include "transport/heartbeat.h"
 #include "transport/tether.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 constexpr std::chrono::milliseconds kCancelLimit(500);
@@ -277,4 +277,4 @@ absl::Status Ask(Connection& connection, std::string_view method,
   });
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -9,7 +9,7 @@
 #include "client/rpc/connection.h"
 #include "transport/frame.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 // Use it from one thread at a time. When a call has ended, every method returns its error; a broken
 // connection is UNAVAILABLE. After a tick's error the call is still open.
@@ -59,4 +59,4 @@ absl::Status Ask(
     absl::FunctionRef<bool(CallMonitor&)> more = [](CallMonitor&) { return false; },
     absl::FunctionRef<void()> restart = [] {});
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

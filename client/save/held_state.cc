@@ -6,7 +6,7 @@
 #include "common/text.h"
 #include "common/validate.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 constexpr int64_t kSamples = 8;
@@ -95,4 +95,4 @@ absl::StatusOr<Digest> HeldState::ReplicaDigest(uint32_t shard, MutableBytes scr
   return hasher.Finish();
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

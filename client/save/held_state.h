@@ -9,7 +9,7 @@
 #include "common/piece_cut.h"
 #include "shardkeep/state.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 // Borrows the state. Thread-safe.
 class HeldState {
@@ -35,4 +35,4 @@ class HeldState {
   std::vector<const SaveShard*> sources_;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -4,7 +4,7 @@
 #include "common/status.h"
 #include "transport/piece_read.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 // Bounds what a broken connection costs, and how long a stream keeps its turn at a busy server.
@@ -115,4 +115,4 @@ absl::Status PackSender::Open() {
   return absl::OkStatus();
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -13,7 +13,7 @@
 #include "shardkeep/v1/data.pb.h"
 #include "transport/same_host.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 
 // Where a piece went.
 struct Placement {
@@ -77,4 +77,4 @@ class PackSender {
   std::unique_ptr<Pack> sealing_;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

@@ -15,7 +15,7 @@
 #include "shardkeep/v1/planning.pb.h"
 #include "transport/convert.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 constexpr std::string_view kMethod = "PlanningService/Save";
@@ -114,7 +114,7 @@ class SaveCall {
       }
       if (reply.has_committed()) {
         const v1::Committed& committed = reply.committed();
-        result_.checkpoint = FromProto(committed.checkpoint());
+        result_.checkpoint = InfoFromProto(committed.checkpoint());
         result_.differing_keys = {committed.differing_keys().begin(),
                                   committed.differing_keys().end()};
       }
@@ -178,27 +178,30 @@ class SaveCall {
 };
 
 }  // namespace
+}  // namespace shardkeep::internal
+
+namespace shardkeep {
 
 absl::StatusOr<SaveResult> Client::Save(std::string_view name, std::span<const SaveEntry> state,
                                         const SaveOptions& options) const {
-  ASSIGN_OR_RETURN(v1::SaveRequest request, MakeJoin(name, options));
+  ASSIGN_OR_RETURN(v1::SaveRequest request, internal::MakeJoin(name, options));
   v1::JoinSave& join = *request.mutable_join();
-  const absl::StatusOr<HeldState> held = HeldState::Describe(state);
-  if (const absl::Status valid = held.ok() ? AddOptions(options, join) : held.status();
+  const absl::StatusOr<internal::HeldState> held = internal::HeldState::Describe(state);
+  if (const absl::Status valid = held.ok() ? internal::AddOptions(options, join) : held.status();
       !valid.ok()) {
-    Abandon(*connection_, request, Message(valid), options.call).IgnoreError();
+    internal::Abandon(*connection_, request, Message(valid), options.call).IgnoreError();
     return Annotate(valid, name);
   }
   join.mutable_plan_fingerprint()->assign(
       DigestPlan(held->plan(), options.member.rank, options.member.world_size)
           .fingerprint.encoded());
-  return SaveCall(*connection_, request, *held, options).Run();
+  return internal::SaveCall(*connection_, request, *held, options).Run();
 }
 
 absl::Status Client::AbandonSave(std::string_view name, std::string_view why,
                                  const SaveOptions& options) const {
-  ASSIGN_OR_RETURN(v1::SaveRequest request, MakeJoin(name, options));
-  return Abandon(*connection_, std::move(request), why, options.call);
+  ASSIGN_OR_RETURN(v1::SaveRequest request, internal::MakeJoin(name, options));
+  return internal::Abandon(*connection_, std::move(request), why, options.call);
 }
 
 }  // namespace shardkeep

@@ -9,7 +9,7 @@
 #include "common/status.h"
 #include "shardkeep/v1/planning.pb.h"
 
-namespace shardkeep {
+namespace shardkeep::internal {
 namespace {
 
 // Below this, copying costs less than a slice of its own.
@@ -196,4 +196,4 @@ int64_t Upload::ReusedBytes() const {
   return bytes;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

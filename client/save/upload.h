@@ -13,12 +13,12 @@
 #include "client/save/held_state.h"
 #include "client/save/pack_sender.h"
 
-namespace shardkeep {
-
-namespace v1 {
+namespace shardkeep::v1 {
 class AssignmentPage;
 class SaveRequest;
-}  // namespace v1
+}  // namespace shardkeep::v1
+
+namespace shardkeep::internal {
 
 // One for the whole of a save, so that a retry sends nothing that is already durable.
 class Upload {
@@ -63,4 +63,4 @@ class Upload {
   std::atomic<int64_t> sent_bytes_ = 0;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::internal

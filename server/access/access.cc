@@ -8,7 +8,7 @@
 #include "common/text.h"
 #include "transport/credentials.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 absl::StatusOr<std::unique_ptr<Access>> Access::Open(std::string token_file) {
   auto access = std::make_unique<Access>(std::move(token_file));
@@ -65,4 +65,4 @@ absl::Status Caller::Require(Right right, std::string_view project) const {
                project.empty() ? "every project" : "project " + Quote(project));
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -10,7 +10,7 @@
 #include "common/mutex.h"
 #include "server/access/tokens.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // Stands for all projects at once. No project has this name.
 inline constexpr std::string_view kEveryProject = "";
@@ -52,4 +52,4 @@ class Caller {
   std::string token_sha256_;  // Empty with no token.
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

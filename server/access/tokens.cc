@@ -13,7 +13,7 @@
 #include "common/text.h"
 #include "server/base/setting_lines.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 constexpr std::array<std::string_view, 3> kRightNames = {"read", "write", "admin"};
@@ -84,4 +84,4 @@ absl::StatusOr<NewToken> MakeToken(std::string_view name, std::string_view right
   return made;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

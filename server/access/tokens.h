@@ -8,7 +8,7 @@
 
 #include "absl/status/statusor.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // Each includes those before it.
 enum class Right { kRead, kWrite, kAdmin };
@@ -36,4 +36,4 @@ struct NewToken {
 absl::StatusOr<NewToken> MakeToken(std::string_view name, std::string_view right,
                                    std::string_view projects);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

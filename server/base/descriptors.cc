@@ -4,7 +4,7 @@
 
 #include <filesystem>
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 int64_t DescriptorLimit() {
   rlimit files{};
@@ -29,4 +29,4 @@ int64_t CountOpenDescriptors() {
   return error ? DescriptorLimit() : count;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -11,7 +11,7 @@
 #include "common/bytes.h"
 #include "common/status.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 enum class SaveId : uint64_t {};
 enum class ManifestId : uint64_t {};
@@ -52,4 +52,4 @@ struct PieceId {
   }
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -10,7 +10,7 @@
 #include "common/mutex.h"
 #include "common/status.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 Level log_threshold = Level::kInfo;
@@ -87,4 +87,4 @@ void Log(Level level, std::string_view event, std::initializer_list<LogField> fi
   sink->Write(Format(level, event, fields));
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -10,7 +10,7 @@
 
 #include "absl/status/status.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 enum class Level { kInfo, kWarning, kError, kOff };
 
@@ -30,4 +30,4 @@ void ConfigureLogging(Level threshold, bool json);
 // `event` is fixed text. What comes from users goes in fields, which are escaped.
 void Log(Level level, std::string_view event, std::initializer_list<LogField> fields = {});
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

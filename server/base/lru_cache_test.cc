@@ -6,7 +6,7 @@
 #include "tests/support/checks.h"
 #include "tests/support/states.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 using Cache = LruCache<int, int>;
@@ -39,4 +39,4 @@ TEST(LruCache, AFailureIsNotKept) {
 }
 
 }  // namespace
-}  // namespace shardkeep
+}  // namespace shardkeep::server

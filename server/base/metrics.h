@@ -8,7 +8,7 @@
 
 #include "absl/time/time.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 using Counter = std::atomic<int64_t>;
 
@@ -56,4 +56,4 @@ struct Metrics {
   Histogram load_whole;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -6,7 +6,7 @@
 #include "absl/strings/strip.h"
 #include "common/status.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 absl::StatusOr<std::vector<SettingLine>> SettingLines(std::string_view text) {
   if (text.find('\0') != std::string_view::npos) return InvalidArgument("it is not UTF-8 text");
@@ -27,4 +27,4 @@ absl::Status CheckSpaces(std::string_view setting) {
   return InvalidArgument("it has a no-break space; type an ordinary one");
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

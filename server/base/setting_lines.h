@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 struct SettingLine {
   int number;        // From 1.
@@ -21,4 +21,4 @@ absl::StatusOr<std::vector<SettingLine>> SettingLines(std::string_view text);
 // value.
 absl::Status CheckSpaces(std::string_view setting);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

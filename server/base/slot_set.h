@@ -10,7 +10,7 @@
 
 #include "server/base/ids.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 class SlotSet {
  public:
@@ -58,4 +58,4 @@ class SlotSet {
 // By origin.
 using PieceSets = std::map<PackId, SlotSet>;
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -7,7 +7,7 @@
 
 #include "common/clock.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 ThreadPool::ThreadPool(int threads) {
   for (int i = 0; i < threads; ++i) {
@@ -76,4 +76,4 @@ Periodic::Periodic(absl::Duration pause, std::function<void()> task)
         while (stop_.Sleep(pause)) task();
       }) {}
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

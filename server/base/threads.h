@@ -11,7 +11,7 @@
 #include "absl/time/time.h"
 #include "common/mutex.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // Asks for a waiting call to be looked at again. It never blocks, and may outlive the call.
 using Waker = std::function<void()>;
@@ -62,4 +62,4 @@ class Periodic {
   std::jthread thread_;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

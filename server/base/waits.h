@@ -9,7 +9,7 @@
 #include "common/clock.h"
 #include "common/mutex.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // Thread-safe.
 class Waits {
@@ -49,4 +49,4 @@ class Waits {
   std::multiset<absl::Time> began_ ABSL_GUARDED_BY(mu_);
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

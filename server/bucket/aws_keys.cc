@@ -14,7 +14,7 @@
 #include "server/base/setting_lines.h"
 #include "transport/credentials.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 // How often a file is read again, and a failed renewal is tried again.
@@ -145,4 +145,4 @@ absl::StatusOr<AwsKeys> AwsKeySource::AssumeRole(const std::string& token_file) 
   return Checked(std::move(keys), "the answer of STS");
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -7,7 +7,7 @@
 #include "absl/status/statusor.h"
 #include "server/bucket/http.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 struct AwsKeys {
   std::string id;
@@ -39,4 +39,4 @@ class AwsKeySource {
   absl::Time renew_at_ ABSL_GUARDED_BY(mu_) = absl::InfinitePast();
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -8,7 +8,7 @@
 #include "common/status.h"
 #include "server/storage/file_system.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 // Enough for a client's streams, and what is read ahead for them.
@@ -169,4 +169,4 @@ void BlockCache::WriteOut(const Key& key, const std::shared_ptr<const Block>& bl
   }
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

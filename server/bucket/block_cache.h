@@ -25,7 +25,7 @@
 #include "server/base/threads.h"
 #include "server/storage/descriptor.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // Thread-safe. The least recently used block makes room for a new one.
 class BlockCache {
@@ -105,4 +105,4 @@ class BlockCache {
   ThreadPool ahead_{kAheadThreads};  // Last, since its tasks use the rest.
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

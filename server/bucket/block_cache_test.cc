@@ -9,7 +9,7 @@
 #include "absl/time/clock.h"
 #include "tests/support/checks.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 class CacheOfTwoBlocks : public testing::Test {
@@ -96,4 +96,4 @@ TEST(BlockCache, ServesMoreBlocksThanItKeepsInMemory) {
 }
 
 }  // namespace
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -14,7 +14,7 @@
 #include "common/text.h"
 #include "server/base/logging.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 constexpr absl::Duration kFirstPause = absl::Milliseconds(50);
@@ -229,4 +229,4 @@ absl::Status Bucket::Delete(const std::string& name) {
   return absl::IsNotFound(deleted) ? absl::OkStatus() : deleted;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -16,7 +16,7 @@
 #include "server/bucket/bucket_options.h"
 #include "server/storage/file_system.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // Thread-safe. Names are relative to the prefix, and need no escaping.
 class Bucket {
@@ -73,4 +73,4 @@ class Bucket {
   absl::Time outage_until_ ABSL_GUARDED_BY(mu_) = absl::InfinitePast();
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

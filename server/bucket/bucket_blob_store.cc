@@ -16,7 +16,7 @@
 #include "server/bucket/bucket.h"
 #include "server/storage/blob_names.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 constexpr char kProbe[] = "probe";
@@ -250,4 +250,4 @@ absl::StatusOr<std::string> BucketId(BlobStore& blobs) {
   return text;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

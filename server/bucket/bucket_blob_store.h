@@ -8,7 +8,7 @@
 #include "server/bucket/bucket_options.h"
 #include "server/storage/blob_store.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // Fails unless the bucket answers, and honours conditional PUTs. The caller has `directory` to
 // itself.
@@ -19,4 +19,4 @@ absl::StatusOr<std::unique_ptr<BlobStore>> OpenBucketBlobStore(const BucketOptio
 // Differs between stores, even if their URLs are the same.
 absl::StatusOr<std::string> BucketId(BlobStore& blobs);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

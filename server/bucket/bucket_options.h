@@ -7,7 +7,7 @@
 #include "absl/time/time.h"
 #include "common/limits.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 struct BucketOptions {
   // s3://BUCKET[/PREFIX]. Empty means that the store is in the data directory.
@@ -21,4 +21,4 @@ struct BucketOptions {
   int64_t cache_bytes = 16 * kGiB;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -10,7 +10,7 @@
 #include "common/limits.h"
 #include "common/status.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 constexpr long kConnectSeconds = 5;
@@ -165,4 +165,4 @@ std::string Environment(const char* name) {
   return value == nullptr ? "" : std::string(absl::StripAsciiWhitespace(value));
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

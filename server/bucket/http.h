@@ -13,7 +13,7 @@
 #include "common/bytes.h"
 #include "common/mutex.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // Bytes to upload, which may be read more than once.
 struct HttpBody {
@@ -74,4 +74,4 @@ std::string UrlEscape(std::string_view text);
 // Empty if it is not set.
 std::string Environment(const char* name);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -5,7 +5,7 @@
 #include "server/catalog/keys.h"
 #include "server/storage/blob_names.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 using google::protobuf::MessageLite;
@@ -223,4 +223,4 @@ absl::StatusOr<RowChanges> ChangesFor(const Rows& rows, const v1::LogRecord& rec
   return Applier(rows).Apply(record);
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

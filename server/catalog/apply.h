@@ -4,11 +4,11 @@
 #include "server/catalog/rows.h"
 #include "shardkeep/v1/storage.pb.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // Depends only on the rows and the record, so a replay gives the same catalog. Whether a change is
 // allowed was decided before it was logged. What refers to something unknown, as it can after a
 // salvage, has no effect.
 absl::StatusOr<RowChanges> ChangesFor(const Rows& rows, const v1::LogRecord& record);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -5,7 +5,7 @@
 #include "common/status.h"
 #include "server/catalog/keys.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 template <typename Row>
@@ -189,4 +189,4 @@ absl::StatusOr<std::vector<std::string>> Catalog::CondemnedBlobs() const {
   return KeysUnder(rows_, keys::kCondemned);
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

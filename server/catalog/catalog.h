@@ -15,7 +15,7 @@
 #include "server/catalog/rows.h"
 #include "shardkeep/v1/storage.pb.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 absl::Status ParseRow(std::string_view value, google::protobuf::MessageLite* row);
 
@@ -76,4 +76,4 @@ class Catalog {
 // The origins whose pieces a pack holds.
 absl::StatusOr<std::vector<PackId>> OriginsOf(const v1::PackRecord& pack);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -5,7 +5,7 @@
 #include "server/base/logging.h"
 #include "server/catalog/retention.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 absl::Status CheckNotPinned(const v1::Checkpoint& checkpoint) {
@@ -174,4 +174,4 @@ void Checkpoints::RetainAfterCommit(std::string_view run) {
   }
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

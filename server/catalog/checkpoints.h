@@ -9,7 +9,7 @@
 
 #include "server/catalog/ledger.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 struct RetentionOutcome {
   std::vector<v1::Checkpoint> deleted;
@@ -58,4 +58,4 @@ class Checkpoints {
   std::set<std::string> saved_runs_ ABSL_GUARDED_BY(mu_);
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -5,7 +5,7 @@
 #include "server/storage/record.h"
 #include "transport/piece_read.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 // More than a run's merged packs usually number, and few enough to try for every piece.
@@ -148,4 +148,4 @@ absl::StatusOr<Bytes> PieceFinder::Read(const Piece& piece, MutableBytes scratch
   }
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -12,7 +12,7 @@
 #include "server/format/manifest.h"
 #include "server/storage/pack.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // A manifest whose pieces stay in the store while any copy of this lives.
 struct LeasedManifest {
@@ -86,4 +86,4 @@ class PieceFinder {
   std::vector<std::shared_ptr<const PackIndex>> merged_;  // Those of them that were found last.
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

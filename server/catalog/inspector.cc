@@ -7,7 +7,7 @@
 #include "server/storage/blob_names.h"
 #include "server/storage/pack.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 bool Explains(const Findings& found, std::optional<int64_t> offset_bytes) {
@@ -163,4 +163,4 @@ absl::StatusOr<int64_t> Inspector::CountDamagedManifests() {
   return count;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -12,7 +12,7 @@
 #include "server/base/pace.h"
 #include "server/catalog/ledger.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 struct Findings {
   PieceSets damaged;
@@ -65,4 +65,4 @@ class Inspector {
   std::set<ManifestId> damaged_manifests_ ABSL_GUARDED_BY(mu_);
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

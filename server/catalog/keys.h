@@ -6,7 +6,7 @@
 
 #include "server/base/ids.h"
 
-namespace shardkeep::keys {
+namespace shardkeep::server::keys {
 
 // Each kind's prefix, what follows it in the key, and the value.
 inline constexpr std::string_view kApplied = "A";    // Nothing: AppliedRow.
@@ -36,4 +36,4 @@ inline std::string Of(std::string_view kind, PackId id) { return Of(kind, id.Enc
 // The prefix of a run's kOrder rows. A name has no zero byte.
 inline std::string OrderOf(std::string_view run) { return Of(kOrder, run) + '\0'; }
 
-}  // namespace shardkeep::keys
+}  // namespace shardkeep::server::keys

@@ -2,7 +2,7 @@
 
 #include "server/catalog/ledger.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 Lease::Lease(Leases& leases, Leased what) : leases_(leases), what_(what) {
   const MutexLock lock(leases_.mu_);
@@ -41,4 +41,4 @@ void Leases::DropClaims() {
   absl::erase_if(held_, [now = clock_.Steady()](const auto& it) { return it.second.AreGone(now); });
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

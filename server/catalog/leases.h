@@ -14,7 +14,7 @@
 #include "common/mutex.h"
 #include "server/base/ids.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 using Leased = std::variant<ManifestId, SaveId>;
 
@@ -72,4 +72,4 @@ class Leases {
   absl::flat_hash_set<Leased> claimed_ ABSL_GUARDED_BY(mu_);
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

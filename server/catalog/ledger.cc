@@ -9,7 +9,7 @@
 #include "server/storage/blob_names.h"
 #include "server/storage/record.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 // Far longer than any client goes on retrying one call.
@@ -238,4 +238,4 @@ absl::Status Ledger::Trim(uint64_t through) {
   return absl::OkStatus();
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -19,7 +19,7 @@
 #include "server/catalog/catalog.h"
 #include "server/catalog/recovery.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // Thread-safe. A change holds the ledger's lock while its record is written, so whatever calls
 // Append may wait as long as the storage does. Health and the catalog's answers never wait for it.
@@ -93,4 +93,4 @@ class Ledger {
   absl::Status fault_ ABSL_GUARDED_BY(fault_mu_);
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

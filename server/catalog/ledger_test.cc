@@ -3,7 +3,7 @@
 #include "tests/support/checks.h"
 #include "tests/support/test_server.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 using testing::ElementsAre;
@@ -146,4 +146,4 @@ TEST_F(Logged, AMisspeltLabelCostsNoCheckpoint) {
 }
 
 }  // namespace
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -9,7 +9,7 @@
 #include "server/base/descriptors.h"
 #include "server/base/logging.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 using rocksdb::FileOptions;
@@ -70,4 +70,4 @@ rocksdb::Env* PatientEnv() {
   return env;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -8,8 +8,8 @@ namespace rocksdb {
 class Env;
 }
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 rocksdb::Env* PatientEnv();
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

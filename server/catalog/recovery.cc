@@ -10,7 +10,7 @@
 #include "server/storage/blob_names.h"
 #include "server/storage/record.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 bool IsLost(const absl::Status& status) {
@@ -125,4 +125,4 @@ absl::Status Recover(BlobStore& blobs, Rows& rows, OnLogDamage on_damage) {
   return Replay(blobs, rows, log, last, on_damage);
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

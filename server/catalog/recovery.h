@@ -8,7 +8,7 @@
 #include "server/catalog/rows.h"
 #include "server/storage/blob_store.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 enum class OnLogDamage {
   kRefuse,
@@ -23,4 +23,4 @@ absl::Status Recover(BlobStore& blobs, Rows& rows, OnLogDamage on_damage);
 // The numbers of the blobs in kLogFolder or kSnapshotFolder, in ascending order.
 absl::StatusOr<std::vector<uint64_t>> ListNumbers(BlobStore& blobs, std::string_view folder);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -8,7 +8,7 @@
 #include "common/limits.h"
 #include "common/status.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 std::vector<bool> Best(const v1::Retention& policy, std::span<const v1::Checkpoint> run) {
@@ -64,4 +64,4 @@ std::vector<const v1::Checkpoint*> Expired(const v1::Retention& policy,
   return expired;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -8,7 +8,7 @@
 #include "absl/time/time.h"
 #include "shardkeep/v1/types.pb.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 absl::Status ValidateRetention(const v1::Retention& policy);
 bool KeepsEverything(const v1::Retention& policy);
@@ -17,4 +17,4 @@ bool KeepsEverything(const v1::Retention& policy);
 std::vector<const v1::Checkpoint*> Expired(const v1::Retention& policy,
                                            std::span<const v1::Checkpoint> run, absl::Time now);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -12,7 +12,7 @@
 #include "server/catalog/patient_env.h"
 #include "server/storage/descriptor.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 absl::Status Translate(const rocksdb::Status& status) {
@@ -125,4 +125,4 @@ absl::Status Rows::Write(const RowChanges& changes) {
 
 absl::Status Rows::Flush() { return Translate(db_->Flush({})); }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

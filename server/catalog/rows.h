@@ -18,7 +18,7 @@ class DB;
 class Env;
 }  // namespace rocksdb
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // No value means that the row is erased.
 using RowChanges = std::map<std::string, std::optional<std::string>, std::less<>>;
@@ -52,4 +52,4 @@ class Rows {
   std::unique_ptr<rocksdb::DB> db_;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

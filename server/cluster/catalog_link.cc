@@ -14,7 +14,7 @@
 #include "transport/credentials.h"
 #include "transport/routing.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 constexpr absl::Duration kHeartbeat = absl::Seconds(1);
@@ -170,4 +170,4 @@ absl::StatusOr<std::unique_ptr<RemoteLink>> RemoteLink::Create(const LinkOptions
   return std::make_unique<GrpcLink>(options, std::move(credentials), terms);
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

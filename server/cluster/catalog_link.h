@@ -8,7 +8,7 @@
 #include "server/cluster/roster.h"
 #include "transport/channel.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 struct Store;
 
@@ -50,4 +50,4 @@ class RemoteLink : public CatalogLink {
   virtual bool joined() = 0;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

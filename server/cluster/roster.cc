@@ -7,7 +7,7 @@
 #include "shardkeep/v1/cluster.pb.h"
 #include "transport/channel.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 constexpr absl::Duration kLongestSilence = absl::Seconds(5);
@@ -76,4 +76,4 @@ absl::StatusOr<std::vector<std::string>> Roster::Serving() {
   return addresses;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

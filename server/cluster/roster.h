@@ -9,11 +9,11 @@
 #include "common/clock.h"
 #include "common/mutex.h"
 
-namespace shardkeep {
-
-namespace v1 {
+namespace shardkeep::v1 {
 class RegisterRequest;
-}
+}  // namespace shardkeep::v1
+
+namespace shardkeep::server {
 
 // What the servers of one cluster must have in common.
 struct ClusterTerms {
@@ -47,4 +47,4 @@ class Roster {
   std::map<std::string, absl::Time> heard_at_ ABSL_GUARDED_BY(mu_);
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -11,7 +11,7 @@
 #include "shardkeep/v1/storage.pb.h"
 #include "transport/convert.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 // Up to this many shards are searched one by one.
@@ -212,4 +212,4 @@ void Layout::ForEachOverlap(const LayoutEntry& tensor, const Box& box,
   }
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -16,7 +16,7 @@
 #include "absl/status/statusor.h"
 #include "shardkeep/entry.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 struct LayoutEntry {
   // As in a LocalPlan, a value or a file has no dimensions here.
@@ -98,4 +98,4 @@ class Layout {
   mutable absl::flat_hash_map<uint32_t, Sweep> sweeps_;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -4,7 +4,7 @@
 #include "common/status.h"
 #include "shardkeep/v1/storage.pb.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 constexpr int64_t kLargestElementBytes = 16;
@@ -185,4 +185,4 @@ void Manifest::ForEachPiece(
   }
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -17,7 +17,7 @@
 #include "server/base/ids.h"
 #include "server/format/layout.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 struct Piece {
   PieceId id;
@@ -85,4 +85,4 @@ class Manifest {
   absl::flat_hash_map<uint32_t, absl::flat_hash_map<int, uint32_t>> differing_;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -8,7 +8,7 @@
 #include "common/text.h"
 #include "shardkeep/v1/types.pb.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 constexpr size_t kProcessesPerRank = 8;
@@ -89,4 +89,4 @@ void Attempts::Expire() {
   });
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

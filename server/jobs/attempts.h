@@ -21,11 +21,11 @@
 #include "common/clock.h"
 #include "common/mutex.h"
 
-namespace shardkeep {
-
-namespace v1 {
+namespace shardkeep::v1 {
 class Member;
-}
+}  // namespace shardkeep::v1
+
+namespace shardkeep::server {
 
 // One incarnation of one rank.
 class Process {
@@ -107,4 +107,4 @@ class Attempts {
 uint64_t CallId(std::string_view kind, std::string_view name, const v1::Member& member,
                 uint64_t request_id);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 Attendance::Arrival Attendance::Classify(int rank, const Process& process, uint64_t restarts) {
   if (std::exchange(restarts_seen_, restarts) != restarts) {
@@ -62,4 +62,4 @@ std::vector<std::shared_ptr<const Process>> Attendance::Processes() const {
   return processes;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -17,7 +17,7 @@
 
 #include "server/jobs/attempts.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // Not thread-safe.
 class Attendance {
@@ -64,4 +64,4 @@ class Attendance {
   bool has_retired_ = false;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -9,7 +9,7 @@
 #include "shardkeep/v1/admin.pb.h"
 #include "shardkeep/v1/planning.pb.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 // How far apart the ranks of one load may open it.
@@ -234,4 +234,4 @@ void Loads::Reader::Progress(int64_t done_bytes) {
   group_->used_at = loads_.clock_.Steady();
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

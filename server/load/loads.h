@@ -15,12 +15,12 @@
 #include "server/catalog/content_index.h"
 #include "server/load/attendance.h"
 
-namespace shardkeep {
-
-namespace v1 {
+namespace shardkeep::v1 {
 class OpenLoad;
 class Operation;
-}  // namespace v1
+}  // namespace shardkeep::v1
+
+namespace shardkeep::server {
 
 // Thread-safe.
 class Loads {
@@ -139,4 +139,4 @@ class Loads {
   std::vector<Waker> hesitant_ ABSL_GUARDED_BY(mu_);
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -7,7 +7,7 @@
 #include "transport/convert.h"
 #include "transport/piece_read.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 // An upper bound, which is cheaper than asking protobuf for each item's size.
@@ -136,4 +136,4 @@ absl::Status ReadPlanPages::AddRead(const Overlap& overlap, v1::PlannedRead* out
   return absl::OkStatus();
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

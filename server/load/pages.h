@@ -9,7 +9,7 @@
 #include "server/catalog/content_index.h"
 #include "shardkeep/v1/planning.pb.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // How one rank sees a manifest. It borrows the manifest.
 struct RankView {
@@ -77,4 +77,4 @@ class ReadPlanPages {
   std::optional<PackId> lost_;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -6,7 +6,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 std::string Describe(const Entry& entry) {
@@ -97,4 +97,4 @@ absl::StatusOr<MergedEntries> MergeEntries(std::span<const LocalPlan* const> pla
   return std::move(merger).Finish();
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

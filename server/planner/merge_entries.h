@@ -12,7 +12,7 @@
 #include "common/local_plan.h"
 #include "server/format/layout.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 struct MergedEntries {
   // In order of first appearance, by rank. They have no shards yet.
@@ -28,4 +28,4 @@ struct MergedEntries {
 // Fails if ranks describe one key differently.
 absl::StatusOr<MergedEntries> MergeEntries(std::span<const LocalPlan* const> plans);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

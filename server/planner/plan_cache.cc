@@ -2,7 +2,7 @@
 
 #include "common/status.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 std::string LocalKey(std::string_view project, int rank, int world_size,
@@ -63,7 +63,7 @@ absl::StatusOr<std::shared_ptr<const ReadyPlan>> PlanCache::Reconcile(
   if (std::shared_ptr<const ReadyPlan> cached = global_plans_.Find(key)) return cached;
 
   auto ready = std::make_shared<ReadyPlan>();
-  ASSIGN_OR_RETURN(static_cast<GlobalPlan&>(*ready), shardkeep::Reconcile(locals));
+  ASSIGN_OR_RETURN(static_cast<GlobalPlan&>(*ready), server::Reconcile(locals));
   ready->encoded_layout = ready->layout->Encode();
   int64_t bytes = ready->layout->MemoryBytes() + std::ssize(ready->encoded_layout);
   for (const RankPlan& rank : ready->ranks) {
@@ -72,4 +72,4 @@ absl::StatusOr<std::shared_ptr<const ReadyPlan>> PlanCache::Reconcile(
   return global_plans_.Insert(key, std::move(ready), bytes);
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -13,7 +13,7 @@
 #include "server/base/lru_cache.h"
 #include "server/planner/reconcile.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // A valid local plan.
 struct KnownPlan {
@@ -48,4 +48,4 @@ class PlanCache {
   LruCache<std::string, ReadyPlan> global_plans_;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -10,7 +10,7 @@
 #include "common/tiling.h"
 #include "server/planner/merge_entries.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 // A rank's claim to a box that is not empty.
@@ -211,4 +211,4 @@ absl::StatusOr<GlobalPlan> Reconcile(std::span<const LocalPlan* const> plans) {
   return Reconciler(plans, std::move(merged)).Run();
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -10,7 +10,7 @@
 #include "common/local_plan.h"
 #include "server/format/layout.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // One shard under its two numbers: in a rank's local plan, and in the layout.
 struct ShardRef {
@@ -40,4 +40,4 @@ struct GlobalPlan {
 // list of entries once, so ranks should share equal lists.
 absl::StatusOr<GlobalPlan> Reconcile(std::span<const LocalPlan* const> plans);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

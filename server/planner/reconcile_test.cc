@@ -2,7 +2,7 @@
 
 #include "tests/support/checks.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 using testing::ElementsAre;
@@ -72,4 +72,4 @@ TEST(Reconcile, ATensorOfTooManyPiecesIsRefused) {
 }
 
 }  // namespace
-}  // namespace shardkeep
+}  // namespace shardkeep::server

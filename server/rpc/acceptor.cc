@@ -17,7 +17,7 @@
 #include "server/base/descriptors.h"
 #include "server/base/logging.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 constexpr std::string_view kUnix = "unix:";
@@ -172,4 +172,4 @@ void Acceptor::WarnOfLimit() {
       {{"limit", DescriptorLimit()}});
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

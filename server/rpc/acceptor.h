@@ -16,7 +16,7 @@
 #include "server/base/metrics.h"
 #include "server/base/threads.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 class Acceptor {
  public:
@@ -49,4 +49,4 @@ class Acceptor {
   std::jthread thread_;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -6,7 +6,7 @@
 #include "transport/convert.h"
 #include "transport/heartbeat.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 absl::Status CheckRole(RequiredRole role, const Roles& roles) {
@@ -238,4 +238,4 @@ void Call::StartOperations() {
   }
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -17,7 +17,7 @@
 #include "server/rpc/handler.h"
 #include "server/rpc/lane.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // Every tag on the completion queue is one of these, run once and then deleted.
 class Completion {
@@ -114,4 +114,4 @@ class Call final : public Lane::Occupant, public std::enable_shared_from_this<Ca
   std::optional<Outbound> heartbeat_ ABSL_GUARDED_BY(mu_);
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -5,7 +5,7 @@
 #include "server/store/store.h"
 #include "shardkeep/v1/admin.pb.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 constexpr uint32_t kMaxPageItems = 1000;
@@ -153,4 +153,4 @@ Methods CatalogMethods() {
           {"GetRetention", Unary(GetRetention, Traffic::kQuery)}};
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -5,7 +5,7 @@
 #include "server/store/store.h"
 #include "shardkeep/v1/cluster.pb.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 // Trainers will send it their tokens and their tensors, whatever their project.
@@ -35,4 +35,4 @@ Methods ClusterMethods() {
           {"ReportDamage", Unary(ReportDamage)}};
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -13,7 +13,7 @@
 #include "server/rpc/roles.h"
 #include "transport/frame.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // Its methods run one at a time, and may block on the disk but never on a client. Poll is repeated
 // until it says to wait, and only then is a request delivered, so a client that does not read its
@@ -69,4 +69,4 @@ struct Method {
 // By full name, such as "shardkeep.v1.DataService.Read".
 using Methods = std::map<std::string, Method>;
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

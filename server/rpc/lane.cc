@@ -2,7 +2,7 @@
 
 #include "common/clock.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 void Lane::Enter(Occupant& occupant, const std::string& party) {
   const MutexLock lock(mu_);
@@ -61,4 +61,4 @@ void Lane::Tick(absl::Duration idle_limit) {
   }
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -13,7 +13,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "server/base/threads.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // Thread-safe. A call that waits its turn is not read from, so it costs next to no memory.
 class Lane {
@@ -71,4 +71,4 @@ class Lane {
   ThreadPool threads_;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <list>
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 class Sharing : public testing::Test {
@@ -75,4 +75,4 @@ TEST_F(Sharing, TheLimitHoldsHoweverManyJobsThereAre) {
 }
 
 }  // namespace
-}  // namespace shardkeep
+}  // namespace shardkeep::server

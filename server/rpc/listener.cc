@@ -21,7 +21,7 @@
 #include "transport/credentials.h"
 #include "transport/grpc_setup.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 constexpr int kPlanningThreads = 16;
@@ -215,4 +215,4 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Bind(const ListenOptions& op
   return listener;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -8,7 +8,7 @@
 #include "absl/time/time.h"
 #include "server/rpc/handler.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 struct ListenOptions {
   // HOST:PORT or unix:PATH. Port 0 picks a free one.
@@ -43,4 +43,4 @@ class Listener {
   virtual void AnnounceShutdown() = 0;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -6,7 +6,7 @@
 #include "server/store/store.h"
 #include "transport/convert.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 constexpr absl::Duration kBetweenEmptyPages = absl::Milliseconds(250);
@@ -145,4 +145,4 @@ std::unique_ptr<Handler> MakeLoadHandler(CallContext context) {
   return std::make_unique<LoadHandler>(std::move(context));
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

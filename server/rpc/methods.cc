@@ -4,7 +4,7 @@
 #include "shardkeep/v1/cluster.pb.h"
 #include "shardkeep/v1/planning.pb.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 std::vector<const google::protobuf::ServiceDescriptor*> AllServices() {
   return {v1::SaveRequest::descriptor()->file()->service(0),
@@ -31,4 +31,4 @@ Methods AllMethods() {
   return methods;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

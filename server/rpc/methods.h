@@ -10,7 +10,7 @@ namespace google::protobuf {
 class ServiceDescriptor;
 }
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 std::vector<const google::protobuf::ServiceDescriptor*> AllServices();
 Methods AllMethods();
@@ -25,4 +25,4 @@ Methods CatalogMethods();
 Methods UpkeepMethods();
 Methods ClusterMethods();
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -14,7 +14,7 @@
 #include "transport/piece_read.h"
 #include "transport/same_host.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 constexpr size_t kMaxOpenPacks = 16;
@@ -190,4 +190,4 @@ std::unique_ptr<Handler> MakeReadHandler(CallContext context) {
 
 Method LendPackMethod() { return Unary(LendPack, Traffic::kLoad); }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

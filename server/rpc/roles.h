@@ -3,7 +3,7 @@
 
 #include "server/base/metrics.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 class BlobStore;
 class CatalogLink;
@@ -26,4 +26,4 @@ struct Roles {
   const Counter* refused_connections = nullptr;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -8,7 +8,7 @@
 #include "shardkeep/v1/planning.pb.h"
 #include "transport/convert.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 constexpr absl::Duration kDefaultTimeout = absl::Minutes(5);
@@ -204,4 +204,4 @@ std::unique_ptr<Handler> MakeSaveHandler(CallContext context) {
   return std::make_unique<SaveHandler>(std::move(context));
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

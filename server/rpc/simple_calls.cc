@@ -5,7 +5,7 @@
 
 #include "common/clock.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 constexpr size_t kMaxQueuedReplies = 2;
@@ -98,4 +98,4 @@ Method MakeMethod(Traffic traffic, Answer answer) {
           }};
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

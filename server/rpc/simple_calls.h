@@ -7,7 +7,7 @@
 #include "common/status.h"
 #include "server/rpc/handler.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // Where a function puts its responses.
 class Replies {
@@ -47,4 +47,4 @@ Method Unary(absl::Status (*answer)(const CallContext&, const Request&, Response
   });
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

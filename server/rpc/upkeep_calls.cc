@@ -9,7 +9,7 @@
 #include "server/upkeep/tensor_stats.h"
 #include "shardkeep/v1/admin.pb.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 absl::Status Collect(const CallContext& call, const v1::CollectRequest& request, Replies& replies) {
@@ -162,4 +162,4 @@ Methods UpkeepMethods() {
           {"Abort", Unary(Abort, Traffic::kQuery)}};
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -9,7 +9,7 @@
 #include "transport/piece_read.h"
 #include "transport/same_host.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 // One frame for the client to fill while the other is on its way to the disk.
@@ -129,4 +129,4 @@ std::unique_ptr<Handler> MakeWriteHandler(CallContext context) {
   return std::make_unique<WriteHandler>(std::move(context));
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -9,7 +9,7 @@
 #include "server/storage/blob_names.h"
 #include "shardkeep/v1/planning.pb.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 constexpr size_t kPageItems = 32'768;
@@ -204,4 +204,4 @@ absl::StatusOr<RankReport> Assignment::MatchReport(const Packs& packs) const {
   return report;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -12,12 +12,12 @@
 #include "server/catalog/content_index.h"
 #include "server/planner/plan_cache.h"
 
-namespace shardkeep {
-
-namespace v1 {
+namespace shardkeep::v1 {
 class AssignmentPage;
 class ReportPage;
-}  // namespace v1
+}  // namespace shardkeep::v1
+
+namespace shardkeep::server {
 
 // What all the ranks of a planned save share.
 struct SavePlan {
@@ -103,4 +103,4 @@ class Assignment {
   std::vector<Digest> replica_digests_;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -7,7 +7,7 @@
 #include "common/text.h"
 #include "common/validate.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 constexpr size_t kMaxDifferingKeys = 100;
@@ -133,4 +133,4 @@ absl::StatusOr<Assembly> BuildManifest(const GlobalPlan& plan, Reports reports) 
   return assembly;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

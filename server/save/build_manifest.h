@@ -9,7 +9,7 @@
 
 #include "server/save/assignment.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 struct Assembly {
   // If replicas differed, the ranks that have a copy still to write, and their new tasks.
@@ -23,4 +23,4 @@ struct Assembly {
 absl::StatusOr<Assembly> BuildManifest(const GlobalPlan& plan,
                                        std::span<const std::shared_ptr<const RankReport>> reports);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -9,7 +9,7 @@
 #include "shardkeep/v1/admin.pb.h"
 #include "transport/heartbeat.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 // The first, one for replicas that differ, and a few for pieces found damaged.
@@ -424,4 +424,4 @@ void OpenSave::Describe(v1::Operation* out) const {
   }
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -18,11 +18,11 @@
 #include "server/jobs/attempts.h"
 #include "server/save/save_steps.h"
 
-namespace shardkeep {
-
-namespace v1 {
+namespace shardkeep::v1 {
 class Operation;
-}
+}  // namespace shardkeep::v1
+
+namespace shardkeep::server {
 
 // One rank's stream. A retry is a new seat with the same request id.
 struct Seat {
@@ -142,4 +142,4 @@ class OpenSave : public std::enable_shared_from_this<OpenSave> {
   absl::StatusOr<SaveOutcome> outcome_ ABSL_GUARDED_BY(mu_);
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

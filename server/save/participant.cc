@@ -3,7 +3,7 @@
 #include "common/status.h"
 #include "shardkeep/v1/planning.pb.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 constexpr int kMaxRewrites = 3;
@@ -56,7 +56,8 @@ void Participant::OfferPlan(std::string_view fingerprint) {
 
 absl::Status Participant::SubmitPlan(LocalPlan plan) {
   const SaveTerms& terms = save_->terms();
-  ASSIGN_OR_RETURN(plan_, steps_.plans.Add(terms.name.project(), seat_.rank, terms.world_size, std::move(plan)));
+  ASSIGN_OR_RETURN(
+      plan_, steps_.plans.Add(terms.name.project(), seat_.rank, terms.world_size, std::move(plan)));
   save_->SubmitPlan(seat_, plan_);
   return absl::OkStatus();
 }
@@ -99,4 +100,4 @@ absl::Status Participant::GiveUp(const absl::Status& why) {
   return save_->IsOpen() ? why : absl::OkStatus();
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -9,17 +9,22 @@
 
 #include "server/save/saves.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // Use it from one thread at a time. Destroying it leaves the save, to which the rank may come back.
 class Participant {
  public:
   struct SendPlan {};
   // An assignment's next page is due. A status ends the stream.
-  using News = std::variant<OpenSave::Nothing, OpenSave::Heartbeat, SendPlan, Assignment*, SaveOutcome, absl::Status>;
+  using News = std::variant<OpenSave::Nothing, OpenSave::Heartbeat, SendPlan, Assignment*,
+                            SaveOutcome, absl::Status>;
 
   Participant(Saves& saves, const Catalog& catalog, Attempts& attempts, Leases& leases)
-      : saves_(saves), steps_(saves.steps()), catalog_(catalog), attempts_(attempts), leases_(leases) {}
+      : saves_(saves),
+        steps_(saves.steps()),
+        catalog_(catalog),
+        attempts_(attempts),
+        leases_(leases) {}
   ~Participant();
 
   // Sets the seat's process. After OK, the rank is in a save unless its request had committed.
@@ -67,4 +72,4 @@ class Participant {
   int rewrites_ = 0;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

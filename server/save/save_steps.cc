@@ -4,7 +4,7 @@
 #include "server/base/logging.h"
 #include "server/save/build_manifest.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 v1::Checkpoint Describe(const SaveTerms& terms, const SaveHarvest& harvest,
@@ -91,4 +91,4 @@ absl::StatusOr<SaveSteps::Conclusion> SaveSteps::Conclude(const SaveTerms& terms
   return Conclusion{.outcome = {*std::move(committed), std::move(assembly.differing_keys)}};
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -14,7 +14,7 @@
 #include "server/catalog/inspector.h"
 #include "server/save/assignment.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // What the ranks of a save must agree on.
 struct SaveTerms {
@@ -64,4 +64,4 @@ struct SaveSteps {
   Metrics& metrics;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

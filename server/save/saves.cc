@@ -3,7 +3,7 @@
 #include "common/limits.h"
 #include "common/status.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // A save leaves saves_ only after its outcome is in the catalog, so a retry finds one or the other.
 // The catalog is read without the lock, and so is read again if a save has left meanwhile.
@@ -64,4 +64,4 @@ void Saves::Drain() {
   draining_ = true;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

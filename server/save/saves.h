@@ -9,7 +9,7 @@
 
 #include "server/save/open_save.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // Thread-safe. Deadlines and `status` need its lock, so that is never held across I/O.
 class Saves {
@@ -56,4 +56,4 @@ class Saves {
   ThreadPool committers_{kCommitThreads};  // Last, since its tasks use the rest.
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

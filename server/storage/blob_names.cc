@@ -5,7 +5,7 @@
 #include "common/digest.h"
 #include "common/text.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 constexpr size_t kTagDigits = 32;
@@ -55,4 +55,4 @@ std::optional<uint64_t> ParseNumberedName(std::string_view folder, std::string_v
   return name == NumberedName(folder, number) ? std::optional(number) : std::nullopt;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

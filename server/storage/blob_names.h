@@ -9,7 +9,7 @@
 
 #include "server/base/ids.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 inline constexpr std::string_view kPackFolder = "packs";
 inline constexpr std::string_view kManifestFolder = "manifests";
@@ -29,4 +29,4 @@ std::optional<PackId> ParsePackName(std::string_view name);
 std::optional<ManifestId> ParseManifestName(std::string_view name);
 std::optional<uint64_t> ParseNumberedName(std::string_view folder, std::string_view name);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

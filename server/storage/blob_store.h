@@ -10,7 +10,7 @@
 #include "server/base/waits.h"
 #include "server/storage/file_system.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // Dropping a writer before Commit leaves nothing behind.
 class BlobWriter {
@@ -48,4 +48,4 @@ class BlobStore {
   virtual int64_t pack_bytes() const = 0;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -10,7 +10,7 @@
 #include "server/storage/local_blob_store.h"
 #include "tests/support/checks.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 using testing::IsEmpty;
@@ -156,4 +156,4 @@ INSTANTIATE_TEST_SUITE_P(, Blobs, testing::Values("local", "bucket"),
                          [](const auto& test) { return test.param; });
 
 }  // namespace
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -9,7 +9,7 @@
 #include "common/text.h"
 #include "server/storage/local_blob_store.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 namespace fs = std::filesystem;
@@ -88,4 +88,4 @@ absl::Status DataDirectory::CheckHeld() const {
                Quote(directory_.path()));
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -13,7 +13,7 @@
 #include "server/base/threads.h"
 #include "server/storage/host_claim.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // Thread-safe.
 class DataDirectory {
@@ -41,4 +41,4 @@ class DataDirectory {
   std::unique_ptr<Periodic> watcher_;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

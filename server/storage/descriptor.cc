@@ -10,7 +10,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 constexpr std::string_view kPinned = "/proc/self/fd/";
@@ -71,4 +71,4 @@ absl::Status Descriptor::ReadAt(int64_t offset_bytes, MutableBytes out) const {
   return absl::OkStatus();
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -12,7 +12,7 @@
 #include "common/bytes.h"
 #include "common/owned_fd.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // `text`, with the directory's present name in place of each Descriptor::PinnedPath.
 std::string WithRealPaths(std::string text);
@@ -53,4 +53,4 @@ class Descriptor {
   std::string path_;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

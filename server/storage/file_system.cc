@@ -12,7 +12,7 @@
 #include "common/status.h"
 #include "server/storage/descriptor.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 class PosixWritableFile final : public WritableFile {
@@ -156,4 +156,4 @@ FileSystem& PosixFileSystem() {
   return posix;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -12,7 +12,7 @@
 #include "absl/status/statusor.h"
 #include "common/bytes.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 inline constexpr size_t kPageAlignment = 4096;
 
@@ -94,4 +94,4 @@ class FileSystem {
 
 FileSystem& PosixFileSystem();
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -7,7 +7,7 @@
 #include "tests/support/checks.h"
 #include "tests/support/states.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 class RealFile : public testing::Test {
@@ -35,4 +35,4 @@ TEST_F(RealFile, IsReadDirectlyAtAnyOffsetAndNotPastItsEnd) {
 }
 
 }  // namespace
-}  // namespace shardkeep
+}  // namespace shardkeep::server

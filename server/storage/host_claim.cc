@@ -11,7 +11,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 constexpr int kLooks = 20;
@@ -83,4 +83,4 @@ void HostClaim::Renew() const { futimens(file_.get(), nullptr); }
 
 void HostClaim::Withdraw() const { unlink(file_.path().c_str()); }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

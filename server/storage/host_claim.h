@@ -12,7 +12,7 @@
 #include "absl/time/time.h"
 #include "server/storage/descriptor.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // Thread-safe.
 class HostClaim {
@@ -34,4 +34,4 @@ class HostClaim {
   Descriptor file_;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

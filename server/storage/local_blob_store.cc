@@ -18,7 +18,7 @@
 #include "server/base/logging.h"
 #include "server/storage/blob_names.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 constexpr std::string_view kTemporaryFolder = "tmp";
@@ -229,4 +229,4 @@ absl::StatusOr<std::unique_ptr<BlobStore>> OpenLocalBlobStore(
   return store;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -7,7 +7,7 @@
 
 #include "server/storage/blob_store.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // A file that is there only to be removed when the disk is full.
 inline constexpr char kBallastName[] = "ballast";
@@ -18,4 +18,4 @@ absl::StatusOr<std::unique_ptr<BlobStore>> OpenLocalBlobStore(
     FileSystem& files, const std::string& directory,
     std::function<absl::Status()> check_directory = absl::OkStatus);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -9,7 +9,7 @@
 #include "shardkeep/v1/storage.pb.h"
 #include "transport/piece_read.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 class Uncached final : public ReadableFile {
@@ -178,4 +178,4 @@ absl::Status ReadElements(const ReadableFile& pack, const PieceRead& read, Eleme
   });
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -15,14 +15,15 @@
 #include "server/storage/blob_store.h"
 
 namespace shardkeep {
-
 namespace v1 {
 class PackIndex;
 class PackRecord;
 }  // namespace v1
-
 class ElementReader;
 struct PieceRead;
+}  // namespace shardkeep
+
+namespace shardkeep::server {
 
 struct PackedPiece {
   PieceId id;
@@ -105,4 +106,4 @@ absl::Status ReadElements(const ReadableFile& pack, const PieceRead& read, Eleme
 std::optional<Bytes> ReadStoredPieceDirect(const ReadableFile& pack, int64_t offset_bytes,
                                            const PieceForm& form, std::byte* frame_buffer);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

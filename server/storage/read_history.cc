@@ -1,6 +1,6 @@
 #include "server/storage/read_history.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 bool ReadHistory::NoteRead(PackId pack, int64_t offset_bytes, int64_t length_bytes) {
   // Compacted packs are of no save, and have nothing to do with each other.
@@ -12,4 +12,4 @@ bool ReadHistory::NoteRead(PackId pack, int64_t offset_bytes, int64_t length_byt
   return false;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -15,7 +15,7 @@
 #include "server/base/ids.h"
 #include "server/base/lru_cache.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // Thread-safe.
 class ReadHistory {
@@ -36,4 +36,4 @@ class ReadHistory {
   LruCache<PackId, std::monostate> wanted_twice_{1 * kMiB};
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

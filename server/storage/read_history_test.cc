@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 TEST(ReadHistory, ASaveIsCachedFromTheFirstPieceThatIsWantedTwice) {
@@ -30,4 +30,4 @@ TEST(ReadHistory, CompactedPacksAreJudgedOneByOne) {
 }
 
 }  // namespace
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -8,7 +8,7 @@
 #include "common/digest.h"
 #include "common/status.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 // The length, the version and the magic take 8 bytes each.
@@ -81,4 +81,4 @@ absl::Status GetRecord(BlobStore& blobs, const std::string& name, RecordKind kin
   return Annotate(ReadRecord(*file, kind, record).status(), name);
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -12,7 +12,7 @@ namespace google::protobuf {
 class MessageLite;
 }
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 inline constexpr uint64_t kFormatVersion = 1;
 
@@ -34,4 +34,4 @@ absl::Status PutRecord(BlobStore& blobs, const std::string& name, RecordKind kin
 absl::Status GetRecord(BlobStore& blobs, const std::string& name, RecordKind kind,
                        google::protobuf::MessageLite* record);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

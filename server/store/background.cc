@@ -4,7 +4,7 @@
 #include "server/store/store.h"
 #include "server/store/verify.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 constexpr int kLeasesBetweenFullCollections = 6;
@@ -75,4 +75,4 @@ void Background::ScrubForever() {
   }
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

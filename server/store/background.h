@@ -9,7 +9,7 @@
 #include "server/base/pace.h"
 #include "server/base/threads.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 struct Store;
 
@@ -40,4 +40,4 @@ class Background {
   std::jthread scrubber_;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

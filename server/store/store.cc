@@ -9,7 +9,7 @@
 #include "server/storage/descriptor.h"
 #include "server/storage/local_blob_store.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 // The log can make the rows again, so a catalog that does not open is replaced. A power loss can do
@@ -80,4 +80,4 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Open(const StoreOptions& options) 
   return store;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -12,7 +12,7 @@
 #include "server/store/store_options.h"
 #include "server/upkeep/collector.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // Every part is thread-safe, and needs only those before it.
 struct Store {
@@ -40,4 +40,4 @@ struct Store {
   std::unique_ptr<Collector> collector;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -15,7 +15,7 @@ namespace rocksdb {
 class Env;
 }
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 struct StoreOptions {
   enum class Rebuild {
@@ -44,4 +44,4 @@ struct StoreOptions {
   const Clock* clock = &Clock::Real();
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

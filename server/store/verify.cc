@@ -7,7 +7,7 @@
 #include "common/status.h"
 #include "server/base/logging.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 constexpr int kMaxKeysNamed = 100;
@@ -153,4 +153,4 @@ absl::Status Scrub(Store& store, const Pace& pace) {
   return absl::OkStatus();
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -8,7 +8,7 @@
 #include "server/store/store.h"
 #include "shardkeep/v1/admin.pb.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // Reads the manifests of `scope` and each of their pieces once, from the disk. The result is by
 // name, and has every checkpoint that shares what is damaged.
@@ -20,4 +20,4 @@ absl::StatusOr<std::vector<v1::Damage>> FindDamage(Store& store,
 // be as slow as `pace` likes without holding up collection.
 absl::Status Scrub(Store& store, const Pace& pace);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

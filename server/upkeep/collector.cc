@@ -9,7 +9,7 @@
 #include "server/storage/blob_names.h"
 #include "server/upkeep/fragments.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 // So packs take at most 1.25 times their live bytes, and a byte is rewritten for each quarter byte
@@ -281,4 +281,4 @@ absl::Status Collector::DeleteCondemned(const Pace& pace) {
   return absl::OkStatus();
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -13,7 +13,7 @@
 #include "server/catalog/content_index.h"
 #include "server/upkeep/compaction.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 struct Collection {
   int64_t freed_bytes = 0;
@@ -101,4 +101,4 @@ class Collector {
   std::set<PackId> postponed_ ABSL_GUARDED_BY(mu_);
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

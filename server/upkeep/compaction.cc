@@ -2,7 +2,7 @@
 
 #include "common/status.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 absl::Status CopyLive(const SparsePack& pack, BlobStore& blobs, PackWriter& writer,
@@ -55,4 +55,4 @@ absl::StatusOr<int64_t> Compact(std::span<const SparsePack> packs, BlobStore& bl
   return sealed.size_bytes();
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -9,7 +9,7 @@
 #include "server/catalog/ledger.h"
 #include "server/storage/pack.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 struct SparsePack {
   v1::PackRecord record;
@@ -28,4 +28,4 @@ absl::StatusOr<int64_t> Compact(std::span<const SparsePack> packs, BlobStore& bl
                                 const Catalog& catalog, Ledger& ledger, Inspector& inspector,
                                 const Pace& pace);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

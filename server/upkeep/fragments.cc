@@ -5,7 +5,7 @@
 
 #include "common/limits.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 // Past this, what it costs to open a pack is lost in what it costs to read it.
@@ -53,4 +53,4 @@ std::vector<PackId> ChooseFragments(std::span<const PackSize> used, int64_t pack
   return chosen;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -13,7 +13,7 @@
 
 #include "server/base/ids.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 struct PackSize {
   PackId id;
@@ -24,4 +24,4 @@ struct PackSize {
 // Of the packs that one checkpoint uses, those that are due. `pack_bytes` is the size to aim for.
 std::vector<PackId> ChooseFragments(std::span<const PackSize> used, int64_t pack_bytes);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -5,7 +5,7 @@
 #include "common/limits.h"
 #include "tests/support/checks.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 using testing::IsEmpty;
@@ -51,4 +51,4 @@ TEST(Fragments, SmallPacksStayFewAndEachByteIsRewrittenAFewTimes) {
 }
 
 }  // namespace
-}  // namespace shardkeep
+}  // namespace shardkeep::server

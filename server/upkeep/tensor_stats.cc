@@ -5,7 +5,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 absl::StatusOr<v1::TensorStats> Summarise(const Manifest& manifest, uint32_t entry,
                                           PieceFinder& finder, const Pace& pace) {
@@ -37,4 +37,4 @@ absl::StatusOr<v1::TensorStats> Summarise(const Manifest& manifest, uint32_t ent
   return stats;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

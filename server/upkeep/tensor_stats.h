@@ -7,10 +7,10 @@
 #include "server/catalog/content_index.h"
 #include "shardkeep/v1/admin.pb.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // Reads the tensor a piece at a time. DATA_LOSS names the key.
 absl::StatusOr<v1::TensorStats> Summarise(const Manifest& manifest, uint32_t entry,
                                           PieceFinder& finder, const Pace& pace);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

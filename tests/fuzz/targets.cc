@@ -21,6 +21,10 @@
 namespace shardkeep {
 namespace {
 
+// The targets are on both sides.
+using namespace internal;  // NOLINT(google-build-using-namespace)
+using namespace server;    // NOLINT(google-build-using-namespace)
+
 using google::protobuf::MessageLite;
 
 bool Parse(std::string_view input, MessageLite& message) {

@@ -6,7 +6,7 @@
 
 #include "common/status.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 using Kind = SimulatedDisk::Step::Kind;
@@ -295,4 +295,4 @@ absl::StatusOr<Space> SimulatedDisk::GetSpace(const std::string& /*directory*/) 
   return Space{capacity_bytes_, std::max<int64_t>(0, capacity_bytes_ - used_bytes)};
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -16,7 +16,7 @@
 
 #include "server/storage/file_system.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 // Thread-safe. Paths lie under kRoot, which exists.
 class SimulatedDisk final : public FileSystem {
@@ -84,4 +84,4 @@ class SimulatedDisk final : public FileSystem {
   int64_t capacity_bytes_ = int64_t{1} << 40;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

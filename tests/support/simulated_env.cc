@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 using rocksdb::EnvOptions;
@@ -45,7 +45,7 @@ class Input final : public rocksdb::SequentialFile, public rocksdb::RandomAccess
 
 class Output final : public rocksdb::WritableFile {
  public:
-  explicit Output(std::unique_ptr<shardkeep::WritableFile> file) : file_(std::move(file)) {}
+  explicit Output(std::unique_ptr<server::WritableFile> file) : file_(std::move(file)) {}
 
   using rocksdb::WritableFile::Append;
   Status Append(const Slice& data) override {
@@ -58,7 +58,7 @@ class Output final : public rocksdb::WritableFile {
   uint64_t GetFileSize() override { return size_bytes_; }
 
  private:
-  const std::unique_ptr<shardkeep::WritableFile> file_;
+  const std::unique_ptr<server::WritableFile> file_;
   uint64_t size_bytes_ = 0;
 };
 
@@ -159,4 +159,4 @@ std::shared_ptr<void> UseDisk(SimulatedDisk& disk, StoreOptions& options) {
   return env;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -6,7 +6,7 @@
 #include "server/store/store.h"
 #include "tests/support/boxes.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 std::ostream& operator<<(std::ostream& out, const Tensor& tensor) {
   return out << DTypeName(tensor.dtype) << ShapeToString(tensor.shape) << " #"
@@ -115,4 +115,4 @@ std::vector<absl::Status> OnRanks(int world_size, const std::function<absl::Stat
   return statuses;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

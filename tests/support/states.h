@@ -10,7 +10,7 @@
 
 #include "shardkeep/client.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 struct Store;
 
@@ -49,4 +49,4 @@ absl::StatusOr<States> ReadAll(Store& store);
 // Runs each rank on a thread of its own.
 std::vector<absl::Status> OnRanks(int world_size, const std::function<absl::Status(int)>& run);
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

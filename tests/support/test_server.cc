@@ -7,7 +7,7 @@
 #include "tests/support/checks.h"
 #include "tests/support/simulated_env.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 namespace {
 
 [[maybe_unused]] const bool kQuiet = [] {
@@ -63,4 +63,4 @@ absl::StatusOr<OpenedDisk> OpenedDisk::Open(SimulatedDisk& disk, StoreOptions op
   return opened;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

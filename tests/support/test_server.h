@@ -12,7 +12,7 @@
 #include "tests/support/simulated_disk.h"
 #include "tests/support/states.h"
 
-namespace shardkeep {
+namespace shardkeep::server {
 
 class SkippingClock final : public Clock {
  public:
@@ -71,4 +71,4 @@ struct OpenedDisk {
   std::shared_ptr<Store> store;
 };
 
-}  // namespace shardkeep
+}  // namespace shardkeep::server

@@ -165,7 +165,7 @@ class Admin {
   absl::Status Abort(uint64_t operation_id, const CallOptions& call = {}) const;
 
  private:
-  std::shared_ptr<Connection> connection_;
+  std::shared_ptr<internal::Connection> connection_;
 };
 
 }  // namespace shardkeep

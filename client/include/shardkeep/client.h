@@ -168,7 +168,10 @@ struct ClientOptions {
   std::string tls_key_file = {};
 };
 
+namespace internal {
 class Connection;
+class PrivateServer;
+}  // namespace internal
 
 // Thread-safe and cheap to copy. Like any gRPC client, it does not survive fork().
 class Client {
@@ -211,10 +214,11 @@ class Client {
 
  private:
   friend class Admin;
-  friend class PrivateServer;
-  explicit Client(std::shared_ptr<Connection> connection) : connection_(std::move(connection)) {}
+  friend class internal::PrivateServer;
+  explicit Client(std::shared_ptr<internal::Connection> connection)
+      : connection_(std::move(connection)) {}
 
-  std::shared_ptr<Connection> connection_;
+  std::shared_ptr<internal::Connection> connection_;
 };
 
 }  // namespace shardkeep

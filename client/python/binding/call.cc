@@ -7,7 +7,7 @@
 #include "absl/time/time.h"
 #include "shardkeep/error.h"
 
-namespace shardkeep::python {
+namespace shardkeep::internal::python {
 namespace {
 
 const char* ReasonName(Reason reason) {
@@ -110,4 +110,4 @@ absl::Status Call::CopyRegion(nb::handle copy, const Box& region, const std::byt
   return CallBack([&] { copy(region.offsets, region.sizes, reinterpret_cast<uintptr_t>(bytes)); });
 }
 
-}  // namespace shardkeep::python
+}  // namespace shardkeep::internal::python

@@ -11,7 +11,7 @@
 #include "gil.h"
 #include "module.h"
 
-namespace shardkeep::python {
+namespace shardkeep::internal::python {
 
 // Raises the subclass of shardkeep.Error that fits `status`, unless it is OK. Needs the GIL.
 void Unwrap(const absl::Status& status);
@@ -61,4 +61,4 @@ class Call {
   std::exception_ptr exception_;  // The first one. Guarded by the GIL.
 };
 
-}  // namespace shardkeep::python
+}  // namespace shardkeep::internal::python

@@ -7,7 +7,7 @@
 
 #include "call.h"
 
-namespace shardkeep::python {
+namespace shardkeep::internal::python {
 namespace {
 
 // Borrows tensor memory, which Python keeps alive. Owns the callbacks.
@@ -119,4 +119,4 @@ void BindCheckpoint(nb::module_& module) {
       .def("close", &OpenCheckpoint::Close);
 }
 
-}  // namespace shardkeep::python
+}  // namespace shardkeep::internal::python

@@ -5,7 +5,7 @@
 
 #include "module.h"
 
-namespace shardkeep::python {
+namespace shardkeep::internal::python {
 
 // A Checkpoint whose lease Python can end without waiting for the garbage collector.
 class OpenCheckpoint {
@@ -21,4 +21,4 @@ class OpenCheckpoint {
   std::unique_ptr<Checkpoint> checkpoint_;
 };
 
-}  // namespace shardkeep::python
+}  // namespace shardkeep::internal::python

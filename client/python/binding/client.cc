@@ -8,7 +8,7 @@
 #include "module.h"
 #include "save_state.h"
 
-namespace shardkeep::python {
+namespace shardkeep::internal::python {
 namespace {
 
 using namespace nb::literals;  // NOLINT(google-build-using-namespace)
@@ -138,4 +138,4 @@ void BindClient(nb::module_& module) {
       .def("delete", Delete);
 }
 
-}  // namespace shardkeep::python
+}  // namespace shardkeep::internal::python

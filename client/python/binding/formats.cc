@@ -18,7 +18,7 @@
 #include "module.h"
 #include "save_state.h"
 
-namespace shardkeep::python {
+namespace shardkeep::internal::python {
 namespace {
 
 using namespace nb::literals;  // NOLINT(google-build-using-namespace)
@@ -202,4 +202,4 @@ void BindFormats(nb::module_& module) {
   BindOutput(module);
 }
 
-}  // namespace shardkeep::python
+}  // namespace shardkeep::internal::python

@@ -10,7 +10,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
 
-namespace shardkeep::python {
+namespace shardkeep::internal::python {
 namespace {
 
 // Long enough to cancel a call to a server that is frozen.
@@ -63,4 +63,4 @@ bool RunWithGil(absl::FunctionRef<void()> python) {
   return true;
 }
 
-}  // namespace shardkeep::python
+}  // namespace shardkeep::internal::python

@@ -9,7 +9,7 @@
 
 #include "absl/functional/function_ref.h"
 
-namespace shardkeep::python {
+namespace shardkeep::internal::python {
 
 // True from after the atexit handlers. Only the main thread runs Python from then on.
 inline bool IsExiting() { return Py_IsInitialized() == 0; }
@@ -32,4 +32,4 @@ class WithoutGil {
 // For any thread. False, and `python` is not run, if the interpreter is exiting.
 bool RunWithGil(absl::FunctionRef<void()> python);
 
-}  // namespace shardkeep::python
+}  // namespace shardkeep::internal::python

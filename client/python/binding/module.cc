@@ -5,7 +5,7 @@
 
 #include "call.h"
 
-namespace shardkeep::python {
+namespace shardkeep::internal::python {
 namespace {
 
 // An atexit handler in Python cannot set the exit status without cutting the other handlers short.
@@ -32,6 +32,6 @@ void Bind(nb::module_& module) {
 }
 
 }  // namespace
-}  // namespace shardkeep::python
+}  // namespace shardkeep::internal::python
 
-NB_MODULE(_core, module) { shardkeep::python::Bind(module); }
+NB_MODULE(_core, module) { shardkeep::internal::python::Bind(module); }

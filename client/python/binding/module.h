@@ -17,7 +17,7 @@
 template <>
 struct nanobind::detail::type_caster<shardkeep::Dims> : list_caster<shardkeep::Dims, int64_t> {};
 
-namespace shardkeep::python {
+namespace shardkeep::internal::python {
 
 namespace nb = nanobind;
 
@@ -46,4 +46,4 @@ inline Dims ToByteStrides(Dims strides, DType dtype) {
   return strides;
 }
 
-}  // namespace shardkeep::python
+}  // namespace shardkeep::internal::python

@@ -15,7 +15,7 @@
 #include "client/operations/private_server.h"
 #include "module.h"
 
-namespace shardkeep::python {
+namespace shardkeep::internal::python {
 namespace {
 
 // `fields` are in the dataclass's order.
@@ -196,4 +196,4 @@ void BindOperations(nb::module_& module) {
   module.def("abort", Abort);
 }
 
-}  // namespace shardkeep::python
+}  // namespace shardkeep::internal::python

@@ -6,7 +6,7 @@
 #include <future>
 #include <utility>
 
-namespace shardkeep::python {
+namespace shardkeep::internal::python {
 namespace {
 
 constexpr int64_t kCacheLineBytes = 64;
@@ -207,4 +207,4 @@ void BindSaveState(nb::module_& module) {
       .def("stage", &SaveState::Stage);
 }
 
-}  // namespace shardkeep::python
+}  // namespace shardkeep::internal::python

@@ -12,7 +12,7 @@
 #include "call.h"
 #include "module.h"
 
-namespace shardkeep::python {
+namespace shardkeep::internal::python {
 
 // Borrows tensor memory, which Python keeps alive. Owns the bytes of values and the callbacks.
 class SaveState {
@@ -65,4 +65,4 @@ class SaveState {
   std::vector<nb::bytes> values_;
 };
 
-}  // namespace shardkeep::python
+}  // namespace shardkeep::internal::python
