@@ -1,11 +1,10 @@
 #include "server/base/threads.h"
 
 #include <algorithm>
-#include <atomic>
-
 #include <utility>
 
 #include "common/clock.h"
+#include "common/parallel.h"
 
 namespace shardkeep::server {
 
@@ -41,20 +40,7 @@ std::function<void()> ThreadPool::Next() {
 absl::Status RunOverlapped(size_t count, absl::FunctionRef<absl::Status(size_t)> task) {
   constexpr size_t kMostThreads = 16;
   constexpr size_t kTasksPerThread = 4;
-  std::atomic<size_t> next = 0;
-  std::vector<absl::Status> outcomes(std::clamp<size_t>(count / kTasksPerThread, 1, kMostThreads));
-  const auto work = [&](size_t thread) {
-    for (size_t i = next++; i < count; i = next++) {
-      outcomes[thread] = task(i);
-      if (!outcomes[thread].ok()) next = count;
-    }
-  };
-  std::vector<std::jthread> helpers;
-  for (size_t thread = 1; thread < outcomes.size(); ++thread) helpers.emplace_back(work, thread);
-  work(0);
-  helpers.clear();
-  for (const absl::Status& outcome : outcomes) outcomes.front().Update(outcome);
-  return outcomes.front();
+  return ParallelFor(count, std::min(count / kTasksPerThread, kMostThreads), task);
 }
 
 void StopSignal::Stop() {

@@ -1,10 +1,10 @@
 #include "save_state.h"
 
 #include <algorithm>
-#include <atomic>
 #include <cstring>
-#include <future>
 #include <utility>
+
+#include "common/parallel.h"
 
 namespace shardkeep::internal::python {
 namespace {
@@ -48,20 +48,6 @@ void PlanCopies(const SaveShard& shard, DType dtype, std::byte* slot, std::vecto
     const auto length = static_cast<size_t>(std::min(step, size_bytes - at));
     copies.push_back({&shard, dtype, at, {slot + at, length}});
   }
-}
-
-absl::Status RunCopies(std::span<const Copy> copies, int64_t threads) {
-  std::atomic<size_t> next = 0;
-  const auto work = [&] {
-    absl::Status status;
-    for (size_t i = next++; i < copies.size(); i = next++) status.Update(copies[i].Run());
-    return status;
-  };
-  std::vector<std::future<absl::Status>> helpers;
-  for (int64_t i = 1; i < threads; ++i) helpers.push_back(std::async(std::launch::async, work));
-  absl::Status status = work();
-  for (auto& helper : helpers) status.Update(helper.get());
-  return status;
 }
 
 }  // namespace
@@ -165,7 +151,8 @@ std::vector<int64_t> SaveState::Stage(uintptr_t address, int threads) {
   }
   Unwrap([&] {
     const WithoutGil released;
-    return RunCopies(copies, std::min<int64_t>(threads, used_bytes / kBytesPerCopyThread));
+    return ParallelFor(copies.size(), std::min<int64_t>(threads, used_bytes / kBytesPerCopyThread),
+                       [&](size_t i) { return copies[i].Run(); });
   }());
   for (const auto& [shard, slot] : slots) {
     shard->data = slot;
