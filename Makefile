@@ -10,12 +10,16 @@ VENV := $(CURDIR)/.venv
 export PATH := $(VENV)/bin:$(CURDIR)/.tools/bin:$(PATH)
 FILES = git ls-files --cached --others --exclude-standard
 
-.PHONY: build configure packages demo test soak bench lint lint-tools format asan tsan clean
-.PHONY: seaweedfs fuzz image-test wheel wheel-test
+.PHONY: build build-all configure packages demo test soak bench lint lint-tools format asan tsan
+.PHONY: clean seaweedfs fuzz image-test wheel wheel-test
 
 build: configure
-	cmake --build --preset release -j $(JOBS)
+	cmake --build --preset release -j $(JOBS) --target shardkeep-server shardkeep_cli _core
 	ln -sf $(CURDIR)/$(BUILD)/bin/shardkeep-server $(CURDIR)/$(BUILD)/bin/shardkeep $(VENV)/bin/
+
+# With the tests and the benchmarks.
+build-all: build
+	cmake --build --preset release -j $(JOBS)
 
 configure: $(VENV)/installed
 	cmake --preset release --log-level=WARNING -DSHARDKEEP_PYTHON=ON \
@@ -44,11 +48,11 @@ seaweedfs:
 	@if command -v micromamba >/dev/null || command -v conda >/dev/null; then \
 	  scripts/install-tool weed seaweedfs; fi
 
-test: build $(VENV)/frameworks seaweedfs
+test: build-all $(VENV)/frameworks seaweedfs
 	ctest --preset release -j $(JOBS)
 	$(VENV)/bin/python -m pytest -rfEs
 
-soak: build seaweedfs
+soak: build-all $(VENV)/frameworks seaweedfs
 	SHARDKEEP_SOAK=1 ctest --preset release --timeout 7200
 	$(VENV)/bin/python -m pytest -m slow -rP \
 	  $(addprefix --ignore=tests/python/deploy/test_,api_server.py image.py wheel.py)
@@ -71,7 +75,7 @@ image-test: build
 deploy-test: build
 	$(VENV)/bin/python -m pytest -m slow tests/python/deploy/test_api_server.py
 
-bench: build seaweedfs
+bench: build-all seaweedfs
 	$(VENV)/bin/pip install -q --group bench
 	$(VENV)/bin/python -m bench
 
