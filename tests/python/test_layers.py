@@ -29,7 +29,11 @@ def test_each_folder_includes_only_those_below_it():
         folder = str(path.parent.relative_to(ROOT))
         stack = next(it for it in STACKS if folder in it)
         allowed = stack[: stack.index(folder) + 1]
-        included = re.findall(r'#include "((?:common|transport|server|client).*)/', path.read_text())
-        upward += [f"{path.relative_to(ROOT)} includes {it}/" for it in included if it not in allowed]
+        included = re.findall(
+            r'#include "((?:common|transport|server|client).*)/', path.read_text()
+        )
+        upward += [
+            f"{path.relative_to(ROOT)} includes {it}/" for it in included if it not in allowed
+        ]
     assert sources
     assert upward == []

@@ -1,10 +1,15 @@
 """Runs the programs in examples/."""
 
 import os
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
+from safetensors.torch import load_file
+
+from command_line import CommandLine
 from seaweed import free_ports
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -41,3 +46,21 @@ def test_the_drop_in_resumes_under_torchrun(server, store, run):
     torchrun(1, EXAMPLES / "dcp_drop_in.py", server.url(run), "--resume")
     assert [(info.step, info.world_size) for info in store.list(run)] == [(3, 2), (6, 1)]
     assert store.read(f"{run}/latest")["optimizer"]["state"]["head.bias"]["step"] == 6
+
+
+def readme_block(language, containing):
+    blocks = re.findall(
+        rf"```{language}\n(.*?)```", (EXAMPLES.parent / "README.md").read_text(), re.S
+    )
+    return next(block for block in blocks if containing in block)
+
+
+def test_the_readme_runs_twice_and_exports_only_the_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        python("-c", readme_block("python", "shardkeep.connect"))
+    cli = CommandLine("./checkpoints")
+    _server, *commands = readme_block("sh", "shardkeep export").splitlines()
+    for command in commands:
+        cli(*shlex.split(command)[1:])
+    assert sorted(load_file(tmp_path / "out/model.safetensors")) == ["bias", "weight"]
