@@ -211,7 +211,7 @@ absl::StatusOr<std::vector<FileInfo>> Bucket::List(std::string_view folder) {
     if (!parsed || page.empty() || (more && token.empty())) {
       return Failure("its listing is malformed");
     }
-    for (const pugi::xml_node object : page.children("ContentIndex")) {
+    for (const pugi::xml_node object : page.children("Contents")) {
       const std::string_view key = object.child_value("Key");
       // Consoles show a folder by making an object of its name.
       if (!key.starts_with(start) || key.ends_with('/')) continue;
