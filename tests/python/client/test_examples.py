@@ -63,4 +63,5 @@ def test_the_readme_runs_twice_and_exports_only_the_model(tmp_path, monkeypatch)
     _server, *commands = readme_block("sh", "shardkeep export").splitlines()
     for command in commands:
         cli(*shlex.split(command)[1:])
-    assert sorted(load_file(tmp_path / "out/model.safetensors")) == ["bias", "weight"]
+    (weights,) = tmp_path.glob("out/*.safetensors")
+    assert sorted(load_file(weights)) == ["bias", "weight"]
