@@ -8,9 +8,9 @@ from pathlib import Path
 import atheris
 import torch
 
-with atheris.instrument_imports(include=["shardkeep._values"]):
+with atheris.instrument_imports(include=["shardkeep._state.values"]):
     import shardkeep
-    from shardkeep import _values
+    from shardkeep._state import values
 
 SEEDS = [
     {"a": [1, 2.5, None, True], 3: (b"x", {4}), "big": 1 << 80, "nan": float("nan")},
@@ -20,17 +20,17 @@ SEEDS = [
 
 def run(data):
     """A value is refused with one of our errors, or else can be saved again."""
-    if data[:1] == _values.TORCH_SAVE:
+    if data[:1] == values.TORCH_SAVE:
         return  # That parser is PyTorch's.
     try:
-        value = _values.decode("key", data)
+        value = values.decode("key", data)
     except shardkeep.Error:
         return
-    _values.encode("key", value)
+    values.encode("key", value)
 
 
 if __name__ == "__main__":
     for number, seed in enumerate(SEEDS):
-        (Path(sys.argv[1]) / f"seed-{number}").write_bytes(_values.encode("key", seed))
+        (Path(sys.argv[1]) / f"seed-{number}").write_bytes(values.encode("key", seed))
     atheris.Setup(sys.argv, run)
     atheris.Fuzz()

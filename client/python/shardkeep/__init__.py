@@ -27,13 +27,13 @@ from shardkeep._errors import (
 from shardkeep._formats import ExportReport, ImportReport, convert
 from shardkeep._per_rank import PerRank
 from shardkeep._results import CheckpointInfo, LoadReport, SaveReport
-from shardkeep._shards import FlatShard, LocalShardsContainer, Shard
 from shardkeep._store import Store, connect
+from shardkeep._torch.shards import FlatShard, LocalShardsContainer, Shard
 
 if TYPE_CHECKING:
-    from shardkeep._chunks import chunk_as_dtensor, chunk_as_sharded_tensor
-    from shardkeep._dcp_reader import Reader
-    from shardkeep._dcp_writer import Writer
+    from shardkeep._dcp.reader import Reader
+    from shardkeep._dcp.writer import Writer
+    from shardkeep._torch.chunks import chunk_as_dtensor, chunk_as_sharded_tensor
 
 __all__ = [
     "AbortedError",
@@ -70,10 +70,10 @@ __all__ = [
 
 # These need DCP or DTensor, which are slow to import.
 _LAZY = {
-    "Reader": "_dcp_reader",
-    "Writer": "_dcp_writer",
-    "chunk_as_dtensor": "_chunks",
-    "chunk_as_sharded_tensor": "_chunks",
+    "Reader": "_dcp.reader",
+    "Writer": "_dcp.writer",
+    "chunk_as_dtensor": "_torch.chunks",
+    "chunk_as_sharded_tensor": "_torch.chunks",
 }
 
 if not TYPE_CHECKING:

@@ -13,7 +13,7 @@ import torch
 from typing_extensions import Unpack
 
 from shardkeep import _core
-from shardkeep._connection import DEFAULT_TIMEOUT, Connection
+from shardkeep._calls.connection import DEFAULT_TIMEOUT, Connection
 from shardkeep._errors import Error, InvalidArgumentError, ResourceExhaustedError, first_few, warn
 from shardkeep._pickles import dcp_import, torch_import
 from shardkeep._pickles.outline import Outline

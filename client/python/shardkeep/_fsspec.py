@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from fsspec import AbstractFileSystem
 
-from shardkeep import _values
+from shardkeep._calls.load import read
 from shardkeep._errors import InvalidArgumentError, NotFoundError
-from shardkeep._listing import Selection
-from shardkeep._load import read
 from shardkeep._results import CheckpointInfo
+from shardkeep._state import values
+from shardkeep._state.listing import Selection
 from shardkeep._store import store_at
 
 
@@ -64,7 +64,7 @@ class CheckpointFileSystem(AbstractFileSystem):
         store, name = store_at(path)
         try:
             with store._open(name, None, None) as incoming:
-                incoming.decode = _values.decode_for_torch_save
+                incoming.decode = values.decode_for_torch_save
                 state = read(incoming, Selection(None))
         except NotFoundError as error:
             raise FileNotFoundError(f"{path}: {error}") from error

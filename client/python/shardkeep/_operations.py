@@ -6,7 +6,8 @@ from datetime import timedelta
 from typing_extensions import Unpack
 
 from shardkeep import _core, _formats, admin
-from shardkeep._connection import Connection, checked_name
+from shardkeep._calls.connection import Connection, checked_name
+from shardkeep._calls.save import Labels, fill_options, warning_of_address
 from shardkeep._errors import warn
 from shardkeep._formats import (
     ExportArguments,
@@ -17,7 +18,6 @@ from shardkeep._formats import (
     glob_list,
 )
 from shardkeep._results import CheckpointInfo
-from shardkeep._save import Labels, fill_options, warning_of_address
 
 
 class Operations:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from shardkeep._flatten import is_plain_data, is_stateful
-from shardkeep._layouts import PLAIN_TENSORS, is_dense
+from shardkeep._state.flatten import is_plain_data, is_stateful
+from shardkeep._torch.layouts import PLAIN_TENSORS, is_dense
 
 
 class PerRank:

@@ -11,8 +11,9 @@ from typing import Any, TypedDict
 from torch.distributed import ProcessGroup
 from typing_extensions import Self, Unpack
 
-from shardkeep import _async, _core, _load
-from shardkeep._connection import (
+from shardkeep import _core
+from shardkeep._calls import background, load
+from shardkeep._calls.connection import (
     DEFAULT_TIMEOUT,
     Connection,
     Target,
@@ -21,15 +22,15 @@ from shardkeep._connection import (
     shared_connection,
     split_url,
 )
-from shardkeep._credentials import Credentials
+from shardkeep._calls.credentials import Credentials
+from shardkeep._calls.incoming import Incoming
+from shardkeep._calls.member import Caller
+from shardkeep._calls.save import Labels, Save
 from shardkeep._errors import InvalidArgumentError, NotFoundError
-from shardkeep._incoming import Incoming
-from shardkeep._listing import Selection
-from shardkeep._member import Caller
 from shardkeep._operations import Operations
 from shardkeep._results import CheckpointInfo, LoadReport, SaveReport
-from shardkeep._save import Labels, Save
-from shardkeep._statefuls import Statefuls
+from shardkeep._state.listing import Selection
+from shardkeep._state.statefuls import Statefuls
 
 
 class CallerArguments(TypedDict, total=False):
@@ -81,7 +82,7 @@ class Store(Operations):
     def __init__(self, connection: Connection, timeout: float) -> None:
         self._connection = connection
         self._timeout = timeout
-        self._queue = _async.SaveQueue.of(connection.server)
+        self._queue = background.SaveQueue.of(connection.server)
 
     @property
     def address(self) -> str:
@@ -188,7 +189,7 @@ class Store(Operations):
         member = _caller(caller).begin("load", checked_name(name))
         selection = Selection(keys)
         with self._open(name, member, timeout, allow_pickle=allow_pickle) as incoming:
-            return _load.Loader(
+            return load.Loader(
                 state,
                 incoming,
                 selection,
@@ -211,7 +212,7 @@ class Store(Operations):
         """
         selection = Selection(keys)
         with self._open(name, None, timeout, allow_pickle=allow_pickle) as incoming:
-            return _load.read(incoming, selection)
+            return load.read(incoming, selection)
 
     def read_files(self, name: str, *, timeout: float | None = None) -> dict[str, bytes]:
         """Returns a checkpoint's attached files, by name."""
@@ -269,7 +270,7 @@ class Store(Operations):
 
     def _send_staged(self, save: Save) -> SaveReport:
         """A method, so that a pending save keeps this store, and so its private server, alive."""
-        return save.send(_async.stop_if_exiting)
+        return save.send(background.stop_if_exiting)
 
     @contextlib.contextmanager
     def _open(

@@ -19,7 +19,9 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.nn import Module
 
-from shardkeep._connection import is_url
+from shardkeep._calls.connection import is_url
+from shardkeep._calls.load import Loader, read
+from shardkeep._calls.member import Caller
 from shardkeep._errors import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -29,11 +31,9 @@ from shardkeep._errors import (
     warn,
 )
 from shardkeep._fsspec import CheckpointFileSystem
-from shardkeep._listing import Listing, Selection
-from shardkeep._load import Loader, read
-from shardkeep._member import Caller
-from shardkeep._modules import ModuleState
+from shardkeep._state.listing import Listing, Selection
 from shardkeep._store import store_at
+from shardkeep._torch.modules import ModuleState
 
 __all__ = ["CheckpointIO", "FSDPStrategy", "ModelParallelStrategy"]
 

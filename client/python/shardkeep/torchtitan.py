@@ -18,8 +18,8 @@ from torchtitan.components import checkpoint as titan
 from torchtitan.tools.logging import logger
 from torchtitan.tools.utils import GarbageCollection
 
-from shardkeep._connection import is_url
-from shardkeep._dcp_reader import Reader
+from shardkeep._calls.connection import is_url
+from shardkeep._dcp.reader import Reader
 from shardkeep._errors import InvalidArgumentError, NotFoundError
 from shardkeep._results import CheckpointInfo, SaveReport
 from shardkeep._store import store_at

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import shardkeep
+from shardkeep._calls import background
 from compare import assert_same
 from interruptions import interruptible
 from layouts import LAYOUTS, WIDTH, local_contents
@@ -26,7 +27,7 @@ def who(run):
 def arrive(server, name, who):
     """Saves as rank 1. It gets a queue of its own, as it would in a process of its own."""
     store = shardkeep.connect(server.address, timeout=10)
-    store._queue = shardkeep._async.SaveQueue()
+    store._queue = background.SaveQueue()
     store.save(name, {}, **who | {"rank": 1})
 
 
@@ -117,9 +118,11 @@ def test_200_saves_leave_no_threads_descriptors_or_buffers_behind(own_server, ru
             store.async_save(f"{run}/{step % 3}", {"w": state.add_(1)}, overwrite=True)
         store.wait()
 
-    allocate, allocations = shardkeep._async._allocate, []
+    allocate, allocations = background._allocate, []
     monkeypatch.setattr(
-        "shardkeep._async._allocate", lambda *args: allocations.append(args) or allocate(*args)
+        background,
+        "_allocate",
+        lambda *args: allocations.append(args) or allocate(*args),
     )
     store, state = shardkeep.connect(own_server.address), torch.zeros(100_000)
     save(range(20))

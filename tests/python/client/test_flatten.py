@@ -7,8 +7,8 @@ from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from compare import assert_same
 from random_states import random_state
 from shardkeep._errors import DataLossError, InvalidArgumentError
-from shardkeep._flatten import flatten
-from shardkeep._nesting import nesting_of, path_of, unflatten
+from shardkeep._state.flatten import flatten
+from shardkeep._state.nesting import nesting_of, path_of, unflatten
 
 T = torch.ones(2)
 ORDINARY = {

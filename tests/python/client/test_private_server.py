@@ -122,7 +122,7 @@ def test_a_save_waits_for_a_server_that_is_slow_to_close_its_store(tmp_path, nam
 SAVES_IN_A_HANDLER = """
 import os, signal, sys, shardkeep
 directory, slow_server = sys.argv[1:]
-shardkeep._private_server.find_program = lambda _: slow_server
+shardkeep._calls.private_server.find_program = lambda _: slow_server
 store = shardkeep.connect(directory, timeout=10)
 signal.signal(signal.SIGTERM, lambda *_: store.save("run/last", {}))
 os.kill(int(open(f"{directory}/pid").read()), signal.SIGKILL)

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from compare import assert_same
-from shardkeep import _values
 from shardkeep._errors import (
     CheckpointWarning,
     DataLossError,
     InvalidArgumentError,
     UnsafeValueError,
 )
+from shardkeep._state import values
 
 PLAIN = [
     *(None, True, 0, -1, 2**64, 0.1, -0.0, 1e308, float("inf"), float("nan"), 1 - 2j),
@@ -26,38 +26,38 @@ PLAIN = [
 
 @pytest.mark.parametrize("value", PLAIN, ids=ascii)
 def test_plain_values_round_trip_without_pickle(value):
-    data = _values.encode("k", value)
+    data = values.encode("k", value)
     assert data[:1] in (b"J", b"B")
-    assert_same(_values.decode("k", data), value)
+    assert_same(values.decode("k", data), value)
 
 
 def test_an_integer_too_long_for_decimal_round_trips():
-    assert _values.decode("k", _values.encode("k", -(10**5000))) + 10**5000 == 0
+    assert values.decode("k", values.encode("k", -(10**5000))) + 10**5000 == 0
 
 
 def test_equal_sets_give_equal_bytes():
     assert list({0, 8}) != list({8, 0})
-    assert _values.encode("k", {0, 8}) == _values.encode("k", {8, 0})
+    assert values.encode("k", {0, 8}) == values.encode("k", {8, 0})
 
 
 @pytest.mark.filterwarnings("error::shardkeep._errors.CheckpointWarning")
 def test_what_weights_only_accepts_needs_no_permission():
     value = {"mask": torch.eye(2)}
-    assert_same(_values.decode("k", _values.encode("k", value)), value)
+    assert_same(values.decode("k", values.encode("k", value)), value)
 
 
 def test_other_objects_warn_and_need_permission():
     value = argparse.Namespace(lr=0.1)
     with pytest.warns(CheckpointWarning, match="'args'.*allow_pickle"):
-        data = _values.encode("args", value)
+        data = values.encode("args", value)
     with pytest.raises(UnsafeValueError, match="'args'"):
-        _values.decode("args", data)
-    assert _values.decode("args", data, allow_pickle=True) == value
+        values.decode("args", data)
+    assert values.decode("args", data, allow_pickle=True) == value
 
 
 def test_an_unpicklable_value_is_refused_by_key():
     with pytest.raises(InvalidArgumentError, match="'hook'"):
-        _values.encode("hook", lambda: None)
+        values.encode("hook", lambda: None)
 
 
 @pytest.mark.parametrize(
@@ -65,4 +65,4 @@ def test_an_unpicklable_value_is_refused_by_key():
 )
 def test_malformed_bytes_are_refused_by_key(data):
     with pytest.raises(DataLossError, match="'k'"):
-        _values.decode("k", data)
+        values.decode("k", data)

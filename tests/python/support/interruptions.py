@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from shardkeep._memory import Copier
+from shardkeep._torch.memory import Copier
 
 
 def interruptible(value, size=4):

@@ -11,11 +11,11 @@ from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
 
-from shardkeep import _values
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._pickles.dcp_metadata import METADATA_FILE
 from shardkeep._pickles.outline import Outline
 from shardkeep._pickles.source import Progress
+from shardkeep._state import values
 
 _DATA_FILE = "__0_0.distcp"
 
@@ -97,7 +97,7 @@ class _Writer:
 
     def _append(self, item: Any) -> _StorageInfo:
         start = self._file.tell()
-        if isinstance(item, _values.PlannerBytes):
+        if isinstance(item, values.PlannerBytes):
             self._file.write(item)
         else:  # By way of a buffer, because torch.save hides why a write failed.
             buffer = io.BytesIO()

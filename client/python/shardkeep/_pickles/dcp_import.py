@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
-from shardkeep import _core, _values
+from shardkeep import _core
 from shardkeep._errors import first_few
-from shardkeep._memory import dtype_number
-from shardkeep._nesting import dotted, nesting_of
 from shardkeep._pickles.archive_reader import Archive, FileRange, MappedFile, load, reading
 from shardkeep._pickles.dcp_metadata import Item, Stored, read_items
 from shardkeep._pickles.source import Source
+from shardkeep._state import values
+from shardkeep._state.nesting import dotted, nesting_of
+from shardkeep._torch.memory import dtype_number
 
 
 def describe(source: Source) -> None:
@@ -77,7 +78,7 @@ class _ChunkReader:
             archive = Archive(data)
             archive.check(self._source.on_checked)
         if item.dtype is None:
-            return _values.encode(key, self._decode(key, stored))
+            return values.encode(key, self._decode(key, stored))
 
         if not stored.transforms and archive.is_mappable():
             mapped = self._map(data.file)

@@ -16,8 +16,8 @@ import torch
 
 from shardkeep import _core
 from shardkeep._errors import InvalidArgumentError
-from shardkeep._nesting import dotted
 from shardkeep._pickles.archive_reader import reading, unsafe
+from shardkeep._state.nesting import dotted
 
 METADATA_FILE = ".metadata"
 

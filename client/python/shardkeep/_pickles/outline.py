@@ -7,13 +7,14 @@ from typing import Any, TypeAlias
 
 import torch
 
-from shardkeep import _core, _values
+from shardkeep import _core
 from shardkeep._errors import DataLossError, InvalidArgumentError, UnsafeValueError
-from shardkeep._flatten import Leaf, children, is_container
-from shardkeep._memory import torch_dtype
-from shardkeep._nesting import unflatten
 from shardkeep._pickles.archive_reader import unsafe
 from shardkeep._pickles.source import Progress
+from shardkeep._state import values
+from shardkeep._state.flatten import Leaf, children, is_container
+from shardkeep._state.nesting import unflatten
+from shardkeep._torch.memory import torch_dtype
 
 # Takes a tensor's index in the list asked for, then a box's offsets, sizes and row-major bytes.
 Consume: TypeAlias = Callable[[int, list[int], list[int], bytearray], None]
@@ -88,11 +89,11 @@ class Outline:
 
     def _nodes(self, wanted: list[tuple[_core.StoredEntry, int]]) -> dict[str, dict[Any, Any]]:
         """The placeholders and decoded values, by key and then by owner."""
-        values = iter(self.read_bytes([entry for entry, _ in wanted if not entry.is_tensor]))
+        encoded = iter(self.read_bytes([entry for entry, _ in wanted if not entry.is_tensor]))
         nodes: dict[str, dict[Any, Any]] = {}
         for entry, dtype in wanted:
             if not entry.is_tensor:
-                node = self._decode(entry.key, next(values))
+                node = self._decode(entry.key, next(encoded))
             elif _survives_torch_save(torch_dtype(dtype)):
                 node = self._placeholder(entry, dtype)
             else:
@@ -111,7 +112,7 @@ class Outline:
 
     def _decode(self, key: str, data: bytes) -> Any:
         try:
-            return _values.decode(key, data, allow_pickle=self._allow_pickle)
+            return values.decode(key, data, allow_pickle=self._allow_pickle)
         except UnsafeValueError as error:
             raise unsafe(repr(key), "or leave it out by selecting keys") from error
         except DataLossError:  # It passed its digest, so another kind of client encoded it.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from shardkeep import _core
-from shardkeep._outgoing import Outgoing
+from shardkeep._calls.outgoing import Outgoing
 
 # Takes the bytes done and the bytes in all.
 Progress: TypeAlias = Callable[[int, int], None]

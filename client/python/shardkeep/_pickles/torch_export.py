@@ -16,9 +16,9 @@ from typing import IO, Any
 
 import torch
 
-from shardkeep import _values
 from shardkeep._pickles.outline import Outline
 from shardkeep._pickles.source import Progress
+from shardkeep._state import values
 
 _ALIGNMENT = 64
 # A local header, the zip64 field, and the start of the field that pads.
@@ -85,7 +85,7 @@ class _Pickler(pickle.Pickler):
         self.storages: dict[int, tuple[str, torch.UntypedStorage]] = {}
 
     def reducer_override(self, node: Any) -> Any:
-        if isinstance(node, _values.PlannerBytes):
+        if isinstance(node, values.PlannerBytes):
             return codecs.encode, (node.decode("latin1"), "latin1")  # As plain bytes are pickled.
         if not self._outline.is_placeholder(node):
             return NotImplemented

@@ -10,10 +10,10 @@ import torch
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.tensor import DTensor
 
-from shardkeep._layouts import PLAIN_TENSORS, is_dense, layout_of
-from shardkeep._memory import address_of, is_wrapper
-from shardkeep._nesting import Branch, kind_of
-from shardkeep._shards import container_of
+from shardkeep._state.nesting import Branch, kind_of
+from shardkeep._torch.layouts import PLAIN_TENSORS, is_dense, layout_of
+from shardkeep._torch.memory import address_of, is_wrapper
+from shardkeep._torch.shards import container_of
 
 
 def snapshot(state: dict[str, Any]) -> dict[str, Any]:

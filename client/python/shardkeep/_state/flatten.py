@@ -1,4 +1,4 @@
-"""Flattens a nested state into leaves with dotted keys. `_nesting.unflatten` is the inverse.
+"""Flattens a nested state into leaves with dotted keys. `nesting.unflatten` is the inverse.
 
 The keys are DCP's. So are the leaves, except that an empty dict is kept as one, and that a tuple
 with tensors in it is taken apart as a list would be.
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from shardkeep._errors import InvalidArgumentError
-from shardkeep._nesting import Place, kind_of, unused_key
+from shardkeep._state.nesting import Place, kind_of, unused_key
 
 # A key, its nesting and its value.
 Leaf = tuple[str, bytes, Any]

@@ -29,21 +29,22 @@ from torch.distributed.checkpoint.staging import AsyncStager
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from shardkeep import _core, _values
-from shardkeep._connection import DEFAULT_TIMEOUT, Target
-from shardkeep._dcp_common import PLANNER_DATA_FILE, PlugIn, dcp_locals, overrides
-from shardkeep._dcp_metadata import metadata_of
-from shardkeep._dcp_staging import snapshot
-from shardkeep._dcp_state import Nestings
-from shardkeep._distributed import shaped_as
+from shardkeep import _core
+from shardkeep._calls.connection import DEFAULT_TIMEOUT, Target
+from shardkeep._calls.member import Caller
+from shardkeep._calls.outgoing import Outgoing
+from shardkeep._calls.save import Labels, Save
+from shardkeep._dcp.common import PLANNER_DATA_FILE, PlugIn, dcp_locals, overrides
+from shardkeep._dcp.metadata import metadata_of
+from shardkeep._dcp.staging import snapshot
+from shardkeep._dcp.state import Nestings
 from shardkeep._errors import Error, invalid
-from shardkeep._flatten import Leaves, is_valid_key
-from shardkeep._layouts import is_dense
-from shardkeep._member import Caller
-from shardkeep._nesting import dotted
-from shardkeep._outgoing import Outgoing
-from shardkeep._save import Labels, Save
-from shardkeep._shards import Layout
+from shardkeep._state import values
+from shardkeep._state.flatten import Leaves, is_valid_key
+from shardkeep._state.nesting import dotted
+from shardkeep._torch.distributed import shaped_as
+from shardkeep._torch.layouts import is_dense
+from shardkeep._torch.shards import Layout
 
 _GLOBAL_STEPS = ("create_global_plan", "_create_global_plan", "_dedup_save_plans", "finish_plan")
 _DATA_STEPS = ("resolve_data", "lookup_object", "transform_object")
@@ -125,7 +126,7 @@ class Writer(PlugIn, StorageWriter, AsyncStager):
             save.set_options(**self._options)
             _describe(save.outgoing, call.pop("state"), planner, call.pop("local_plan"), plan)
             if _is_custom(planner_data := call.pop("planner_data")):
-                encoded = _values.encode("planner_data", planner_data)
+                encoded = values.encode("planner_data", planner_data)
                 save.outgoing.add_files({PLANNER_DATA_FILE: encoded})
             save.outgoing.streams.follow_caller()
         try:
@@ -217,6 +218,6 @@ def _resolve_layout(key: str, items: list[Any], planner: Any) -> Layout:
 
 def _encode_resolved(key: str, resolved: io.BytesIO) -> bytes:
     data = resolved.getvalue()
-    if _values.is_torch_save(data):
-        return _values.encode_saved(key, data)
-    return _values.PLANNER_BYTES + data
+    if values.is_torch_save(data):
+        return values.encode_saved(key, data)
+    return values.PLANNER_BYTES + data

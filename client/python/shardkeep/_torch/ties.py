@@ -4,8 +4,8 @@ from typing import Generic, TypeVar
 
 import torch
 
-from shardkeep._layouts import whole
-from shardkeep._shards import Layout
+from shardkeep._torch.layouts import whole
+from shardkeep._torch.shards import Layout
 
 _Tag = TypeVar("_Tag")
 

@@ -26,21 +26,21 @@ from torch.distributed.checkpoint import (
 from torch.distributed.checkpoint.planner import LoadItemType
 from torch.futures import Future
 
-from shardkeep import _values
-from shardkeep._casts import can_convert, convert
-from shardkeep._connection import DEFAULT_TIMEOUT, Target
+from shardkeep._calls.connection import DEFAULT_TIMEOUT, Target
+from shardkeep._calls.incoming import Incoming
+from shardkeep._calls.member import Caller
 from shardkeep._core import StoredEntry
-from shardkeep._dcp_common import PLANNER_DATA_FILE, PlugIn, dcp_locals, overrides
-from shardkeep._dcp_metadata import is_value, metadata_of
-from shardkeep._dcp_state import left_short, put
-from shardkeep._distributed import shaped_as
+from shardkeep._dcp.common import PLANNER_DATA_FILE, PlugIn, dcp_locals, overrides
+from shardkeep._dcp.metadata import is_value, metadata_of
+from shardkeep._dcp.state import left_short, put
 from shardkeep._errors import Error, StateMismatchError, UnsafeValueError, first_few, warn
-from shardkeep._incoming import Incoming
-from shardkeep._layouts import is_dense, layout_of
-from shardkeep._listing import without_placeholders
-from shardkeep._member import Caller
-from shardkeep._memory import torch_dtype
 from shardkeep._per_rank import needs_its_world
+from shardkeep._state import values
+from shardkeep._state.listing import without_placeholders
+from shardkeep._torch.casts import can_convert, convert
+from shardkeep._torch.distributed import shaped_as
+from shardkeep._torch.layouts import is_dense, layout_of
+from shardkeep._torch.memory import torch_dtype
 
 # How much to hold at once for a planner that must be given its tensors one at a time.
 _BATCH_BYTES = 256 << 20
@@ -167,14 +167,14 @@ class _Load:
         self._show_all_keys.close()
         if not self._in_place:
             return plan
-        values = [item for item in plan.items if item.type == LoadItemType.BYTE_IO]
-        return dataclasses.replace(plan, items=values)
+        of_values = [item for item in plan.items if item.type == LoadItemType.BYTE_IO]
+        return dataclasses.replace(plan, items=of_values)
 
     def run(self, items: list[ReadItem], planner: Any) -> None:
-        values = [item for item in items if item.type == LoadItemType.BYTE_IO]
+        of_values = [item for item in items if item.type == LoadItemType.BYTE_IO]
         tensors = [i for i in items if i.type == LoadItemType.TENSOR and 0 not in i.lengths]
         with contextlib.closing(self._incoming):
-            self._load_values(values, planner)
+            self._load_values(of_values, planner)
             if self._in_place:
                 self._load_in_place(planner.state_dict)
             else:
@@ -206,8 +206,8 @@ class _Load:
 
     def _serialize(self, entry: StoredEntry, value: Any) -> bytes:
         """Bytes for a planner that may well unpickle them without restriction."""
-        if not isinstance(value, _values.PlannerBytes):
-            return _values.torch_save(entry.key, value)
+        if not isinstance(value, values.PlannerBytes):
+            return values.torch_save(entry.key, value)
         # A zip archive starts with an opcode too.
         if value[:1] in _PICKLE_OPCODES and not self._allow_pickle:
             raise UnsafeValueError(

@@ -4,10 +4,10 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shardkeep._core import StoredEntry
-from shardkeep._flatten import Leaf, children, is_container
-from shardkeep._layouts import PLAIN_TENSORS
-from shardkeep._nesting import Branch, Path, Place, dotted, kind_of, nesting_of
 from shardkeep._per_rank import PerRank, adopt
+from shardkeep._state.flatten import Leaf, children, is_container
+from shardkeep._state.nesting import Branch, Path, Place, dotted, kind_of, nesting_of
+from shardkeep._torch.layouts import PLAIN_TENSORS
 
 
 class Nestings:

@@ -12,8 +12,8 @@ from torch.distributed.checkpoint import (
 from torch.distributed.checkpoint.metadata import StorageMeta, TensorProperties
 
 from shardkeep._core import StoredEntry
-from shardkeep._memory import torch_dtype
-from shardkeep._nesting import dcp_paths
+from shardkeep._state.nesting import dcp_paths
+from shardkeep._torch.memory import torch_dtype
 
 
 def metadata_of(name: str, entries: Mapping[str, StoredEntry]) -> Metadata:

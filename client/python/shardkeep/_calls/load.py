@@ -14,18 +14,24 @@ from typing import Any
 
 import torch
 
+from shardkeep._calls.incoming import Incoming
 from shardkeep._core import Member, StoredEntry
 from shardkeep._errors import InvalidArgumentError
-from shardkeep._flatten import children, is_container, is_plain_data, is_stateful, is_tensor_like
-from shardkeep._incoming import Incoming
-from shardkeep._layouts import PLAIN_TENSORS, is_dense, is_meta, layout_of, materialize
-from shardkeep._listing import Listing, Selection, Stored, entries_in, without_placeholders
-from shardkeep._memory import torch_dtype
-from shardkeep._nesting import SEQUENCE_KINDS, Branch, Path, unflatten
-from shardkeep._optimizers import OptimizerState, is_member_list
 from shardkeep._per_rank import PerRank, adopt, needs_its_world
 from shardkeep._results import LoadReport
-from shardkeep._statefuls import Statefuls, template_of
+from shardkeep._state.flatten import (
+    children,
+    is_container,
+    is_plain_data,
+    is_stateful,
+    is_tensor_like,
+)
+from shardkeep._state.listing import Listing, Selection, Stored, entries_in, without_placeholders
+from shardkeep._state.nesting import SEQUENCE_KINDS, Branch, Path, unflatten
+from shardkeep._state.statefuls import Statefuls, template_of
+from shardkeep._torch.layouts import PLAIN_TENSORS, is_dense, is_meta, layout_of, materialize
+from shardkeep._torch.memory import torch_dtype
+from shardkeep._torch.optimizers import OptimizerState, is_member_list
 
 # Gives the object to put in a node's place. None if the node stays.
 Finish = Callable[[], Any] | None

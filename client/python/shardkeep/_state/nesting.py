@@ -20,7 +20,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardkeep._errors import DataLossError, warn
-from shardkeep._values import NotPlainError, dump_json, load_json, to_json
+from shardkeep._state.values import NotPlainError, dump_json, load_json, to_json
 
 Path = tuple[Hashable, ...]
 

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from shardkeep import _core
-from shardkeep._casts import convert
 from shardkeep._errors import invalid
-from shardkeep._layouts import PLAIN_TENSORS
+from shardkeep._torch.casts import convert
+from shardkeep._torch.layouts import PLAIN_TENSORS
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
 from shardkeep._errors import StateMismatchError, first_few
-from shardkeep._flatten import children, is_container
+from shardkeep._state.flatten import children, is_container
 
 
 class ModuleState:

@@ -10,10 +10,10 @@ from urllib.parse import unquote
 from typing_extensions import Unpack
 
 from shardkeep import _core
-from shardkeep._credentials import Credentials, client_for
+from shardkeep._calls.credentials import Credentials, client_for
+from shardkeep._calls.private_server import join
 from shardkeep._errors import FailedPreconditionError, InvalidArgumentError
-from shardkeep._flatten import is_valid_key
-from shardkeep._private_server import join
+from shardkeep._state.flatten import is_valid_key
 
 DEFAULT_TIMEOUT = 300.0
 

@@ -7,11 +7,19 @@ import re
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
+from shardkeep._calls.incoming import Incoming
 from shardkeep._core import StoredEntry
 from shardkeep._errors import InvalidArgumentError
-from shardkeep._incoming import Incoming
-from shardkeep._nesting import RENAME_MARK, SEQUENCE_KINDS, Branch, Path, arrange, dotted, path_of
-from shardkeep._values import is_empty_dict
+from shardkeep._state.nesting import (
+    RENAME_MARK,
+    SEQUENCE_KINDS,
+    Branch,
+    Path,
+    arrange,
+    dotted,
+    path_of,
+)
+from shardkeep._state.values import is_empty_dict
 
 Stored = Branch | StoredEntry
 

@@ -6,21 +6,22 @@ from typing import Any
 
 import torch
 
-from shardkeep import _core, _values
-from shardkeep._casts import can_convert
+from shardkeep import _core
 from shardkeep._core import StoredEntry
 from shardkeep._errors import StateMismatchError, first_few, invalid
-from shardkeep._memory import (
-    SideStreams,
+from shardkeep._state import values
+from shardkeep._torch.casts import can_convert
+from shardkeep._torch.memory import (
     Copier,
+    SideStreams,
     address_of,
     dtype_number,
     is_wrapper,
     ordinary_address,
     torch_dtype,
 )
-from shardkeep._shards import Layout
-from shardkeep._ties import Ties
+from shardkeep._torch.shards import Layout
+from shardkeep._torch.ties import Ties
 
 
 class Incoming:
@@ -32,7 +33,7 @@ class Incoming:
         self.cast_keys: list[str] = []
         self.received_bytes = 0
         self.decode: Callable[[str, bytes], Any] = functools.partial(
-            _values.decode, allow_pickle=allow_pickle
+            values.decode, allow_pickle=allow_pickle
         )
         self._checkpoint = checkpoint
         self._timeout = timeout

@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint.utils import _DistWrapper
 
 from shardkeep import _core
-from shardkeep._connection import (
+from shardkeep._calls.connection import (
     Target,
     checked_name,
     checked_timeout,
@@ -17,8 +17,8 @@ from shardkeep._connection import (
     shared_connection,
     split_url,
 )
+from shardkeep._calls.member import Caller
 from shardkeep._errors import InvalidArgumentError
-from shardkeep._member import Caller
 
 # The attached file that carries a custom planner's `Metadata.planner_data`.
 PLANNER_DATA_FILE = ".dcp-planner-data"

@@ -14,8 +14,8 @@ from torch.distributed.tensor import DTensor, Placement, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from shardkeep._errors import invalid
-from shardkeep._layouts import whole
-from shardkeep._shards import Layout, LocalShard
+from shardkeep._torch.layouts import whole
+from shardkeep._torch.shards import Layout, LocalShard
 
 # The indexes that a rank holds along one dimension, in the order in which it holds them.
 Runs = tuple[range, ...]

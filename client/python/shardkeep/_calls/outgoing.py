@@ -5,21 +5,22 @@ from typing import Any
 
 import torch
 
-from shardkeep import _core, _values
+from shardkeep import _core
 from shardkeep._errors import InvalidArgumentError, invalid
-from shardkeep._flatten import Leaves, is_stateful, is_valid_key
-from shardkeep._layouts import is_dense, layout_of
-from shardkeep._memory import (
-    SideStreams,
+from shardkeep._per_rank import PerRank
+from shardkeep._state import values
+from shardkeep._state.flatten import Leaves, is_stateful, is_valid_key
+from shardkeep._torch.layouts import is_dense, layout_of
+from shardkeep._torch.memory import (
     Copier,
+    SideStreams,
     address_of,
     dtype_number,
     is_wrapper,
     ordinary_address,
 )
-from shardkeep._per_rank import PerRank
-from shardkeep._shards import Layout
-from shardkeep._ties import Ties
+from shardkeep._torch.shards import Layout
+from shardkeep._torch.ties import Ties
 
 
 class Outgoing:
@@ -49,7 +50,7 @@ class Outgoing:
         elif isinstance(node, PerRank):
             self._add_per_rank(key, nesting, node.value)
         else:
-            self.state.add_value(key, nesting, _values.encode(key, node), False)
+            self.state.add_value(key, nesting, values.encode(key, node), False)
 
     def add_files(self, files: Mapping[str, bytes]) -> None:
         if not isinstance(files, Mapping):
@@ -83,7 +84,7 @@ class Outgoing:
         if is_stateful(value):
             raise invalid(key, "wraps a Stateful object that DCP would not restore at this depth")
         if not is_dense(value):
-            self.state.add_value(key, nesting, _values.encode(key, value), True)
+            self.state.add_value(key, nesting, values.encode(key, value), True)
             return
         layout = layout_of(key, value)
         if layout is None or any(local is not value for _, local in layout.shards):

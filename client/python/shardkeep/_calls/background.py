@@ -17,8 +17,8 @@ from typing import Any
 import torch
 
 from shardkeep import _core
+from shardkeep._calls.outgoing import Outgoing
 from shardkeep._errors import AbortedError
-from shardkeep._outgoing import Outgoing
 from shardkeep._results import SaveReport
 
 # One save can be on the wire while the next is staged. A third waits for the first.

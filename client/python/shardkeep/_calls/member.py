@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from shardkeep import _core
 from shardkeep._errors import InvalidArgumentError
-from shardkeep._flatten import is_valid_key
+from shardkeep._state.flatten import is_valid_key
 
 _MAX_RANKS = 1 << 20
 

@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from shardkeep._calls.incoming import Incoming
 from shardkeep._core import StoredEntry
 from shardkeep._errors import invalid
-from shardkeep._incoming import Incoming
-from shardkeep._listing import Selection, Stored, child, entries_in
-from shardkeep._memory import torch_dtype
-from shardkeep._modules import ModuleState
-from shardkeep._nesting import Branch
+from shardkeep._state.listing import Selection, Stored, child, entries_in
+from shardkeep._state.nesting import Branch
+from shardkeep._torch.memory import torch_dtype
+from shardkeep._torch.modules import ModuleState
 
 # Lists of a group's members. They describe the optimizer as it is built, so a load keeps them.
 _MEMBER_LISTS = ("params", "param_names")

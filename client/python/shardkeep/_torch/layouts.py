@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from shardkeep._errors import invalid
-from shardkeep._flatten import is_tensor_like
-from shardkeep._shards import Layout, LocalShardsContainer
+from shardkeep._state.flatten import is_tensor_like
+from shardkeep._torch.shards import Layout, LocalShardsContainer
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
@@ -26,9 +26,9 @@ def layout_of(key: str, tensor: Any) -> Layout | None:
         return whole(tensor)
     if isinstance(tensor, LocalShardsContainer):
         return tensor._layout
-    from shardkeep import _distributed  # Slow to import, and plain tensors do not need it.
+    from shardkeep._torch import distributed  # Slow to import, and plain tensors do not need it.
 
-    layout = _distributed.layout_of(key, tensor)
+    layout = distributed.layout_of(key, tensor)
     if layout and any(local.dtype != layout.dtype for _, local in layout.shards):
         raise invalid(key, f"has a local shard that is not of its dtype, {layout.dtype}")
     return layout

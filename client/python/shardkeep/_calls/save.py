@@ -6,12 +6,12 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 
 from shardkeep import _core
-from shardkeep._connection import checked_name
+from shardkeep._calls.connection import checked_name
+from shardkeep._calls.outgoing import Outgoing
 from shardkeep._errors import Error, InvalidArgumentError, first_few, warn
-from shardkeep._flatten import is_valid_key
-from shardkeep._optimizers import is_member_list
-from shardkeep._outgoing import Outgoing
 from shardkeep._results import SaveReport
+from shardkeep._state.flatten import is_valid_key
+from shardkeep._torch.optimizers import is_member_list
 
 Labels = Mapping[str, str | int | float]
 

@@ -10,10 +10,10 @@ from torch.nn import Module
 from torch.optim.lr_scheduler import LRScheduler
 
 from shardkeep._errors import InvalidArgumentError
-from shardkeep._flatten import SCALAR_TYPES, Leaves, children, flatten, is_stateful
-from shardkeep._modules import ModuleState, modules_in
-from shardkeep._optimizers import Fsdp1OptimizerState, OptimizerState, is_stock_optimizer
 from shardkeep._per_rank import PerRank
+from shardkeep._state.flatten import SCALAR_TYPES, Leaves, children, flatten, is_stateful
+from shardkeep._torch.modules import ModuleState, modules_in
+from shardkeep._torch.optimizers import Fsdp1OptimizerState, OptimizerState, is_stock_optimizer
 
 
 class Statefuls:

@@ -1,0 +1,1 @@
+"""Connections, saves and loads. They reach arrays only through `_state.frameworks`."""

@@ -1,0 +1,1 @@
+"""The plug-ins for `torch.distributed.checkpoint`."""

@@ -1,0 +1,1 @@
+"""States, keys and values, with no framework and no server."""
