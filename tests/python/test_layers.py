@@ -1,5 +1,7 @@
-"""No folder of the C++ includes a header from a layer above its own."""
+"""No layer includes or imports one above it."""
 
+import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -11,10 +13,20 @@ STACKS = [
         "base", "access", "storage", "bucket", "format", "planner", "catalog", "jobs", "save",
         "load", "upkeep", "store", "cluster", "rpc",
     ]] + ["server"],
-    SHARED + [f"client/{it}" for it in ["include/shardkeep", "rpc", "save", "load"]] + ["client"] + [
-        f"client/{it}" for it in ["formats", "operations", "cli", "python/binding"]
-    ],
+    SHARED + [f"client/{it}" for it in ["include/shardkeep", "rpc", "save", "load"]] + ["client"]
+    + [f"client/{it}" for it in ["formats", "operations", "cli", "python/binding"]],
 ]  # fmt: skip
+
+PACKAGE = ROOT / "client/python/shardkeep"
+PYTHON_LAYERS = [
+    {"_core", "_errors", "_results", "admin"},
+    {"_state", "_per_rank", "_values"},
+    {"_calls"},
+    {"_torch", "_shards"},
+    {"_dcp", "_pickles"},
+    {"_formats", "_operations", "_store", "_handover"},
+    {"__init__", "_fsspec", "lightning", "torchtitan"},
+]
 
 
 def test_each_folder_includes_only_those_below_it():
@@ -37,3 +49,37 @@ def test_each_folder_includes_only_those_below_it():
         ]
     assert sources
     assert upward == []
+
+
+def python_imports():
+    """For each module of the package, those that it imports anywhere in its text."""
+    trees = {
+        ".".join(path.relative_to(PACKAGE).with_suffix("").parts): ast.parse(path.read_text())
+        for path in PACKAGE.rglob("*.py*")
+        if path.suffix in (".py", ".pyi")
+    }
+
+    def imported(tree):
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield node.module
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+    own = {f"shardkeep.{name}": name for name in trees}
+    return {name: {own[it] for it in imported(tree) if it in own} for name, tree in trees.items()}
+
+
+def test_each_python_module_imports_only_those_below_it():
+    layer = {name: i for i, names in enumerate(PYTHON_LAYERS) for name in names}
+    imports = python_imports()
+    upward = [
+        f"{name} imports {other}"
+        for name, others in imports.items()
+        for other in others
+        if layer[other.split(".")[0]] > layer[name.split(".")[0]]
+    ]
+    assert "_state.flatten" in imports["_calls.load"]
+    assert upward == []
+    graphlib.TopologicalSorter(imports).prepare()  # Raises if there is a cycle.

@@ -28,12 +28,12 @@ from shardkeep._formats import ExportReport, ImportReport, convert
 from shardkeep._per_rank import PerRank
 from shardkeep._results import CheckpointInfo, LoadReport, SaveReport
 from shardkeep._store import Store, connect
-from shardkeep._torch.shards import FlatShard, LocalShardsContainer, Shard
 
 if TYPE_CHECKING:
     from shardkeep._dcp.reader import Reader
     from shardkeep._dcp.writer import Writer
     from shardkeep._torch.chunks import chunk_as_dtensor, chunk_as_sharded_tensor
+    from shardkeep._torch.shards import FlatShard, LocalShardsContainer, Shard
 
 __all__ = [
     "AbortedError",
@@ -68,8 +68,11 @@ __all__ = [
     "convert",
 ]
 
-# These need DCP or DTensor, which are slow to import.
+# These need PyTorch, which is slow to import.
 _LAZY = {
+    "FlatShard": "_torch.shards",
+    "LocalShardsContainer": "_torch.shards",
+    "Shard": "_torch.shards",
     "Reader": "_dcp.reader",
     "Writer": "_dcp.writer",
     "chunk_as_dtensor": "_torch.chunks",
@@ -82,3 +85,6 @@ if not TYPE_CHECKING:
         if name not in _LAZY:
             raise AttributeError(f"module 'shardkeep' has no attribute {name!r}")
         return getattr(importlib.import_module(f"shardkeep.{_LAZY[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LAZY})

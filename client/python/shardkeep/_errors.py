@@ -105,7 +105,7 @@ def invalid(key: str, problem: str) -> InvalidArgumentError:
 
 def _is_ours(frame: FrameType) -> bool:
     names = frame.f_globals
-    return names.get("__package__") == __package__ or names.get("__name__") == "contextlib"
+    return names.get("__name__", "").partition(".")[0] in (__package__, "contextlib")
 
 
 def warn(message: str) -> None:

@@ -7,18 +7,21 @@ import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TypeAlias, TypedDict, cast
+from typing import TYPE_CHECKING, Literal, TypeAlias, TypedDict, cast
 
-import torch
 from typing_extensions import Unpack
 
 from shardkeep import _core
 from shardkeep._calls.connection import DEFAULT_TIMEOUT, Connection
 from shardkeep._errors import Error, InvalidArgumentError, ResourceExhaustedError, first_few, warn
-from shardkeep._pickles import dcp_import, torch_import
-from shardkeep._pickles.outline import Outline
 from shardkeep._pickles.source import Progress, Source
 from shardkeep._results import CheckpointInfo
+from shardkeep._state.frameworks import import_torch
+
+if TYPE_CHECKING:
+    import torch
+
+    from shardkeep._pickles.outline import Outline
 
 Format: TypeAlias = Literal["safetensors", "hf", "torch", "dcp"]
 StrPath: TypeAlias = str | os.PathLike[str]
@@ -40,7 +43,7 @@ class ExportArguments(TypedDict, total=False):
 
     keys: str | Iterable[str] | None
     strip_prefix: str
-    dtype: torch.dtype | str | None
+    dtype: "torch.dtype | str | None"
     max_shard_size: int | str | None
     index: StrPath | None
     sharded: bool
@@ -131,6 +134,9 @@ def import_(
             format, *_core.import_files(client, located, name, options, timeout, progress)
         )
 
+    import_torch(f"the format {format}")
+    from shardkeep._pickles import dcp_import, torch_import
+
     source = Source(located, allow_pickle, progress or (lambda _done, _total: None))
     (torch_import if format == "torch" else dcp_import).describe(source)
     source.outgoing.add_files(source.attachments)
@@ -149,7 +155,7 @@ def export_options(
     *,
     keys: str | Iterable[str] | None = None,
     strip_prefix: str = "",
-    dtype: torch.dtype | str | None = None,
+    dtype: "torch.dtype | str | None" = None,
     max_shard_size: int | str | None = None,
     index: StrPath | None = None,
     sharded: bool = False,
@@ -194,6 +200,9 @@ def export(
         )
         return ExportReport(name, format, files, size, left_out, notes)
 
+    import_torch(f"the format {format}")
+    from shardkeep._pickles.outline import Outline
+
     with contextlib.closing(client.open(name, _core.Member(), True, timeout)) as checkpoint:
         outline = Outline(checkpoint, options, allow_pickle, timeout)
         try:
@@ -207,7 +216,7 @@ def export(
 
 
 def _write_pickles(
-    outline: Outline, path: Path, options: _core.ExportOptions, progress: Progress | None
+    outline: "Outline", path: Path, options: _core.ExportOptions, progress: Progress | None
 ) -> tuple[list[str], int]:
     if options.format == "torch":
         from shardkeep._pickles import torch_export as writer

@@ -11,7 +11,7 @@ from shardkeep._calls.load import read
 from shardkeep._errors import InvalidArgumentError, NotFoundError
 from shardkeep._results import CheckpointInfo
 from shardkeep._state import values
-from shardkeep._state.listing import Selection
+from shardkeep._state.keys import Selection
 from shardkeep._store import store_at
 
 

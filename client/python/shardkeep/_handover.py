@@ -14,6 +14,8 @@ import socket
 import threading
 from typing import Any
 
+import torch  # noqa: F401  The command takes an ImportError here to mean that it is not installed.
+
 from shardkeep import _core, _errors, _formats
 from shardkeep._pickles.source import Progress
 

@@ -1,12 +1,10 @@
-"""State that belongs to one rank."""
+"""State that belongs to one rank. Stored pickles name this module."""
 
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
+from shardkeep._state import frameworks
 from shardkeep._state.flatten import is_plain_data, is_stateful
-from shardkeep._torch.layouts import PLAIN_TENSORS, is_dense
 
 
 class PerRank:
@@ -50,10 +48,6 @@ def adopt(old: Any, new: Any) -> Any:
             new[name] = adopt(old[name], new[name])
     elif isinstance(old, list | tuple) and type(new) in (list, tuple):
         return type(new)([*map(adopt, old, new), *new[len(old) :]])
-    elif type(old) in PLAIN_TENSORS and type(new) in PLAIN_TENSORS and not old.is_meta:
-        if is_dense(old) and is_dense(new) and (old.dtype, old.shape) == (new.dtype, new.shape):
-            with torch.inference_mode():
-                old.copy_(new)
-            return old
-        return new.to(old.device)
+    elif framework := frameworks.of_array(old):
+        return framework.adopt(old, new)
     return new

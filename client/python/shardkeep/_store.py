@@ -6,9 +6,8 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
-from torch.distributed import ProcessGroup
 from typing_extensions import Self, Unpack
 
 from shardkeep import _core
@@ -29,8 +28,11 @@ from shardkeep._calls.save import Labels, Save
 from shardkeep._errors import InvalidArgumentError, NotFoundError
 from shardkeep._operations import Operations
 from shardkeep._results import CheckpointInfo, LoadReport, SaveReport
-from shardkeep._state.listing import Selection
+from shardkeep._state.keys import Selection
 from shardkeep._state.statefuls import Statefuls
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 class CallerArguments(TypedDict, total=False):
@@ -43,7 +45,7 @@ class CallerArguments(TypedDict, total=False):
             ranks of this job share and no other job uses.
     """
 
-    group: ProcessGroup | None
+    group: "ProcessGroup | None"
     alone: bool
     rank: int | None
     world_size: int | None
@@ -299,4 +301,4 @@ def _caller(arguments: CallerArguments) -> Caller:
 def _describe(save: Save, state: Any, files: Mapping[str, bytes]) -> None:
     save.outgoing.add_files(files)
     save.outgoing.add_leaves(Statefuls(state).leaves(reserved=files))
-    save.outgoing.streams.follow_caller()
+    save.outgoing.follow_caller()

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-import torch
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass(frozen=True)
@@ -12,7 +13,7 @@ class EntryType:
     """Only a tensor has a dtype and a shape."""
 
     kind: Literal["tensor", "value", "file"]
-    dtype: torch.dtype | None
+    dtype: "torch.dtype | None"
     shape: tuple[int, ...] | None
     bytes: int
 

@@ -31,7 +31,8 @@ from shardkeep._errors import (
     warn,
 )
 from shardkeep._fsspec import CheckpointFileSystem
-from shardkeep._state.listing import Listing, Selection
+from shardkeep._state.keys import Selection
+from shardkeep._state.listing import Listing
 from shardkeep._store import store_at
 from shardkeep._torch.modules import ModuleState
 

@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 
 import shardkeep
-from shardkeep._calls import background
 from compare import assert_same
 from interruptions import interruptible
 from layouts import LAYOUTS, WIDTH, local_contents
 from servers import wait_until
+from shardkeep._calls import background
 
 
 @pytest.fixture

@@ -1,10 +1,12 @@
 import argparse
+import pickle
 import random
 from collections import Counter, OrderedDict
 
 import pytest
 import torch
 
+import shardkeep
 from compare import assert_same
 from shardkeep._errors import (
     CheckpointWarning,
@@ -66,3 +68,22 @@ def test_an_unpicklable_value_is_refused_by_key():
 def test_malformed_bytes_are_refused_by_key(data):
     with pytest.raises(DataLossError, match="'k'"):
         values.decode("k", data)
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("_per_rank", "PerRank"),
+        ("_shards", "FlatShard"),
+        ("_shards", "Layout"),
+        ("_shards", "LocalShardsContainer"),
+        ("_shards", "Shard"),
+        ("_shards", "_wrap"),
+        ("_values", "PlannerBytes"),
+    ],
+)
+def test_the_names_in_released_pickles_are_still_found(module, name):
+    found = pickle.loads(f"cshardkeep.{module}\n{name}\n.".encode())
+
+    assert found.__name__ == name
+    assert found is getattr(shardkeep, name, found)

@@ -3,6 +3,7 @@
 import atexit
 import concurrent.futures
 import contextlib
+import ctypes
 import logging
 import mmap
 import multiprocessing
@@ -14,12 +15,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from shardkeep import _core
 from shardkeep._calls.outgoing import Outgoing
 from shardkeep._errors import AbortedError
 from shardkeep._results import SaveReport
+from shardkeep._state.frameworks import StagingBuffer
 
 # One save can be on the wire while the next is staged. A third waits for the first.
 MAX_STAGED_SAVES = 2
@@ -55,8 +55,8 @@ class SaveQueue:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._slots = threading.Semaphore(MAX_STAGED_SAVES)
-        self._free_buffers: list[torch.Tensor] = []
-        self._pending: deque[tuple[SaveFuture, torch.Tensor, Callable[[], SaveReport]]] = deque()
+        self._free_buffers: list[StagingBuffer] = []
+        self._pending: deque[tuple[SaveFuture, StagingBuffer, Callable[[], SaveReport]]] = deque()
         self._last: SaveFuture | None = None
         self._working = False
 
@@ -71,7 +71,7 @@ class SaveQueue:
             raise AbortedError(f"{name!r} is not saved, because the process is exiting")
         self._slots.acquire()
         try:
-            buffer = self._take_buffer(outgoing.state.staging_bytes(), bool(outgoing.streams))
+            buffer = self._take_buffer(outgoing)
             outgoing.stage(buffer)
         except BaseException:
             self._slots.release()
@@ -100,13 +100,14 @@ class SaveQueue:
         with self._lock:
             self._free_buffers.clear()
 
-    def _take_buffer(self, size_bytes: int, pinned: bool) -> torch.Tensor:
+    def _take_buffer(self, outgoing: Outgoing) -> StagingBuffer:
+        size_bytes, pinned = outgoing.state.staging_bytes(), outgoing.pinned_allocator()
         with self._lock:
             buffer = self._free_buffers.pop() if self._free_buffers else None
-        if buffer is not None and len(buffer) >= size_bytes and (not pinned or buffer.is_pinned()):
+        if buffer and buffer.size_bytes >= size_bytes and (buffer.is_pinned or not pinned):
             return buffer
         del buffer  # Before its replacement takes as much again.
-        return _allocate(size_bytes, pinned)
+        return (pinned or _allocate)(size_bytes)
 
     def _work(self) -> None:
         while self._run_next():
@@ -135,16 +136,15 @@ class SaveQueue:
         return True
 
 
-def _allocate(size_bytes: int, pinned: bool) -> torch.Tensor:
-    if pinned:
-        return torch.empty(size_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+def _allocate(size_bytes: int) -> StagingBuffer:
     memory = mmap.mmap(-1, max(size_bytes, 1), flags=mmap.MAP_PRIVATE)
     # Huge pages speed up the first copy. And if a data loader's forked workers shared the buffer,
     # the next copy would duplicate every page.
     for hint in mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK:
         with contextlib.suppress(OSError):
             memory.madvise(hint)
-    return torch.frombuffer(memory, dtype=torch.uint8)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    return StagingBuffer(memory, address, len(memory), is_pinned=False)
 
 
 def _only_saves_keep_the_process_alive() -> bool:

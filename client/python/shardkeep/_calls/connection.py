@@ -13,7 +13,7 @@ from shardkeep import _core
 from shardkeep._calls.credentials import Credentials, client_for
 from shardkeep._calls.private_server import join
 from shardkeep._errors import FailedPreconditionError, InvalidArgumentError
-from shardkeep._state.flatten import is_valid_key
+from shardkeep._state.keys import is_valid_key
 
 DEFAULT_TIMEOUT = 300.0
 

@@ -9,32 +9,45 @@ structure that was saved: docs/values.md has the rules.
 """
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-import torch
-
-from shardkeep._calls.incoming import Incoming
+from shardkeep._calls.incoming import Incoming, without_placeholders
 from shardkeep._core import Member, StoredEntry
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._per_rank import PerRank, adopt, needs_its_world
 from shardkeep._results import LoadReport
+from shardkeep._state import frameworks
 from shardkeep._state.flatten import (
     children,
     is_container,
     is_plain_data,
     is_stateful,
-    is_tensor_like,
 )
-from shardkeep._state.listing import Listing, Selection, Stored, entries_in, without_placeholders
+from shardkeep._state.frameworks import Framework
+from shardkeep._state.keys import Selection, is_member_list
+from shardkeep._state.listing import Listing, Stored, entries_in
 from shardkeep._state.nesting import SEQUENCE_KINDS, Branch, Path, unflatten
-from shardkeep._state.statefuls import Statefuls, template_of
-from shardkeep._torch.layouts import PLAIN_TENSORS, is_dense, is_meta, layout_of, materialize
-from shardkeep._torch.memory import torch_dtype
-from shardkeep._torch.optimizers import OptimizerState, is_member_list
+from shardkeep._state.statefuls import Statefuls
 
 # Gives the object to put in a node's place. None if the node stays.
 Finish = Callable[[], Any] | None
+
+
+class ListedState(ABC):
+    """A view of a Stateful object that has no state to load into while it is fresh."""
+
+    @abstractmethod
+    def template(
+        self,
+        prefix: str,
+        stored: Branch | None,
+        incoming: Incoming,
+        selection: Selection,
+        same_world: bool,
+    ) -> dict[str, Any]:
+        """A state to load into. None stands for whatever the checkpoint has there."""
 
 
 def read(incoming: Incoming, selection: Selection) -> dict[Any, Any]:
@@ -83,7 +96,7 @@ class Loader:
         self._missing: list[str] = []
         self._inside_stateful = False
         self._refilled: set[int] = set()
-        self._materialized: dict[int, tuple[object, torch.Tensor]] = {}
+        self._plain_arrays = frameworks.of_plain_arrays()
 
     def run(self, started: float) -> LoadReport:
         try:
@@ -103,15 +116,15 @@ class Loader:
             checkpoint=self._incoming.info,
             missing=self._missing,
             unused=[key for key in stored if key not in self._used and not is_member_list(key)],
-            cast=self._incoming.cast_keys,
+            cast=self._incoming.differences.cast_keys,
             per_rank_fallbacks=[key for key in used if stored[key].replicas_differ],
             bytes=self._incoming.received_bytes,
             seconds=time.monotonic() - started,
         )
 
     def _visit(self, node: Any, key: str, path: Path) -> Finish:
-        if type(node) in PLAIN_TENSORS or is_tensor_like(node):
-            return self._visit_tensor(node, key, path)
+        if framework := self._plain_arrays.get(type(node)) or frameworks.of_array(node):
+            return self._visit_array(node, key, path, framework)
         if isinstance(node, PerRank):
             return self._visit_per_rank(node, key, path)
         if is_stateful(node):
@@ -125,36 +138,26 @@ class Loader:
             return self._take_into(node, entry)
         return self._visit_container(node, key, path)
 
-    def _visit_tensor(self, node: Any, key: str, path: Path) -> Finish:
+    def _visit_array(self, node: Any, key: str, path: Path, framework: Framework) -> Finish:
         if key not in self._selection:
             return None
         entry = self._listing.entry(key, path)
         if entry is None:
             self._miss(key)
             return None
-        if not entry.is_tensor and not is_dense(node):
+        if not entry.is_tensor and not framework.is_dense(node):
             return self._take_into(node, entry)
-        if not self._claim(entry) or self._incoming.fill_if_ordinary(entry, node):
+        if not self._claim(entry):
             return None
-        if not entry.is_tensor or not is_dense(node):
-            self._incoming.mismatch(key, "is a dense tensor on one side only")
-            return None
-        real = self._materialize(node) if is_meta(node) else node
-        if layout := layout_of(key, real):
-            self._incoming.fill(entry, layout, cast=self._cast)
+        real = self._incoming.targets(framework.targets).fill(entry, node, self._cast)
         return None if real is node else lambda: real
-
-    def _materialize(self, meta: torch.Tensor) -> torch.Tensor:
-        if id(meta) not in self._materialized:  # Ties survive.
-            self._materialized[id(meta)] = meta, materialize(meta)
-        return self._materialized[id(meta)][1]
 
     def _visit_per_rank(self, node: PerRank, key: str, path: Path) -> Finish:
         entry, old = self._listing.entry(key, path), node.value
         if entry is None or not entry.per_rank:
             finish = self._visit(old, key, path)  # It was saved without the wrapper.
-        elif _fits(old, entry):
-            finish = self._visit_tensor(old, key, path)
+        elif (framework := frameworks.of_array(old)) and framework.fits(old, entry):
+            finish = self._visit_array(old, key, path, framework)
         else:
             finish = self._take_into(old, entry)
         if finish is None:
@@ -168,14 +171,14 @@ class Loader:
 
     def _visit_stateful(self, node: Any, key: str, path: Path) -> Finish:
         view = self._statefuls.view(node)
-        if isinstance(view, OptimizerState):
+        if isinstance(view, ListedState):
             stored = self._listing.branch(path)
             if stored and not any(entry.key in self._selection for entry in entries_in(stored)):
                 return None
             prefix = _prefix(key, path)
             state = view.template(prefix, stored, self._incoming, self._selection, self._same_world)
         else:
-            state = template_of(view)
+            state = self._statefuls.template_of(view)
         used_before, outer = len(self._used), self._inside_stateful
         self._inside_stateful = view is node
         # Often one rank saves for all, and the others put None or an empty dict in its place.
@@ -289,12 +292,6 @@ def _is_dropped_by_dcp(node: Any) -> bool:
     if isinstance(node, list):
         return bool(node) and all(map(_is_dropped_by_dcp, node))
     return isinstance(node, Mapping) and not node
-
-
-def _fits(node: Any, entry: StoredEntry) -> bool:
-    if not (entry.is_tensor and type(node) in PLAIN_TENSORS and is_dense(node)):
-        return False
-    return bool(node.shape == entry.shape and node.dtype == torch_dtype(entry.dtype))
 
 
 def _updated(container: Any, changes: dict[Any, Callable[[], Any]]) -> Any:

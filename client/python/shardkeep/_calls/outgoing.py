@@ -1,56 +1,57 @@
 """Describes one rank's leaves to the C++ client, for a save."""
 
-from collections.abc import Mapping
-from typing import Any
-
-import torch
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from shardkeep import _core
 from shardkeep._errors import InvalidArgumentError, invalid
 from shardkeep._per_rank import PerRank
-from shardkeep._state import values
-from shardkeep._state.flatten import Leaves, is_stateful, is_valid_key
-from shardkeep._torch.layouts import is_dense, layout_of
-from shardkeep._torch.memory import (
-    Copier,
-    SideStreams,
-    address_of,
-    dtype_number,
-    is_wrapper,
-    ordinary_address,
-)
-from shardkeep._torch.shards import Layout
-from shardkeep._torch.ties import Ties
+from shardkeep._state import frameworks, values
+from shardkeep._state.flatten import Leaves, is_stateful
+from shardkeep._state.frameworks import Sources, StagingBuffer
+from shardkeep._state.keys import is_valid_key
+
+_Sources = TypeVar("_Sources", bound=Sources)
 
 
 class Outgoing:
-    """The entries of one save. Keeps alive the tensors that `state` points into."""
+    """The entries of one save. Keeps alive the arrays that `state` points into."""
 
     def __init__(self) -> None:
         self.state = _core.SaveState()
-        self.streams = SideStreams()
         self._borrowed: list[object] = []
-        self._copiers: list[Copier] = []
-        self._ties = Ties[int]()  # Tagged with their indexes. `state` ties the ordinary ones.
+        self._sources: dict[type[Sources], Sources] = {}
+
+    def sources(self, cls: type[_Sources]) -> _Sources:
+        """One framework's part of this save."""
+        if cls not in self._sources:
+            self._sources[cls] = cls(self.state)
+        return self._sources[cls]  # type: ignore[return-value]
 
     def add_leaves(self, leaves: Leaves) -> None:
         self.state.reserve(len(leaves.nodes))
         self._borrowed.append(leaves.nodes)
-        add_whole = self.state.add_whole
+        short_cuts = {
+            cls: self.sources(framework.sources).add_if_ordinary
+            for cls, framework in frameworks.of_plain_arrays().items()
+        }
         for key, nesting, node in leaves:
-            if address := ordinary_address(node):
-                add_whole(key, nesting, dtype_number(node.dtype), node.shape, address)
-            else:
+            short_cut = short_cuts.get(type(node))
+            if not (short_cut and short_cut(key, nesting, node)):
                 self.add_leaf(key, nesting, node)
 
     def add_leaf(self, key: str, nesting: bytes, node: Any) -> None:
-        if is_dense(node):
-            if layout := layout_of(key, node):
-                self.add_tensor(key, nesting, layout)
-        elif isinstance(node, PerRank):
-            self._add_per_rank(key, nesting, node.value)
+        if per_rank := isinstance(node, PerRank):
+            node = node.value
+            if is_stateful(node):
+                raise invalid(
+                    key, "wraps a Stateful object that DCP would not restore at this depth"
+                )
+        framework = frameworks.of_array(node)
+        if framework and framework.is_dense(node):
+            self.sources(framework.sources).add(key, nesting, node, per_rank)
         else:
-            self.state.add_value(key, nesting, values.encode(key, node), False)
+            self.state.add_value(key, nesting, values.encode(key, node), per_rank)
 
     def add_files(self, files: Mapping[str, bytes]) -> None:
         if not isinstance(files, Mapping):
@@ -60,41 +61,18 @@ class Outgoing:
                 raise InvalidArgumentError(f"files must map names to bytes, and {name!r} does not")
             self.state.add_file(name, data)
 
-    def add_tensor(self, key: str, nesting: bytes, layout: Layout, per_rank: bool = False) -> None:
-        dtype, shape, shards = layout
-        if shards and not per_rank:
-            origin = self._ties.find_or_add(layout, len(self.state))
-            if origin is not None:
-                return self.state.add_tied(key, nesting, origin)
-        self.state.add_tensor(key, nesting, dtype_number(dtype), shape, per_rank)
-        for offsets, local in shards:
-            if is_wrapper(local):
-                local = torch.empty(local.shape, dtype=dtype, device=local.device).copy_(
-                    local.detach()
-                )
-            if address := address_of(key, local):
-                self._borrowed.append(local)
-                strides = () if local.is_contiguous() else local.stride()
-                self.state.add_shard(offsets, local.shape, address, strides)
-            else:
-                self._copiers.append(Copier(key, local, dtype, self.streams))
-                self.state.add_fetched_shard(offsets, local.shape, self._copiers[-1].fetch)
+    def follow_caller(self) -> None:
+        """Call this in the caller's thread, once the last leaf has been added."""
+        for sources in self._sources.values():
+            sources.follow_caller()
 
-    def _add_per_rank(self, key: str, nesting: bytes, value: Any) -> None:
-        if is_stateful(value):
-            raise invalid(key, "wraps a Stateful object that DCP would not restore at this depth")
-        if not is_dense(value):
-            self.state.add_value(key, nesting, values.encode(key, value), True)
-            return
-        layout = layout_of(key, value)
-        if layout is None or any(local is not value for _, local in layout.shards):
-            raise invalid(key, "is both sharded and PerRank; wrap its local tensor instead")
-        self.add_tensor(key, nesting, layout, per_rank=True)
+    def pinned_allocator(self) -> Callable[[int], StagingBuffer] | None:
+        return next(filter(None, (it.pinned_allocator() for it in self._sources.values())), None)
 
-    def stage(self, buffer: torch.Tensor) -> None:
-        """Copies every tensor into a buffer of `state.staging_bytes()`, and lets go of it."""
-        offsets = self.state.stage(buffer.data_ptr(), torch.get_num_threads())
-        for copier, offset in zip(self._copiers, offsets, strict=True):
-            copier.stage(buffer[offset:])
-        self.streams.synchronize()
-        self._borrowed, self._copiers, self._ties = [buffer], [], Ties()
+    def stage(self, buffer: StagingBuffer) -> None:
+        """Copies every array into a buffer of `state.staging_bytes()`, and lets go of it."""
+        threads = max((it.copy_threads() for it in self._sources.values()), default=1)
+        offsets = self.state.stage(buffer.address, threads)
+        for sources in self._sources.values():
+            sources.stage(buffer, offsets)
+        self._borrowed, self._sources = [buffer], {}

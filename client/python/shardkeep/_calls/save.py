@@ -10,8 +10,7 @@ from shardkeep._calls.connection import checked_name
 from shardkeep._calls.outgoing import Outgoing
 from shardkeep._errors import Error, InvalidArgumentError, first_few, warn
 from shardkeep._results import SaveReport
-from shardkeep._state.flatten import is_valid_key
-from shardkeep._torch.optimizers import is_member_list
+from shardkeep._state.keys import is_member_list, is_valid_key
 
 Labels = Mapping[str, str | int | float]
 

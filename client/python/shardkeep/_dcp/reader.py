@@ -27,7 +27,7 @@ from torch.distributed.checkpoint.planner import LoadItemType
 from torch.futures import Future
 
 from shardkeep._calls.connection import DEFAULT_TIMEOUT, Target
-from shardkeep._calls.incoming import Incoming
+from shardkeep._calls.incoming import Incoming, without_placeholders
 from shardkeep._calls.member import Caller
 from shardkeep._core import StoredEntry
 from shardkeep._dcp.common import PLANNER_DATA_FILE, PlugIn, dcp_locals, overrides
@@ -35,12 +35,12 @@ from shardkeep._dcp.metadata import is_value, metadata_of
 from shardkeep._dcp.state import left_short, put
 from shardkeep._errors import Error, StateMismatchError, UnsafeValueError, first_few, warn
 from shardkeep._per_rank import needs_its_world
-from shardkeep._state import values
-from shardkeep._state.listing import without_placeholders
+from shardkeep._state import torch_values, values
 from shardkeep._torch.casts import can_convert, convert
 from shardkeep._torch.distributed import shaped_as
 from shardkeep._torch.layouts import is_dense, layout_of
 from shardkeep._torch.memory import torch_dtype
+from shardkeep._torch.targets import TensorTargets
 
 # How much to hold at once for a planner that must be given its tensors one at a time.
 _BATCH_BYTES = 256 << 20
@@ -207,7 +207,7 @@ class _Load:
     def _serialize(self, entry: StoredEntry, value: Any) -> bytes:
         """Bytes for a planner that may well unpickle them without restriction."""
         if not isinstance(value, values.PlannerBytes):
-            return values.torch_save(entry.key, value)
+            return torch_values.torch_save(entry.key, value)
         # A zip archive starts with an opcode too.
         if value[:1] in _PICKLE_OPCODES and not self._allow_pickle:
             raise UnsafeValueError(
@@ -218,22 +218,24 @@ class _Load:
         return value
 
     def _load_in_place(self, flat_state: dict[str, Any]) -> None:
+        targets = self._incoming.targets(TensorTargets)
         for key, node in flat_state.items():
             entry = self._entries.get(key)
-            if not entry or is_value(entry) or self._incoming.fill_if_ordinary(entry, node):
+            if not entry or is_value(entry) or targets.fill_if_ordinary(entry, node):
                 continue
             if not is_dense(node):
                 self._incoming.mismatch(key, "is a dense tensor on one side only")
             elif layout := layout_of(key, node):
-                self._incoming.fill(entry, layout, cast=True)
+                targets.fill_layout(entry, layout, cast=True)
                 self._note_cast(entry, layout.dtype)
         self._incoming.transfer()
 
     def _load_one_by_one(self, items: list[ReadItem], planner: Any) -> None:
         """A custom planner may expect each resolved tensor to be committed before the next."""
         for batch in self._batches(items):
+            targets = self._incoming.targets(TensorTargets)
             for item, buffer in batch:
-                self._incoming.fill_box(self._entry(item), _offsets(item), buffer)
+                targets.fill_box(self._entry(item), _offsets(item), buffer)
             self._incoming.transfer()
             for item, buffer in batch:
                 entry, target = self._entry(item), planner.resolve_tensor(item).detach()

@@ -14,6 +14,7 @@ from shardkeep._state.nesting import Branch, kind_of
 from shardkeep._torch.layouts import PLAIN_TENSORS, is_dense, layout_of
 from shardkeep._torch.memory import address_of, is_wrapper
 from shardkeep._torch.shards import container_of
+from shardkeep._torch.ties import identity_of
 
 
 def snapshot(state: dict[str, Any]) -> dict[str, Any]:
@@ -58,8 +59,7 @@ class _Copier:
         if is_wrapper(tensor) or not tensor.numel():
             return _on_cpu(tensor)
         address_of(key, tensor)  # Refuses a tensor that has no data.
-        view = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
-        identity = (*view, tensor.is_conj(), tensor.is_neg())
+        identity = identity_of(tensor)
         if identity not in self._copies:
             self._copies[identity] = _on_cpu(tensor)
         return self._copies[identity]

@@ -39,12 +39,14 @@ from shardkeep._dcp.metadata import metadata_of
 from shardkeep._dcp.staging import snapshot
 from shardkeep._dcp.state import Nestings
 from shardkeep._errors import Error, invalid
-from shardkeep._state import values
-from shardkeep._state.flatten import Leaves, is_valid_key
+from shardkeep._state import torch_values, values
+from shardkeep._state.flatten import Leaves
+from shardkeep._state.keys import is_valid_key
 from shardkeep._state.nesting import dotted
 from shardkeep._torch.distributed import shaped_as
 from shardkeep._torch.layouts import is_dense
 from shardkeep._torch.shards import Layout
+from shardkeep._torch.sources import TensorSources
 
 _GLOBAL_STEPS = ("create_global_plan", "_create_global_plan", "_dedup_save_plans", "finish_plan")
 _DATA_STEPS = ("resolve_data", "lookup_object", "transform_object")
@@ -128,7 +130,7 @@ class Writer(PlugIn, StorageWriter, AsyncStager):
             if _is_custom(planner_data := call.pop("planner_data")):
                 encoded = values.encode("planner_data", planner_data)
                 save.outgoing.add_files({PLANNER_DATA_FILE: encoded})
-            save.outgoing.streams.follow_caller()
+            save.outgoing.follow_caller()
         try:
             save.send()
         except Error as error:
@@ -192,7 +194,8 @@ def _describe(
         by_key[item.index.fqn].append(item)
     for key, parts in by_key.items():
         if parts[0].tensor_data is not None:
-            outgoing.add_tensor(key, nesting(key), _resolve_layout(key, parts, planner))
+            layout = _resolve_layout(key, parts, planner)
+            outgoing.sources(TensorSources).add_layout(key, nesting(key), layout)
         elif overrides(planner, DefaultSavePlanner, *_DATA_STEPS):
             encoded = _encode_resolved(key, planner.resolve_data(parts[0]))
             outgoing.state.add_value(key, nesting(key), encoded, False)
@@ -218,6 +221,6 @@ def _resolve_layout(key: str, items: list[Any], planner: Any) -> Layout:
 
 def _encode_resolved(key: str, resolved: io.BytesIO) -> bytes:
     data = resolved.getvalue()
-    if values.is_torch_save(data):
+    if torch_values.is_torch_save(data):
         return values.encode_saved(key, data)
     return values.PLANNER_BYTES + data

@@ -9,7 +9,8 @@ from shardkeep import _core
 from shardkeep._errors import InvalidArgumentError, UnsafeValueError, first_few
 from shardkeep._pickles.archive_reader import Archive, FileRange, MappedFile, load, reading
 from shardkeep._pickles.source import Source
-from shardkeep._state.flatten import flatten, is_container, is_stateful, is_valid_key
+from shardkeep._state.flatten import flatten, is_container, is_stateful
+from shardkeep._state.keys import is_valid_key
 
 _KEPT_CLASSES = (dict, OrderedDict, Counter, list, tuple)
 

@@ -8,16 +8,15 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
-
 from shardkeep._errors import InvalidArgumentError
+from shardkeep._state import frameworks
+from shardkeep._state.keys import is_valid_key
 from shardkeep._state.nesting import Place, kind_of, unused_key
 
 # A key, its nesting and its value.
 Leaf = tuple[str, bytes, Any]
 
 SCALAR_TYPES = frozenset({type(None), bool, int, float, str, bytes})
-_LEAF_TYPES = SCALAR_TYPES | {torch.Tensor, torch.nn.Parameter}
 
 
 class Leaves:
@@ -52,17 +51,13 @@ def is_stateful(node: object) -> bool:
     )
 
 
-def is_tensor_like(node: object) -> bool:
-    return isinstance(node, torch.Tensor) or hasattr(node, "__create_write_items__")
-
-
 def is_plain_data(node: object) -> bool:
     """Whether there is no tensor or Stateful object anywhere in `node`."""
     if isinstance(node, Mapping):
         node = list(node.values())
     if isinstance(node, list | tuple):
         return SCALAR_TYPES.issuperset(map(type, node)) or all(map(is_plain_data, node))
-    return not is_tensor_like(node) and not is_stateful(node)
+    return not frameworks.of_array(node) and not is_stateful(node)
 
 
 def is_container(node: object) -> bool:
@@ -84,10 +79,6 @@ def children(container: Any) -> Iterable[tuple[Hashable, Any]]:
     return container.items() if isinstance(container, Mapping) else enumerate(container)
 
 
-def is_valid_key(key: str) -> bool:
-    return bool(key) and (key.isascii() or not any("\ud800" <= c <= "\udfff" for c in key))
-
-
 def flatten(
     state: Mapping[Any, Any],
     *,
@@ -103,7 +94,8 @@ def flatten(
     leaves = Leaves()
     leaves.nestings = dict.fromkeys(reserved, b"")
     try:
-        _collect(state, Place(), expand, leaves)
+        leaf_types = SCALAR_TYPES.union(frameworks.of_plain_arrays())
+        _collect(state, Place(), expand, leaf_types, leaves)
     except RecursionError:
         raise InvalidArgumentError("the state contains itself, or is nested too deeply") from None
     for key in reserved:
@@ -111,14 +103,20 @@ def flatten(
     return leaves
 
 
-def _collect(container: Any, place: Place, expand: Callable[[Any], Any], leaves: Leaves) -> None:
+def _collect(
+    container: Any,
+    place: Place,
+    expand: Callable[[Any], Any],
+    leaf_types: frozenset[type],
+    leaves: Leaves,
+) -> None:
     prefix, shared_nesting = place
     nestings, nodes = leaves.nestings, leaves.nodes
     for name, node in children(container):
-        if type(node) not in _LEAF_TYPES:
+        if type(node) not in leaf_types:
             node = expand(node)
             if is_container(node):
-                _collect(node, place.enter(name, kind_of(node)), expand, leaves)
+                _collect(node, place.enter(name, kind_of(node)), expand, leaf_types, leaves)
                 continue
             if isinstance(node, Mapping) and type(node) not in (OrderedDict, Counter):
                 node = {}  # An empty defaultdict must not need pickle when a full one does not.

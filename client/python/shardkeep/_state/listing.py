@@ -1,15 +1,10 @@
 """Finds the stored entries that a path in the caller's state stands for."""
 
 import bisect
-import fnmatch
 import functools
-import re
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
 
-from shardkeep._calls.incoming import Incoming
 from shardkeep._core import StoredEntry
-from shardkeep._errors import InvalidArgumentError
 from shardkeep._state.nesting import (
     RENAME_MARK,
     SEQUENCE_KINDS,
@@ -19,41 +14,8 @@ from shardkeep._state.nesting import (
     dotted,
     path_of,
 )
-from shardkeep._state.values import is_empty_dict
 
 Stored = Branch | StoredEntry
-
-
-class Selection:
-    """The keys that a `keys=` argument picks: those that a glob names, and all below them."""
-
-    def __init__(self, globs: str | Iterable[str] | None) -> None:
-        self._everything = globs is None
-        names: list[Any] = [] if globs is None else [globs]
-        if isinstance(globs, Iterable) and not isinstance(globs, str):
-            names = list(globs)
-        if not all(isinstance(name, str) for name in names):
-            raise InvalidArgumentError("keys must be strings")
-        self._literals = set(names)  # A key may itself contain a glob's special characters.
-        self._patterns = {
-            name: re.compile(f"{fnmatch.translate(name)}|{fnmatch.translate(name + '.*')}")
-            for name in names
-            if set(name) & set("*?[")
-        }
-
-    def __contains__(self, key: str) -> bool:
-        return self._everything or any(True for _ in self._globs_matching(key))
-
-    def unmatched(self, keys: Iterable[str]) -> list[str]:
-        """The globs that pick none of `keys`."""
-        if self._everything:
-            return []
-        return sorted(self._literals - {glob for key in keys for glob in self._globs_matching(key)})
-
-    def _globs_matching(self, key: str) -> Iterator[str]:
-        parts = key.split(".")
-        yield from self._literals.intersection(".".join(parts[: i + 1]) for i in range(len(parts)))
-        yield from (glob for glob, pattern in self._patterns.items() if pattern.match(key))
 
 
 class Listing:
@@ -114,19 +76,6 @@ class Listing:
             return self._tree
         tree = _tree_of(own)
         return _with_all_keys(tree, self._tree) if self._rank is None else tree
-
-
-def without_placeholders(incoming: Incoming) -> list[StoredEntry]:
-    """The entries, less each empty dict in which another rank saved something."""
-    of_some_ranks = Listing(entry for entry in incoming.entries if entry.holder is not None)
-    values = [
-        entry
-        for key, entry in of_some_ranks.entries.items()
-        if not entry.is_tensor and not entry.per_rank and of_some_ranks.has_keys_below(key)
-    ]
-    contents = zip(values, incoming.read_bytes(values), strict=True)
-    empty = {entry.key for entry, data in contents if is_empty_dict(data)}
-    return [it for it in incoming.entries if it.key not in empty] if empty else incoming.entries
 
 
 def _tree_of(entries: Iterable[StoredEntry]) -> Branch:

@@ -1,19 +1,13 @@
 """Chooses how each Stateful object of a state is saved and loaded."""
 
 import copy
-import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
-
-import torch
-from torch.nn import Module
-from torch.optim.lr_scheduler import LRScheduler
 
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._per_rank import PerRank
+from shardkeep._state import frameworks
 from shardkeep._state.flatten import SCALAR_TYPES, Leaves, children, flatten, is_stateful
-from shardkeep._torch.modules import ModuleState, modules_in
-from shardkeep._torch.optimizers import Fsdp1OptimizerState, OptimizerState, is_stock_optimizer
 
 
 class Statefuls:
@@ -25,20 +19,21 @@ class Statefuls:
                 f"a state is a dict or has state_dict and load_state_dict; got {type(state)}"
             )
         self._state = state
-        self._cast = cast
+        self._views = [framework.views(state, cast) for framework in frameworks.in_use()]
 
     def view(self, node: Any) -> Any:
         """The object whose `state_dict` and `load_state_dict` to use for `node`."""
-        if isinstance(node, Module):
-            return ModuleState(node)
-        if not is_stock_optimizer(node):
-            return node
-        params = {id(param) for group in node.param_groups for param in group["params"]}
-        for _, owner in self._modules:
-            if owner.is_fsdp1 and not params.isdisjoint(map(id, owner.module.parameters())):
-                return Fsdp1OptimizerState(node, owner.module)
-        modules = [found for found in self._modules if not found[1].is_fsdp1]
-        return OptimizerState(node, modules, self._cast)
+        for views in self._views:
+            if (view := views.view(node)) is not None:
+                return view
+        return node
+
+    def template_of(self, view: Any) -> Any:
+        """A state to load into. It has its own containers, since the object may clear its own."""
+        for views in self._views:
+            if (template := views.template_of(view)) is not None:
+                return template
+        return copy_containers(view.state_dict())
 
     def leaves(self, reserved: Mapping[str, object]) -> Leaves:
         top = self._expand(self._state)
@@ -53,27 +48,12 @@ class Statefuls:
             node = self.view(node).state_dict()
         return node
 
-    @functools.cached_property
-    def _modules(self) -> list[tuple[str, ModuleState]]:
-        return list(modules_in(self._state))
 
-
-def template_of(view: Any) -> Any:
-    """A state to load into. It has its own containers, since the object may clear its own."""
-    state = view.state_dict()
-    if isinstance(view, ModuleState):
-        return state
-    # Chained schedulers start out with one tensor for rates that later differ.
-    return _copy_containers(state, clone_tensors=isinstance(view, LRScheduler))
-
-
-def _copy_containers(node: Any, clone_tensors: bool) -> Any:
-    if isinstance(node, torch.Tensor):
-        return node.clone() if clone_tensors else node
+def copy_containers(node: Any, copy_leaf: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
     if not isinstance(node, dict | list | set):
-        return node
+        return copy_leaf(node)
     result: Any = copy.copy(node)
     for name, item in () if isinstance(node, set) else children(node):
         if type(item) not in SCALAR_TYPES:
-            result[name] = _copy_containers(item, clone_tensors)
+            result[name] = copy_containers(item, copy_leaf)
     return result

@@ -5,18 +5,14 @@ every process, because the server compares the ranks' copies by digest.
 """
 
 import base64
-import io
 import json
 import math
-import pickle
-import zipfile
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from shardkeep._errors import DataLossError, UnsafeValueError, invalid, warn
+from shardkeep._errors import DataLossError, UnsafeValueError, warn
+from shardkeep._state import torch_values
 
 JSON = b"J"
 BYTES = b"B"
@@ -41,7 +37,7 @@ def encode(key: str, value: object) -> bytes:
     try:
         return JSON + dump_json(to_json(value))
     except (NotPlainError, RecursionError):  # Only pickle can express a cycle.
-        return encode_saved(key, torch_save(key, value))
+        return encode_saved(key, torch_values.torch_save(key, value))
 
 
 def is_empty_dict(data: bytes) -> bool:
@@ -51,7 +47,7 @@ def is_empty_dict(data: bytes) -> bool:
 def encode_saved(key: str, saved: bytes) -> bytes:
     """Encodes what `torch.save` wrote. Warns if the result will need `allow_pickle`."""
     try:
-        _unpickle(key, saved, allow_pickle=False)
+        torch_values.unpickle(key, saved, allow_pickle=False)
     except UnsafeValueError:
         warn(f"{key!r} is not plain data, so it is pickled; loading it needs allow_pickle=True")
     return TORCH_SAVE + saved
@@ -65,7 +61,7 @@ def decode(key: str, data: bytes, *, allow_pickle: bool = False) -> Any:
     if tag == PLANNER_BYTES:
         return PlannerBytes(payload)
     if tag == TORCH_SAVE:
-        return _unpickle(key, payload, allow_pickle)
+        return torch_values.unpickle(key, payload, allow_pickle)
     try:
         if tag != JSON:
             raise ValueError(f"unknown format {tag!r}")
@@ -79,48 +75,7 @@ def decode_for_torch_save(key: str, data: bytes) -> Any:
     try:
         return decode(key, data)
     except UnsafeValueError:
-        return _StillPickled(data[1:])
-
-
-class _StillPickled:
-    """Unpickles as the value that `torch.save` wrote, and so only with `weights_only=False`."""
-
-    def __init__(self, saved: bytes) -> None:
-        self._saved = saved
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return torch.storage._load_from_bytes, (self._saved,)
-
-
-def torch_save(key: str, value: object) -> bytes:
-    buffer = io.BytesIO()
-    try:
-        torch.save(value, buffer)
-    except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
-        raise invalid(key, f"is neither plain data nor picklable: {error}") from error
-    return buffer.getvalue()
-
-
-def is_torch_save(data: bytes) -> bool:
-    if not zipfile.is_zipfile(io.BytesIO(data)):
-        return False
-    return any(name.endswith("/data.pkl") for name in zipfile.ZipFile(io.BytesIO(data)).namelist())
-
-
-def _unpickle(key: str, saved: bytes, allow_pickle: bool) -> Any:
-    try:
-        return torch.load(io.BytesIO(saved), map_location="cpu", weights_only=not allow_pickle)
-    except (ImportError, AttributeError) as error:
-        why = f"cannot be unpickled: {error}; is the module of its class on PYTHONPATH?"
-        raise invalid(key, why) from error
-    except pickle.UnpicklingError as error:
-        if allow_pickle:
-            raise
-        raise UnsafeValueError(
-            f"{key!r} holds pickled objects, and loading those can run any code; "
-            "pass allow_pickle=True if you trust whoever saved it",
-            keys=[key],
-        ) from error
+        return torch_values.StillPickled(data[1:])
 
 
 def to_json(value: Any) -> Any:
@@ -144,18 +99,9 @@ def to_json(value: Any) -> Any:
         return {kind.__name__: base64.b64encode(value).decode()}
     if kind is complex:
         return {"complex": [to_json(value.real), to_json(value.imag)]}
-    if kind is torch.Size:
-        return {"size": list(value)}
-    if kind is torch.dtype or kind is torch.device:
-        return {kind.__name__: str(value).removeprefix("torch.")}
+    if tagged := torch_values.to_json(value):
+        return tagged
     raise NotPlainError(kind.__qualname__)
-
-
-def _dtype_named(name: str) -> torch.dtype:
-    dtype = vars(torch).get(name)
-    if not isinstance(dtype, torch.dtype):
-        raise ValueError(f"unknown dtype {name!r}")
-    return dtype
 
 
 _FROM_TAG: dict[str, Callable[[Any], object]] = {
@@ -169,9 +115,9 @@ _FROM_TAG: dict[str, Callable[[Any], object]] = {
     "bytes": base64.b64decode,
     "bytearray": lambda text: bytearray(base64.b64decode(text)),
     "complex": lambda parts: complex(*parts),
-    "size": torch.Size,
-    "dtype": _dtype_named,
-    "device": torch.device,
+    "size": torch_values.size_of,
+    "dtype": torch_values.dtype_named,
+    "device": torch_values.device_named,
 }
 
 

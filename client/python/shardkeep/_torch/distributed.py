@@ -14,8 +14,7 @@ from torch.distributed.tensor import DTensor, Placement, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from shardkeep._errors import invalid
-from shardkeep._torch.layouts import whole
-from shardkeep._torch.shards import Layout, LocalShard
+from shardkeep._torch.shards import Layout, LocalShard, whole
 
 # The indexes that a rank holds along one dimension, in the order in which it holds them.
 Runs = tuple[range, ...]

@@ -5,10 +5,13 @@ from typing import Any
 import torch
 
 from shardkeep._errors import invalid
-from shardkeep._state.flatten import is_tensor_like
-from shardkeep._torch.shards import Layout, LocalShardsContainer
+from shardkeep._torch.shards import Layout, LocalShardsContainer, whole
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+
+def is_tensor_like(node: object) -> bool:
+    return isinstance(node, torch.Tensor) or hasattr(node, "__create_write_items__")
 
 
 def is_dense(node: object) -> bool:
@@ -32,11 +35,6 @@ def layout_of(key: str, tensor: Any) -> Layout | None:
     if layout and any(local.dtype != layout.dtype for _, local in layout.shards):
         raise invalid(key, f"has a local shard that is not of its dtype, {layout.dtype}")
     return layout
-
-
-def whole(tensor: torch.Tensor) -> Layout:
-    shape = tensor.shape
-    return Layout(tensor.dtype, shape, () if 0 in shape else (((0,) * len(shape), tensor),))
 
 
 def is_meta(tensor: Any) -> bool:

@@ -15,15 +15,15 @@ import torch
 from torch.optim import Optimizer
 
 from shardkeep._calls.incoming import Incoming
+from shardkeep._calls.load import ListedState
 from shardkeep._core import StoredEntry
 from shardkeep._errors import invalid
-from shardkeep._state.listing import Selection, Stored, child, entries_in
+from shardkeep._state.keys import MEMBER_LISTS, Selection
+from shardkeep._state.listing import Stored, child, entries_in
 from shardkeep._state.nesting import Branch
 from shardkeep._torch.memory import torch_dtype
 from shardkeep._torch.modules import ModuleState
 
-# Lists of a group's members. They describe the optimizer as it is built, so a load keeps them.
-_MEMBER_LISTS = ("params", "param_names")
 # Holds what an optimizer keeps in its `state` under other keys than parameters, if anything.
 _OTHER_STATE = "other_state"
 
@@ -34,12 +34,6 @@ _Members = dict[Hashable, list[Hashable]]
 def is_stock_optimizer(node: object) -> bool:
     """Whether `node` is an optimizer whose state has PyTorch's usual structure."""
     return isinstance(node, Optimizer) and type(node).state_dict is Optimizer.state_dict
-
-
-def is_member_list(key: str) -> bool:
-    """Whether a key lists a group's parameters, on which pipeline stages rightly differ."""
-    parts = key.split(".")
-    return parts[-3:-2] == ["param_groups"] and parts[-1] in _MEMBER_LISTS
 
 
 class Fsdp1OptimizerState:
@@ -60,7 +54,7 @@ class Fsdp1OptimizerState:
         set_optimizer_state_dict(self._module, self._optimizer, state)
 
 
-class OptimizerState:
+class OptimizerState(ListedState):
     """A Stateful view of an optimizer, with its parameters named."""
 
     def __init__(
@@ -89,7 +83,6 @@ class OptimizerState:
         selection: Selection,
         same_world: bool,
     ) -> dict[str, Any]:
-        """A state to load into. None stands for whatever the checkpoint has there."""
         if any(param.is_meta for param in self._params):
             raise invalid(prefix[:-1], "optimizes parameters on the meta device; load those first")
         current = self._optimizer.state_dict()
@@ -117,7 +110,7 @@ class OptimizerState:
             }
         for number, group in enumerate(current["param_groups"]):
             template["param_groups"][number] = {
-                name: group.get(name) for name in groups[number] if name not in _MEMBER_LISTS
+                name: group.get(name) for name in groups[number] if name not in MEMBER_LISTS
             }
             for i in group["params"]:
                 name = self._names[i]
@@ -153,7 +146,7 @@ class OptimizerState:
                 state["state"][i] = {**state["state"].get(i, {}), **slots}
         for number, group in enumerate(state["param_groups"]):
             for name, value in loaded["param_groups"][number].items():
-                if name not in _MEMBER_LISTS and (value is not None or name in group):
+                if name not in MEMBER_LISTS and (value is not None or name in group):
                     group[name] = value
         extras = {name: loaded[name] for name in loaded.keys() - {"state", "param_groups"}}
         self._optimizer.load_state_dict(state | extras)

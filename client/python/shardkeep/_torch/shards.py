@@ -25,6 +25,11 @@ class Layout(NamedTuple):
     shards: Sequence[LocalShard]
 
 
+def whole(tensor: torch.Tensor) -> Layout:
+    shape = tensor.shape
+    return Layout(tensor.dtype, shape, () if 0 in shape else (((0,) * len(shape), tensor),))
+
+
 class LocalShardsContainer(torch.Tensor):
     """Several `Shard`s or `FlatShard`s of one tensor, all held by this rank.
 

@@ -1,11 +1,11 @@
 """Finds the tensors of a state that are one tensor under two names."""
 
+from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 import torch
 
-from shardkeep._torch.layouts import whole
-from shardkeep._torch.shards import Layout
+from shardkeep._torch.shards import Layout, whole
 
 _Tag = TypeVar("_Tag")
 
@@ -47,9 +47,11 @@ def _address(tensor: torch.Tensor) -> int:
     return tensor.data_ptr() or id(tensor)  # A wrapper subclass has no memory of its own.
 
 
+def identity_of(tensor: torch.Tensor) -> Hashable:
+    """Equal for two local tensors if they show the same memory in the same way."""
+    view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    return tensor.device, _address(tensor), view
+
+
 def _identity(layout: Layout) -> object:
-    views = [
-        (offsets, t.device, _address(t), t.shape, t.stride(), t.is_conj(), t.is_neg())
-        for offsets, t in layout.shards
-    ]
-    return layout.dtype, tuple(layout.shape), views
+    return tuple(layout.shape), [(offsets, identity_of(t)) for offsets, t in layout.shards]

@@ -1,0 +1,186 @@
+"""All that saves and loads ask of a framework, such as PyTorch.
+
+A state can hold a framework's objects only if the program has imported that framework. So its
+support is loaded only then, and a program that does not use it never pays for the import.
+"""
+
+import functools
+import importlib
+import importlib.util
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from shardkeep._core import LoadTargets, SaveState, StoredEntry
+from shardkeep._errors import FailedPreconditionError
+
+# For each framework's own module, the module that has our `FRAMEWORK` for it.
+_SUPPORT = {"torch": "shardkeep._torch.framework"}
+
+
+class StagingBuffer(NamedTuple):
+    """Memory for an async save's copy of its arrays. It lasts as long as `owner`."""
+
+    owner: Any
+    address: int
+    size_bytes: int
+    is_pinned: bool
+
+
+class Sources(ABC):
+    """Describes one framework's arrays to the state of one save, and keeps their memory alive."""
+
+    def __init__(self, state: SaveState) -> None:
+        self._state = state
+
+    @abstractmethod
+    def add_if_ordinary(self, key: str, nesting: bytes, array: Any) -> bool:
+        """The short cut for a whole, contiguous array. The caller keeps that array alive."""
+
+    @abstractmethod
+    def add(self, key: str, nesting: bytes, array: Any, per_rank: bool) -> None:
+        """Adds the boxes that this rank holds of a dense array."""
+
+    @abstractmethod
+    def follow_caller(self) -> None:
+        """Has the copies from accelerators start after the work that the caller has queued."""
+
+    @abstractmethod
+    def pinned_allocator(self) -> Callable[[int], StagingBuffer] | None:
+        """What makes a staging buffer of a given size, if ordinary memory will not do."""
+
+    @abstractmethod
+    def copy_threads(self) -> int:
+        """How many threads the program lets a copy use."""
+
+    @abstractmethod
+    def stage(self, buffer: StagingBuffer, offsets: list[int]) -> None:
+        """Copies the shards that were added without an address, each to its offset."""
+
+
+@dataclass
+class Differences:
+    """How the caller's state differs from the checkpoint."""
+
+    mismatches: dict[str, str] = field(default_factory=dict)
+    cast_keys: list[str] = field(default_factory=list)
+
+
+class Targets(ABC):
+    """Says where one transfer puts the elements of one framework's arrays."""
+
+    def __init__(self, wanted: LoadTargets, differences: Differences) -> None:
+        self._wanted = wanted
+        self._differences = differences
+
+    @abstractmethod
+    def fill(self, entry: StoredEntry, array: Any, cast: bool) -> Any:
+        """Asks for the boxes that an array holds. Returns it, or what must take its place."""
+
+    @abstractmethod
+    def new_array(self, entry: StoredEntry) -> Any:
+        """Asks for a whole stored tensor, in a new array in the host's memory."""
+
+    @abstractmethod
+    def begin(self) -> None:
+        """Called just before the first byte is written."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Called after the last byte has arrived."""
+
+
+class Views(ABC):
+    """One framework's Stateful objects in one state."""
+
+    @abstractmethod
+    def view(self, node: Any) -> Any:
+        """A Stateful object that stands in for `node`, or None if it needs no such thing."""
+
+    @abstractmethod
+    def template_of(self, view: Any) -> Any:
+        """A state to load into, or None if a copy of the containers of `state_dict()` will do."""
+
+
+class Ranks(NamedTuple):
+    """This process's place in a group of ranks.
+
+    Attributes:
+        group_id: Tells apart the groups of one job.
+        attempt_id: Gives text that all the ranks of this start of the job agree on.
+    """
+
+    rank: int
+    world_size: int
+    group_id: str
+    attempt_id: Callable[[], str]
+
+
+class Framework(ABC):
+    """A kind of array, with the Stateful objects and the groups of ranks that come with it."""
+
+    # The exact types of its usual arrays. A state may have tens of thousands of these.
+    plain_arrays: tuple[type, ...]
+    sources: type[Sources]
+    targets: type[Targets]
+
+    @abstractmethod
+    def is_array(self, node: object) -> bool: ...
+
+    @abstractmethod
+    def is_dense(self, array: Any) -> bool:
+        """Whether an array is stored as a tensor, and not as a value."""
+
+    @abstractmethod
+    def fits(self, array: Any, entry: StoredEntry) -> bool:
+        """Whether an array is unsharded, and has a stored tensor's shape and dtype."""
+
+    @abstractmethod
+    def adopt(self, old: Any, new: Any) -> Any:
+        """Returns `new`, but living in the array `old` if it fits there."""
+
+    @abstractmethod
+    def views(self, state: Any, cast: bool) -> Views: ...
+
+    @abstractmethod
+    def ranks(self, group: Any) -> Ranks | None:
+        """None if the program has set up no ranks. `group` is None for all of them."""
+
+
+def in_use() -> list[Framework]:
+    return [_support_for(name) for name in _SUPPORT if sys.modules.get(name)]
+
+
+def of_plain_arrays() -> dict[type, Framework]:
+    return {cls: framework for framework in in_use() for cls in framework.plain_arrays}
+
+
+def of_array(node: object) -> Framework | None:
+    """None if `node` is not an array."""
+    for framework in in_use():
+        if framework.is_array(node):
+            return framework
+    return None
+
+
+@functools.cache
+def for_new_arrays() -> Framework:
+    """The framework in which a stored tensor comes back when the caller has no array for it."""
+    import_torch("reading a tensor")
+    return _support_for("torch")
+
+
+def import_torch(what: str) -> ModuleType:
+    """PyTorch, or an error that says what needs it."""
+    if not sys.modules.get("torch") and importlib.util.find_spec("torch") is None:
+        raise FailedPreconditionError(f"{what} needs PyTorch, which is not installed")
+    return importlib.import_module("torch")
+
+
+@functools.cache
+def _support_for(name: str) -> Framework:
+    framework: Framework = importlib.import_module(_SUPPORT[name]).FRAMEWORK
+    return framework

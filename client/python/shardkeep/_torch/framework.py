@@ -1,0 +1,49 @@
+"""PyTorch, as saves and loads see it."""
+
+from typing import Any
+
+import torch
+
+from shardkeep._core import StoredEntry
+from shardkeep._state.frameworks import Framework, Ranks, Views
+from shardkeep._torch.groups import ranks_of
+from shardkeep._torch.layouts import PLAIN_TENSORS, is_dense, is_tensor_like
+from shardkeep._torch.memory import torch_dtype
+from shardkeep._torch.sources import TensorSources
+from shardkeep._torch.targets import TensorTargets
+from shardkeep._torch.views import TorchViews
+
+
+class PyTorch(Framework):
+    plain_arrays = PLAIN_TENSORS
+    sources = TensorSources
+    targets = TensorTargets
+
+    def is_array(self, node: object) -> bool:
+        return is_tensor_like(node)
+
+    def is_dense(self, array: Any) -> bool:
+        return is_dense(array)
+
+    def fits(self, array: Any, entry: StoredEntry) -> bool:
+        if not (entry.is_tensor and type(array) in PLAIN_TENSORS and is_dense(array)):
+            return False
+        return bool(array.shape == entry.shape and array.dtype == torch_dtype(entry.dtype))
+
+    def adopt(self, old: Any, new: Any) -> Any:
+        if type(old) not in PLAIN_TENSORS or type(new) not in PLAIN_TENSORS or old.is_meta:
+            return new
+        if is_dense(old) and is_dense(new) and (old.dtype, old.shape) == (new.dtype, new.shape):
+            with torch.inference_mode():
+                old.copy_(new)
+            return old
+        return new.to(old.device)
+
+    def views(self, state: Any, cast: bool) -> Views:
+        return TorchViews(state, cast)
+
+    def ranks(self, group: Any) -> Ranks | None:
+        return ranks_of(group)
+
+
+FRAMEWORK = PyTorch()

@@ -1,0 +1,86 @@
+"""Tells a save where the elements of its tensors are."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardkeep._core import SaveState
+from shardkeep._errors import invalid
+from shardkeep._state.frameworks import Sources, StagingBuffer
+from shardkeep._torch.layouts import layout_of
+from shardkeep._torch.memory import (
+    Copier,
+    SideStreams,
+    address_of,
+    dtype_number,
+    is_wrapper,
+    ordinary_address,
+)
+from shardkeep._torch.shards import Layout
+from shardkeep._torch.ties import Ties
+
+
+class TensorSources(Sources):
+    def __init__(self, state: SaveState) -> None:
+        super().__init__(state)
+        self._add_whole = state.add_whole
+        self._streams = SideStreams()
+        self._borrowed: list[torch.Tensor] = []
+        self._copiers: list[Copier] = []
+        self._ties = Ties[int]()  # Tagged with their indexes. `state` ties the ordinary ones.
+
+    def add_if_ordinary(self, key: str, nesting: bytes, array: Any) -> bool:
+        if address := ordinary_address(array):
+            self._add_whole(key, nesting, dtype_number(array.dtype), array.shape, address)
+        return address != 0
+
+    def add(self, key: str, nesting: bytes, array: Any, per_rank: bool) -> None:
+        layout = layout_of(key, array)
+        if per_rank and (layout is None or any(local is not array for _, local in layout.shards)):
+            raise invalid(key, "is both sharded and PerRank; wrap its local tensor instead")
+        if layout:
+            self.add_layout(key, nesting, layout, per_rank)
+
+    def add_layout(self, key: str, nesting: bytes, layout: Layout, per_rank: bool = False) -> None:
+        dtype, shape, shards = layout
+        if shards and not per_rank:
+            origin = self._ties.find_or_add(layout, len(self._state))
+            if origin is not None:
+                return self._state.add_tied(key, nesting, origin)
+        self._state.add_tensor(key, nesting, dtype_number(dtype), shape, per_rank)
+        for offsets, local in shards:
+            if is_wrapper(local):
+                local = torch.empty(local.shape, dtype=dtype, device=local.device).copy_(
+                    local.detach()
+                )
+            if address := address_of(key, local):
+                self._borrowed.append(local)
+                strides = () if local.is_contiguous() else local.stride()
+                self._state.add_shard(offsets, local.shape, address, strides)
+            else:
+                self._copiers.append(Copier(key, local, dtype, self._streams))
+                self._state.add_fetched_shard(offsets, local.shape, self._copiers[-1].fetch)
+
+    def follow_caller(self) -> None:
+        self._streams.follow_caller()
+
+    def pinned_allocator(self) -> Callable[[int], StagingBuffer] | None:
+        return _allocate_pinned if self._streams else None
+
+    def copy_threads(self) -> int:
+        return torch.get_num_threads()
+
+    def stage(self, buffer: StagingBuffer, offsets: list[int]) -> None:
+        # PyTorch copies without blocking only to a tensor that it has pinned.
+        whole = (
+            buffer.owner if buffer.is_pinned else torch.frombuffer(buffer.owner, dtype=torch.uint8)
+        )
+        for copier, offset in zip(self._copiers, offsets, strict=True):
+            copier.stage(whole[offset:])
+        self._streams.synchronize()
+
+
+def _allocate_pinned(size_bytes: int) -> StagingBuffer:
+    memory = torch.empty(size_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+    return StagingBuffer(memory, memory.data_ptr(), size_bytes, is_pinned=True)
