@@ -155,7 +155,7 @@ class ServerStatus:
 
     Attributes:
         read_only_reason: Why the server has stopped writing. Empty if it has not.
-        reused_bytes: The part of `logical_bytes` that was stored already.
+        reused_bytes: The part of `logical_bytes` that reuse or compression did not have to store.
         pack_bytes: The disk in use, with what has not been collected yet.
         data_servers: HOST:PORT of each data server that has registered.
     """
