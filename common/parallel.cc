@@ -7,7 +7,8 @@
 
 namespace shardkeep {
 
-absl::Status ParallelFor(size_t count, size_t threads, absl::FunctionRef<absl::Status(size_t)> task) {
+absl::Status ParallelFor(size_t count, size_t threads,
+                         absl::FunctionRef<absl::Status(size_t)> task) {
   std::atomic<size_t> next = 0;
   std::vector<absl::Status> outcomes(std::max<size_t>(threads, 1));
   const auto work = [&](size_t thread) {

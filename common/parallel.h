@@ -10,6 +10,7 @@ namespace shardkeep {
 
 // Runs `task` for each number below `count`, on this thread and up to `threads` in all. Once one
 // fails, no more are begun, and a failure is returned.
-absl::Status ParallelFor(size_t count, size_t threads, absl::FunctionRef<absl::Status(size_t)> task);
+absl::Status ParallelFor(size_t count, size_t threads,
+                         absl::FunctionRef<absl::Status(size_t)> task);
 
 }  // namespace shardkeep
