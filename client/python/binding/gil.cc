@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <exception>
 #include <optional>
 
 #include "absl/cleanup/cleanup.h"
@@ -25,9 +26,28 @@ std::atomic<bool> a_callback_sleeps = false;
   for (;;) pause();
 }
 
+// Other libraries' threads are not held, since their owners may join them.
+thread_local bool has_called = false;
+thread_local bool is_in_callback = false;
+
+// Our Python code calls PyTorch, which takes the GIL back in destructors. When Python ends a thread
+// there, the unwinding cannot be caught, and goes to std::terminate.
+void HoldThreadsThatPythonEnds() {
+  static std::terminate_handler previous = nullptr;
+  previous = std::set_terminate([] {
+    const bool is_ours = (has_called || is_in_callback) && gettid() != getpid();
+    if (is_ours && IsExiting() && !std::current_exception()) {
+      if (is_in_callback) a_callback_sleeps = true;
+      SleepForever();
+    }
+    previous();
+  });
+}
+
 }  // namespace
 
 void AwaitNativeWorkAtExit() {
+  HoldThreadsThatPythonEnds();
   pthread_atfork(nullptr, nullptr, [] { threads_without_gil = 0; });
   Py_AtExit([] {
     for (int i = 0; i < kMostPauses && threads_without_gil > 0 && !a_callback_sleeps; ++i) {
@@ -36,7 +56,9 @@ void AwaitNativeWorkAtExit() {
   });
 }
 
-WithoutGil::WithoutGil() : state_((++threads_without_gil, PyEval_SaveThread())) {}
+WithoutGil::WithoutGil() : state_((++threads_without_gil, PyEval_SaveThread())) {
+  has_called = true;
+}
 
 WithoutGil::~WithoutGil() {
   --threads_without_gil;
@@ -50,7 +72,9 @@ WithoutGil::~WithoutGil() {
 bool RunWithGil(absl::FunctionRef<void()> python) {
   if (IsExiting()) return false;
   std::optional<PyGILState_STATE> state;
+  is_in_callback = true;
   const absl::Cleanup release = [&] {
+    is_in_callback = false;
     if (state) PyGILState_Release(*state);
   };
   try {

@@ -39,6 +39,7 @@ def forever(call):
 
 for call in [
     lambda: store.latest(run),
+    lambda: (store.latest(run), [plain[:9].clone() for _ in range(100_000)]),  # Mostly in PyTorch.
     lambda: store.load(f"{run}/a", {"w": plain}),
     lambda: store.save(f"{run}/b", {"w": plain}, overwrite=True),
     lambda: store.save(f"{run}/c", {}, rank=0, world_size=2, job_id=run),
