@@ -122,7 +122,9 @@ HEAVY = {
 
 
 def test_every_limit_is_documented_and_tried():
-    sources = [it for name in ("common", "proto", "server") for it in ROOT.glob(f"{name}/**/*.cc")]
+    sources = [
+        it for name in ("common", "transport", "server") for it in ROOT.glob(f"{name}/**/*.cc")
+    ]
     text = "".join(it.read_text() for it in sources if not it.stem.endswith("_test"))
     enforced = set(re.findall(r'CheckLimit\(\s*"([^"]+)"', text))
     enforced = {
