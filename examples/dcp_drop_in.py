@@ -34,5 +34,11 @@ if "--resume" in sys.argv:
 for _ in range(3):
     step += 1
     transformer.train_step(model, optimizer, step)
-dcp.save(training_state(step), storage_writer=shardkeep.Writer(f"{url}/step-{step}"))
+# The mesh keeps the default group's threads running, and one that is still tidying up after a
+# collective aborts Python's exit. So the last collectives get a group that can really be destroyed.
+dcp.save(
+    training_state(step),
+    storage_writer=shardkeep.Writer(f"{url}/step-{step}"),
+    process_group=dist.new_group(),
+)
 dist.destroy_process_group()
