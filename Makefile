@@ -7,6 +7,7 @@ JOBS ?= $(shell nproc)
 
 BUILD := build/release
 VENV := $(CURDIR)/.venv
+WITH_PYTHON := --log-level=WARNING -DSHARDKEEP_PYTHON=ON -DPython_EXECUTABLE=$(VENV)/bin/python
 export PATH := $(VENV)/bin:$(CURDIR)/.tools/bin:$(PATH)
 FILES = git ls-files --cached --others --exclude-standard
 
@@ -22,8 +23,7 @@ build-all: build
 	cmake --build --preset release -j $(JOBS)
 
 configure: $(VENV)/installed
-	cmake --preset release --log-level=WARNING -DSHARDKEEP_PYTHON=ON \
-	  -DPython_EXECUTABLE=$(VENV)/bin/python >/dev/null
+	cmake --preset release $(WITH_PYTHON) >/dev/null
 
 packages:
 	@scripts/install-packages build python
@@ -103,7 +103,9 @@ lint: build lint-tools $(VENV)/frameworks
 	buf lint proto
 	buf format --diff --exit-code proto
 	buf breaking proto --against proto/released.binpb
-	scripts/tidy $(CLANG_TIDY) $(BUILD) $(JOBS)
+	cmake --preset tidy $(WITH_PYTHON) >/dev/null
+	cmake --build build/tidy -j $(JOBS) --target shardkeep_proto
+	scripts/tidy $(CLANG_TIDY) build/tidy $(JOBS)
 
 format: $(VENV)/installed lint-tools
 	$(FILES) '*.cc' '*.h' | xargs $(CLANG_FORMAT) -i

@@ -10,5 +10,6 @@ target_include_directories(shardkeep_client PUBLIC
 target_link_libraries(shardkeep_client
   PUBLIC shardkeep_common
   PRIVATE shardkeep_transport $<BUILD_INTERFACE:shardkeep_warnings>)
+shardkeep_unite_folders(shardkeep_client)
 
 shardkeep_test(client_test SOURCES rpc/retrier_test.cc LIBRARIES shardkeep_client shardkeep_transport)

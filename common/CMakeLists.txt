@@ -8,6 +8,7 @@ target_link_libraries(shardkeep_common
   PUBLIC absl::flat_hash_map absl::flat_hash_set absl::inlined_vector absl::statusor absl::strings
          absl::time fmt::fmt Threads::Threads
   PRIVATE $<BUILD_INTERFACE:shardkeep_warnings> OpenSSL::Crypto PkgConfig::xxhash PkgConfig::zstd)
+shardkeep_unite_folders(shardkeep_common)
 # Vectorises the conversion loops.
 set_source_files_properties(cast.cc codec.cc numbers.cc
   PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")

@@ -13,7 +13,8 @@
 namespace shardkeep::internal::cli {
 namespace {
 
-absl::StatusOr<ExportOptions> OptionsFrom(const Arguments& arguments, const Context& context) {
+absl::StatusOr<ExportOptions> ExportOptionsFrom(const Arguments& arguments,
+                                                const Context& context) {
   ExportOptions options{.select = {arguments.List("--keys"), arguments.Text("--strip-prefix")},
                         .index = arguments.Text("--index"),
                         .sharded = arguments.Has("--sharded"),
@@ -80,7 +81,7 @@ std::string ReportText(const ExportReport& report, std::string_view path) {
 Outcome RunExport(const Arguments& arguments, Context& context) {
   const std::string name = arguments.Text("CHECKPOINT");
   const std::string path = arguments.Text("PATH");
-  ASSIGN_OR_RETURN(const ExportOptions options, OptionsFrom(arguments, context));
+  ASSIGN_OR_RETURN(const ExportOptions options, ExportOptionsFrom(arguments, context));
   ProgressBar bar;
   ASSIGN_OR_RETURN(const ExportReport report,
                    IsPickle(options.format)

@@ -13,7 +13,7 @@
 namespace shardkeep::internal::cli {
 namespace {
 
-absl::StatusOr<SaveOptions> OptionsFrom(const Arguments& arguments, const Context& context) {
+absl::StatusOr<SaveOptions> SaveOptionsFrom(const Arguments& arguments, const Context& context) {
   SaveOptions options{.call = context.call(), .overwrite = arguments.Has("--overwrite")};
   ASSIGN_OR_RETURN(options.step, arguments.Integer("--step"));
   for (const std::string& label : arguments.List("--label")) {
@@ -59,7 +59,7 @@ std::string ReportText(const ImportReport& report) {
 Outcome RunImport(const Arguments& arguments, Context& context) {
   const std::string name = arguments.Text("CHECKPOINT");
   RETURN_IF_ERROR(CheckpointName::ParseExact(name).status());
-  ASSIGN_OR_RETURN(const SaveOptions options, OptionsFrom(arguments, context));
+  ASSIGN_OR_RETURN(const SaveOptions options, SaveOptionsFrom(arguments, context));
   ASSIGN_OR_RETURN(const Located located, Locate(arguments.Text("PATH")));
   const std::string warning = AddressWarning(context.client(), name, context.call());
   ProgressBar bar;

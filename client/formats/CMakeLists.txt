@@ -5,6 +5,7 @@ add_library(shardkeep_formats STATIC
 target_link_libraries(shardkeep_formats
   PUBLIC shardkeep::client
   PRIVATE shardkeep_warnings nlohmann_json::nlohmann_json)
+shardkeep_unite_folders(shardkeep_formats)
 
 shardkeep_test(formats_test
   SOURCES export_plan_test.cc json_test.cc output_file_test.cc staged_output_test.cc
