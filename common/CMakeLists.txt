@@ -1,6 +1,6 @@
 add_library(shardkeep_common STATIC
-  box.cc bytes.cc cast.cc codec.cc digest.cc dtype.cc limits.cc local_plan.cc names.cc numbers.cc
-  parallel.cc piece_cut.cc status.cc strided.cc text.cc tiling.cc validate.cc)
+  box.cc bytes.cc cast.cc codec.cc digest.cc dtype.cc file_writes.cc limits.cc local_plan.cc
+  names.cc numbers.cc parallel.cc piece_cut.cc status.cc strided.cc text.cc tiling.cc validate.cc)
 target_include_directories(shardkeep_common PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 target_compile_features(shardkeep_common PUBLIC cxx_std_20)
@@ -8,7 +8,7 @@ target_link_libraries(shardkeep_common
   PUBLIC absl::flat_hash_map absl::flat_hash_set absl::inlined_vector absl::statusor absl::strings
          absl::time fmt::fmt Threads::Threads
   PRIVATE $<BUILD_INTERFACE:shardkeep_warnings> OpenSSL::Crypto PkgConfig::xxhash PkgConfig::zstd)
-shardkeep_unite_folders(shardkeep_common)
+shardkeep_unite(shardkeep_common)
 # Vectorises the conversion loops.
 set_source_files_properties(cast.cc codec.cc numbers.cc
   PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")

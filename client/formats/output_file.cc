@@ -5,17 +5,13 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "common/file_writes.h"
 #include "common/status.h"
 
 namespace shardkeep::internal {
 namespace {
 
-constexpr int64_t kBlockBytes = 4096;
-
-// A file system may refuse, and then the page cache serves.
-void SetDirect(const OwnedFd& file, bool direct) {
-  fcntl(file.number(), F_SETFL, direct ? O_DIRECT : 0);
-}
+constexpr int64_t kBlockBytes = kPageAlignment;
 
 }  // namespace
 
@@ -36,7 +32,7 @@ absl::StatusOr<std::unique_ptr<OutputFile>> OutputFile::Create(const Path& path,
   if (fallocate(file.number(), 0, 0, size_bytes) != 0 && (errno == ENOSPC || errno == EDQUOT)) {
     return FileError(path, "write", errno);
   }
-  SetDirect(file, true);
+  BypassPageCache(file.number());
   return std::unique_ptr<OutputFile>(
       new OutputFile(path, std::move(file), size_bytes, max_part_bytes));
 }
@@ -75,26 +71,14 @@ absl::Status OutputFile::Flush() {
 }
 
 absl::Status OutputFile::WriteAt(int64_t offset, Bytes bytes) const {
-  bool may_be_direct = true;
-  while (!bytes.empty()) {
-    const ssize_t count = pwrite(file_.number(), bytes.data(), bytes.size(), offset);
-    if (count >= 0) {
-      bytes = bytes.subspan(count);
-      offset += count;
-    } else if (errno == EINVAL && std::exchange(may_be_direct, false)) {
-      SetDirect(file_, false);  // It wants another alignment.
-    } else if (errno != EINTR) {
-      return FileError(path_, "write", errno);
-    }
-  }
-  return absl::OkStatus();
+  const int error = shardkeep::WriteAt(file_.number(), offset, bytes);
+  return error == 0 ? absl::OkStatus() : FileError(path_, "write", error);
 }
 
 absl::Status OutputFile::Close() {
   CHECK(flushed_bytes_ + buffered_bytes_ == size_bytes_);
   RETURN_IF_ERROR(Flush());
   for (Buffer& buffer : buffers_) RETURN_IF_ERROR(buffer.Wait());
-  SetDirect(file_, false);
   RETURN_IF_ERROR(WriteAt(flushed_bytes_, Bytes(buffers_[0].memory.get(), buffered_bytes_)));
   buffers_ = {};
   return fsync(file_.number()) == 0 ? absl::OkStatus() : FileError(path_, "write", errno);

@@ -16,12 +16,6 @@ constexpr size_t kBlocksInMemory = 20;
 // With more at once the disk is behind the bucket, and the page cache takes up the difference.
 constexpr int kDirectWrites = 8;
 
-absl::Status WriteAt(const Descriptor& file, int64_t offset_bytes, Bytes bytes) {
-  errno = ENOSPC;  // Which is what a short write means.
-  const ssize_t written = pwrite(file.get(), bytes.data(), bytes.size(), offset_bytes);
-  return written == std::ssize(bytes) ? absl::OkStatus() : ErrnoError("write", file.path());
-}
-
 }  // namespace
 
 BlockCache::Block::~Block() {
@@ -30,7 +24,7 @@ BlockCache::Block::~Block() {
 }
 
 absl::Status BlockCache::Block::Write(int64_t offset_bytes, Bytes bytes) const {
-  return WriteAt(cache_.file_, slot_ * kBlockBytes + offset_bytes, bytes);
+  return cache_.file_.WriteAt(slot_ * kBlockBytes + offset_bytes, bytes);
 }
 
 absl::Status BlockCache::Block::Read(int64_t offset_bytes, MutableBytes out) const {
@@ -155,7 +149,7 @@ absl::StatusOr<std::shared_ptr<std::byte[]>> BlockCache::Fill(const Key& key, in
 
 void BlockCache::WriteOut(const Key& key, const std::shared_ptr<const Block>& block, Bytes pages) {
   const bool direct = ++writes_ <= kDirectWrites && direct_.ok();
-  const bool written = WriteAt(direct ? *direct_ : file_, block->slot_ * kBlockBytes, pages).ok();
+  const bool written = (direct ? *direct_ : file_).WriteAt(block->slot_ * kBlockBytes, pages).ok();
   --writes_;
   const MutexLock lock(mu_);
   if (written) {

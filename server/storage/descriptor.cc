@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <system_error>
 
+#include "common/file_writes.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -69,6 +70,11 @@ absl::Status Descriptor::ReadAt(int64_t offset_bytes, MutableBytes out) const {
     offset_bytes += got;
   }
   return absl::OkStatus();
+}
+
+absl::Status Descriptor::WriteAt(int64_t offset_bytes, Bytes bytes) const {
+  const int error = shardkeep::WriteAt(get(), offset_bytes, bytes);
+  return error == 0 ? absl::OkStatus() : ErrnoError("write", path(), error);
 }
 
 }  // namespace shardkeep::server

@@ -42,6 +42,7 @@ class Descriptor {
 
   // Fills all of `out`. Reading past the end is DATA_LOSS.
   absl::Status ReadAt(int64_t offset_bytes, MutableBytes out) const;
+  absl::Status WriteAt(int64_t offset_bytes, Bytes bytes) const;
 
   int get() const { return fd_.number(); }
   const std::string& path() const { return path_; }

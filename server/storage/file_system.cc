@@ -17,35 +17,21 @@ namespace {
 
 class PosixWritableFile final : public WritableFile {
  public:
-  explicit PosixWritableFile(Descriptor file) : file_(std::move(file)) { SetDirect(true); }
+  explicit PosixWritableFile(Descriptor file) : file_(std::move(file)) {
+    BypassPageCache(file_.get());
+  }
 
   absl::Status Append(Bytes bytes) override {
-    while (!bytes.empty()) {
-      const size_t pages_bytes = bytes.size() / kPageAlignment * kPageAlignment;
-      if (direct_ && pages_bytes == 0) SetDirect(false);
-      const ssize_t written =
-          write(file_.get(), bytes.data(), direct_ ? pages_bytes : bytes.size());
-      if (written >= 0) {
-        bytes = bytes.subspan(written);
-      } else if (errno == EINVAL && direct_) {
-        SetDirect(false);  // The bytes are not aligned as this device wants.
-      } else if (errno != EINTR) {
-        return ErrnoError("write", file_.path());
-      }
-    }
+    RETURN_IF_ERROR(file_.WriteAt(size_bytes_, bytes));
+    size_bytes_ += std::ssize(bytes);
     return absl::OkStatus();
   }
 
   absl::Status Sync() override { return Checked(fdatasync(file_.get()), "sync", file_.path()); }
 
  private:
-  // A file system without direct I/O refuses the flag.
-  void SetDirect(bool direct) {
-    direct_ = fcntl(file_.get(), F_SETFL, direct ? O_DIRECT : 0) == 0 && direct;
-  }
-
   Descriptor file_;
-  bool direct_ = false;
+  int64_t size_bytes_ = 0;
 };
 
 class PosixReadableFile final : public ReadableFile {

@@ -11,14 +11,9 @@
 
 #include "absl/status/statusor.h"
 #include "common/bytes.h"
+#include "common/file_writes.h"
 
 namespace shardkeep::server {
-
-inline constexpr size_t kPageAlignment = 4096;
-
-constexpr size_t WholePages(size_t bytes) {
-  return (bytes + kPageAlignment - 1) / kPageAlignment * kPageAlignment;
-}
 
 class WritableFile {
  public:
