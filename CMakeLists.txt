@@ -4,7 +4,7 @@ project(shardkeep VERSION 0.1.0 LANGUAGES C CXX)
 option(SHARDKEEP_TESTS "Build the tests and benchmarks" OFF)
 option(SHARDKEEP_PYTHON "Build the Python extension" OFF)
 option(SHARDKEEP_WERROR "Treat warnings as errors" OFF)
-option(SHARDKEEP_UNITY "Compile each folder as one unit" ON)
+option(SHARDKEEP_UNITY "Compile each library as one unit" ON)
 set(SHARDKEEP_SANITIZE "" CACHE STRING "Sanitizers to build with, as -fsanitize= takes them")
 
 include(GNUInstallDirs)

@@ -5,6 +5,7 @@
 #include <iostream>
 
 #include "bench/stopwatch.h"
+#include "client/rpc/identity.h"
 #include "client/rpc/stream.h"
 #include "common/codec.h"
 #include "common/limits.h"

@@ -1,7 +1,7 @@
 add_library(shardkeep_client STATIC
   admin.cc client.cc state.cc
   load/checkpoint.cc load/download.cc load/lent_packs.cc load/listing.cc load/planned_read.cc
-  rpc/call_monitor.cc rpc/connection.cc rpc/retrier.cc rpc/stream.cc
+  rpc/call_monitor.cc rpc/connection.cc rpc/identity.cc rpc/retrier.cc rpc/stream.cc
   save/held_state.cc save/pack_sender.cc save/save.cc save/upload.cc)
 add_library(shardkeep::client ALIAS shardkeep_client)
 set_target_properties(shardkeep_client PROPERTIES EXPORT_NAME client)
@@ -10,6 +10,6 @@ target_include_directories(shardkeep_client PUBLIC
 target_link_libraries(shardkeep_client
   PUBLIC shardkeep_common
   PRIVATE shardkeep_transport $<BUILD_INTERFACE:shardkeep_warnings>)
-shardkeep_unite_folders(shardkeep_client)
+shardkeep_unite(shardkeep_client)
 
 shardkeep_test(client_test SOURCES rpc/retrier_test.cc LIBRARIES shardkeep_client shardkeep_transport)

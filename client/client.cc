@@ -17,7 +17,15 @@ absl::StatusOr<Client> Client::Create(const ClientOptions& options) {
 
 absl::Status Client::Ping(const CallOptions& call) const {
   v1::PingResponse reply;
-  return internal::Ask(*connection_, "AdminService/Ping", v1::PingRequest(), &reply, call);
+  RETURN_IF_ERROR(
+      internal::Ask(*connection_, "AdminService/Ping", v1::PingRequest(), &reply, call));
+  connection_->NoteFeatures({reply.features().begin(), reply.features().end()});
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> Client::Supports(std::string_view feature, const CallOptions& call) const {
+  if (!connection_->IsKnownToHave(feature)) RETURN_IF_ERROR(Ping(call));
+  return connection_->IsKnownToHave(feature);
 }
 
 absl::StatusOr<CheckpointInfo> Client::Get(std::string_view name, const CallOptions& call) const {

@@ -39,15 +39,7 @@ target_compile_options(shardkeep_warnings INTERFACE
   $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict -Wno-maybe-uninitialized>)
 
 # Most of a file's time goes on the headers of Abseil, protobuf and gRPC, and on their templates. So
-# each folder of a target is compiled as one unit, and its files cannot reuse a private name.
-function(shardkeep_unite_folders)
-  foreach(target IN LISTS ARGN)
-    set_target_properties(${target} PROPERTIES UNITY_BUILD ${SHARDKEEP_UNITY} UNITY_BUILD_MODE GROUP)
-    get_target_property(sources ${target} SOURCES)
-    foreach(source IN LISTS sources)
-      cmake_path(GET source PARENT_PATH folder)
-      string(MAKE_C_IDENTIFIER "in_${folder}" group)
-      set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
-    endforeach()
-  endforeach()
+# each of these targets is compiled as one unit, and its files cannot reuse a private name.
+function(shardkeep_unite)
+  set_target_properties(${ARGN} PROPERTIES UNITY_BUILD ${SHARDKEEP_UNITY} UNITY_BUILD_BATCH_SIZE 0)
 endfunction()

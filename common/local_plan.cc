@@ -49,6 +49,10 @@ absl::Status ValidateEntries(const std::vector<Entry>& entries) {
     if (entry.kind != EntryKind::kTensor && !entry.shape.empty()) {
       return InvalidArgument("{}: a plan gives a value or a file no shape", Quote(entry.key));
     }
+    if (entry.may_differ && entry.per_rank) {
+      return InvalidArgument("{}: per-rank state has no replicas that may differ",
+                             Quote(entry.key));
+    }
     if (!by_key.emplace(entry.key, &entry).second) {
       return InvalidArgument("key {} appears twice", Quote(entry.key));
     }
@@ -97,6 +101,7 @@ PlanDigests DigestPlan(const LocalPlan& plan, int rank, int world_size) {
   for (const Entry& entry : *plan.entries) {
     hasher.Add(entry.key);
     hasher.Add(static_cast<int>(entry.kind) << 16 | static_cast<int>(entry.dtype) << 8 |
+               static_cast<int>(entry.may_differ) << 2 | static_cast<int>(entry.from_numpy) << 1 |
                static_cast<int>(entry.per_rank));
     hasher.Add(entry.shape);
     hasher.Add(entry.nesting);

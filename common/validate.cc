@@ -58,4 +58,9 @@ absl::Status ValidateEntry(const Entry& entry) {
   return status.ok() ? status : Annotate(status, Quote(entry.key));
 }
 
+bool KeepsDifferingReplicas(const Entry& entry) {
+  return entry.kind != EntryKind::kTensor || entry.may_differ ||
+         *TensorBytes(entry.shape, ElementBytes(entry.dtype)) <= kSmallTensorBytes;
+}
+
 }  // namespace shardkeep

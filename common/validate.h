@@ -18,4 +18,7 @@ absl::Status ValidateBox(const Box& box, const Dims& shape);
 // Errors name the key.
 absl::Status ValidateEntry(const Entry& entry);
 
+// Whether ranks' copies of a valid entry are compared whole, and all kept if they differ.
+bool KeepsDifferingReplicas(const Entry& entry);
+
 }  // namespace shardkeep

@@ -41,7 +41,7 @@ if(NOT SHARDKEEP_SANITIZE)
   # The C library's allocator gives gRPC's buffers back to the kernel, which halves the throughput.
   target_link_libraries(shardkeep-server PRIVATE PkgConfig::jemalloc)
 endif()
-shardkeep_unite_folders(shardkeep_store shardkeep_serving shardkeep-server)
+shardkeep_unite(shardkeep_store shardkeep_serving shardkeep-server)
 if(NOT SKBUILD)
   install(TARGETS shardkeep-server)
 endif()

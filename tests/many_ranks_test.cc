@@ -1,6 +1,7 @@
 // A save by more ranks than the server has threads. One thread here plays them all, over gRPC.
 #include <deque>
 
+#include "client/rpc/identity.h"
 #include "client/rpc/stream.h"
 #include "client/save/held_state.h"
 #include "client/save/upload.h"

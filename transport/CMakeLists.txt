@@ -5,6 +5,6 @@ add_library(shardkeep_transport STATIC
 target_link_libraries(shardkeep_transport
   PUBLIC shardkeep_common shardkeep_proto gRPC::grpc++ absl::synchronization
   PRIVATE $<BUILD_INTERFACE:shardkeep_warnings>)
-shardkeep_unite_folders(shardkeep_transport)
+shardkeep_unite(shardkeep_transport)
 
 shardkeep_test(transport_test SOURCES transport_test.cc LIBRARIES shardkeep_transport)

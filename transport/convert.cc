@@ -33,6 +33,8 @@ void ToProto(const Entry& entry, v1::Entry* out) {
   if (!entry.nesting.empty()) out->set_nesting(entry.nesting);
   if (!entry.tied_to.empty()) out->set_tied_to(entry.tied_to);
   out->set_per_rank(entry.per_rank);
+  out->set_from_numpy(entry.from_numpy);
+  out->set_may_differ(entry.may_differ);
 }
 
 Box FromProto(const v1::Box& box) {
@@ -54,7 +56,9 @@ absl::StatusOr<Entry> FromProto(const v1::Entry& entry) {
             .shape = Dims(entry.shape().begin(), entry.shape().end()),
             .nesting = entry.nesting(),
             .tied_to = entry.tied_to(),
-            .per_rank = entry.per_rank()};
+            .per_rank = entry.per_rank(),
+            .from_numpy = entry.from_numpy(),
+            .may_differ = entry.may_differ()};
   RETURN_IF_ERROR(ValidateEntry(out));
   return out;
 }

@@ -12,7 +12,7 @@ set_source_files_properties(parse.cc PROPERTIES
   COMPILE_DEFINITIONS SHARDKEEP_VERSION="${PROJECT_VERSION}")
 # Nothing here is on a data path, and this halves the time to compile it.
 target_compile_options(shardkeep_cli PRIVATE -Og)
-shardkeep_unite_folders(shardkeep_cli_text shardkeep_cli)
+shardkeep_unite(shardkeep_cli_text shardkeep_cli)
 if(NOT SKBUILD)
   install(TARGETS shardkeep_cli)
 endif()

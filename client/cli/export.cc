@@ -84,7 +84,7 @@ Outcome RunExport(const Arguments& arguments, Context& context) {
   ASSIGN_OR_RETURN(const ExportOptions options, ExportOptionsFrom(arguments, context));
   ProgressBar bar;
   ASSIGN_OR_RETURN(const ExportReport report,
-                   IsPickle(options.format)
+                   IsLeftToPython(options.format)
                        ? ExportInPython(arguments, context, options, bar.Callback())
                        : Export(context.client(), name, path, options, bar.Callback()));
   bar.Clear();

@@ -64,7 +64,7 @@ Outcome RunImport(const Arguments& arguments, Context& context) {
   const std::string warning = AddressWarning(context.client(), name, context.call());
   ProgressBar bar;
   ASSIGN_OR_RETURN(const ImportReport report,
-                   IsPickle(located.format)
+                   IsLeftToPython(located.format)
                        ? ImportInPython(arguments, context, located.format, options, bar.Callback())
                        : Import(context.client(), located, name, options, bar.Callback()));
   bar.Clear();
@@ -78,7 +78,7 @@ Outcome RunImport(const Arguments& arguments, Context& context) {
 Command ImportCommand() {
   return {
       .name = "import",
-      .summary = "Make a checkpoint from safetensors, Hugging Face, torch.save or DCP files",
+      .summary = "Make a checkpoint from safetensors, Hugging Face, torch.save, DCP or .npz files",
       .parameters = {{.name = "PATH",
                       .help = "A file or a folder; its format is recognised",
                       .arity = Arity::kRequired,

@@ -28,7 +28,7 @@ sys.path = [entry for entry in sys.path if entry]
 try:
     from shardkeep._handover import main
 except ImportError as error:
-    if error.name not in ("shardkeep", "shardkeep._handover", "torch"):
+    if error.name not in ("shardkeep", "shardkeep._handover"):
         raise
     sys.exit(100)
 main(3)
@@ -42,11 +42,12 @@ std::string Interpreter(const Path& program) {
 }
 
 absl::Status NotInstalled(const std::string& python, std::string_view why) {
-  return Error(absl::StatusCode::kUnimplemented,
-               "the torch and dcp formats need the shardkeep Python package and PyTorch, but {} "
-               "{}. Run 'pip install .' in Shardkeep's source folder, or set SHARDKEEP_PYTHON to "
-               "a Python that has them",
-               Quote(python), why);
+  return Error(
+      absl::StatusCode::kUnimplemented,
+      "the torch, dcp and npz formats need the shardkeep Python package, but {} {}. Run "
+      "\"pip install '.[torch]'\" in Shardkeep's source folder, or set SHARDKEEP_PYTHON to "
+      "a Python that has it",
+      Quote(python), why);
 }
 
 absl::StatusOr<pid_t> Spawn(std::string python, const OwnedFd& channel) {
@@ -130,7 +131,7 @@ absl::StatusOr<Json> CallPython(const Context& context, std::string_view method,
   }
   if (Interrupted()) return absl::CancelledError("cancelled");
   if (WIFEXITED(exit) && WEXITSTATUS(exit) == kNotInstalled) {
-    return NotInstalled(python, "cannot import them");
+    return NotInstalled(python, "cannot import it");
   }
   return Error(absl::StatusCode::kInternal, "{} ended with {} {}", Quote(python),
                WIFEXITED(exit) ? "exit code" : "signal",

@@ -139,7 +139,7 @@ absl::Status ValidateExportOptions(const ExportOptions& options) {
   if (options.max_shard_bytes && has_index) {
     return InvalidArgument("give a shard size or an index, not both");
   }
-  if (options.drop_tied && IsPickle(options.format)) {
+  if (options.drop_tied && IsLeftToPython(options.format)) {
     return InvalidArgument("dropping tied keys applies only to formats safetensors and hf");
   }
   return absl::OkStatus();
@@ -161,7 +161,7 @@ absl::StatusOr<std::unique_ptr<StagedOutput>> StageExport(Format format, const P
 
 absl::StatusOr<ExportReport> Export(const Client& client, std::string_view name, const Path& path,
                                     const ExportOptions& options, const Progress& progress) {
-  CHECK(!IsPickle(options.format));
+  CHECK(!IsLeftToPython(options.format));
   RETURN_IF_ERROR(ValidateExportOptions(options));
   ASSIGN_OR_RETURN(const std::unique_ptr<Checkpoint> checkpoint,
                    client.Open(name, {.call = options.call, .shards = options.sharded}));

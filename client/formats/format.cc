@@ -15,19 +15,21 @@ namespace {
 
 using namespace std::string_view_literals;
 
-constexpr std::array kFormatNames = {"safetensors"sv, "hf"sv, "torch"sv, "dcp"sv};
+constexpr std::array kFormatNames = {"safetensors"sv, "hf"sv, "torch"sv, "dcp"sv, "npz"sv};
 
 absl::StatusOr<Format> FormatOfFile(const Path& path) {
   ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
   ASSIGN_OR_RETURN(const std::string start, file.ReadText(0, 16));
   if (start.size() > 8 && start.substr(4, 5) == "\0\0\0\0{"sv) return Format::kSafetensors;
   const bool is_zip = start.starts_with("PK\x03\x04");
+  if (start.starts_with("PK") && path.extension() == ".npz") return Format::kNpz;
   const bool is_old_torch_save = start.find("\x8a\x0a\x6c\xfc\x9c") != std::string::npos;
   if (is_zip || is_old_torch_save) return Format::kTorch;
   // Its reader says best what is wrong with it.
   if (path.extension() == ".safetensors") return Format::kSafetensors;
   if (start.empty()) return InFile(path, InvalidArgument("the file is empty"));
-  return InFile(path, InvalidArgument("neither a safetensors file nor one written by torch.save"));
+  return InFile(
+      path, InvalidArgument("not a safetensors file, a .npz file or one written by torch.save"));
 }
 
 absl::StatusOr<Located> LocateByIndex(const Path& index) {
@@ -106,7 +108,8 @@ std::string_view FormatName(Format format) { return kFormatNames.at(static_cast<
 
 absl::StatusOr<Format> ParseFormat(std::string_view name) {
   const auto* found = std::ranges::find(kFormatNames, name);
-  if (found != kFormatNames.end()) return static_cast<Format>(found - kFormatNames.begin());
+  if (found != kFormatNames.end() && name != FormatName(Format::kNpz))
+    return static_cast<Format>(found - kFormatNames.begin());
   return InvalidArgument("unknown format {}: choose safetensors, hf, torch or dcp", Quote(name));
 }
 

@@ -9,17 +9,20 @@
 
 namespace shardkeep::internal {
 
-enum class Format : uint8_t { kSafetensors, kHf, kTorch, kDcp };
+enum class Format : uint8_t { kSafetensors, kHf, kTorch, kDcp, kNpz };
 
-// "safetensors", "hf", "torch" or "dcp".
+// "safetensors", "hf", "torch", "dcp" or "npz".
 std::string_view FormatName(Format format);
+// A format to export in, which npz is not.
 absl::StatusOr<Format> ParseFormat(std::string_view name);
 
 // The format that a file's extension implies, for writing it.
 absl::StatusOr<Format> FormatForName(const Path& path);
 
-// Pickles are left to the Python package.
-inline bool IsPickle(Format format) { return format == Format::kTorch || format == Format::kDcp; }
+// The formats that are pickles, or may hold them.
+inline bool IsLeftToPython(Format format) {
+  return format == Format::kTorch || format == Format::kDcp || format == Format::kNpz;
+}
 
 // Where the weights are.
 struct Located {

@@ -151,7 +151,7 @@ bool ShapesAreGuessed(const Contents& contents) {
 }  // namespace
 
 absl::StatusOr<Source> ReadSource(const Located& located) {
-  CHECK(!IsPickle(located.format));
+  CHECK(!IsLeftToPython(located.format));
   const bool per_rank = located.weights == located.folder;
   ASSIGN_OR_RETURN(FolderSurvey survey, SurveyFolder(located));
   Source source{{}, std::move(survey.attachments), std::move(survey.notes)};

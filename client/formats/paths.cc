@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <clocale>
 #include <system_error>
 
 #include "absl/strings/str_split.h"
@@ -79,7 +80,12 @@ absl::Status FileError(const Path& path, std::string_view action, int error_numb
 }
 
 bool MatchesGlob(const std::string& glob, const std::string& text) {
-  return fnmatch(glob.c_str(), text.c_str(), FNM_NOESCAPE) == 0;
+  // Whatever the program's locale, "?" is one character of UTF-8.
+  static locale_t utf8 = newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
+  locale_t previous = uselocale(utf8);
+  const bool matches = fnmatch(glob.c_str(), text.c_str(), FNM_NOESCAPE) == 0;
+  uselocale(previous);
+  return matches;
 }
 
 std::string QuoteSome(std::span<const std::string> names) {

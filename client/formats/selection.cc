@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "client/formats/key_filter.h"
 #include "client/formats/paths.h"
 #include "common/cast.h"
 #include "common/status.h"
@@ -55,35 +56,16 @@ void FindTies(std::vector<Selected>& entries) {
 
 }  // namespace
 
-bool IsWanted(std::span<const std::string> globs, const std::string& key) {
-  return globs.empty() || std::ranges::any_of(globs, [&](const std::string& glob) {
-           // A key may itself contain a glob's special characters.
-           return key == glob || key.starts_with(glob + ".") || MatchesGlob(glob, key) ||
-                  MatchesGlob(glob + ".*", key);
-         });
-}
-
-absl::Status CheckGlobsMatch(std::span<const std::string> globs,
-                             std::span<const StoredEntry> entries,
-                             std::span<const StoredEntry> more_entries) {
-  for (const std::string& glob : globs) {
-    const auto matches = [&](const StoredEntry& e) { return IsWanted({&glob, 1}, e.entry.key); };
-    if (std::ranges::none_of(entries, matches) && std::ranges::none_of(more_entries, matches)) {
-      return InvalidArgument("no key matches {}", Quote(glob));
-    }
-  }
-  return absl::OkStatus();
-}
-
 absl::StatusOr<Selection> Select(std::span<const StoredEntry> entries,
                                  const SelectOptions& options) {
-  RETURN_IF_ERROR(CheckGlobsMatch(options.keys, entries));
+  const KeyFilter filter(options.keys);
+  RETURN_IF_ERROR(filter.CheckAllMatch(entries));
   Selection selection;
   std::vector<std::string> differing;
   for (const StoredEntry& stored : entries) {
     if (stored.entry.kind == EntryKind::kFile) {
       selection.files.push_back(&stored);
-    } else if (IsWanted(options.keys, stored.entry.key)) {
+    } else if (filter.Picks(stored.entry.key)) {
       selection.entries.push_back({&stored, stored.entry.key, stored.entry.dtype});
     } else {
       continue;

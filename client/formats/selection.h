@@ -36,15 +36,6 @@ struct Selection {
   std::vector<std::string> notes;
 };
 
-// Whether one of `globs` names `key` or a key above it, as "model" is above "model.bias"; or there
-// are no globs.
-bool IsWanted(std::span<const std::string> globs, const std::string& key);
-
-// That each glob matches one of the keys, since one that does not is probably a mistake.
-absl::Status CheckGlobsMatch(std::span<const std::string> globs,
-                             std::span<const StoredEntry> entries,
-                             std::span<const StoredEntry> more_entries = {});
-
 // Refuses a glob or a prefix that matches nothing, and a prefix whose removal makes two keys equal.
 // The result points into `entries`.
 absl::StatusOr<Selection> Select(std::span<const StoredEntry> entries,

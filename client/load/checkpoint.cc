@@ -5,6 +5,7 @@
 
 #include "client/load/download.h"
 #include "client/load/listing.h"
+#include "client/rpc/identity.h"
 #include "client/rpc/progress_reporter.h"
 #include "client/rpc/retrier.h"
 #include "client/rpc/stream.h"

@@ -2,4 +2,4 @@
 add_library(shardkeep_operations STATIC
   addresses.cc collect.cc copy.cc diff.cc distance.cc inspect.cc private_server.cc)
 target_link_libraries(shardkeep_operations PUBLIC shardkeep_formats PRIVATE shardkeep_warnings)
-shardkeep_unite_folders(shardkeep_operations)
+shardkeep_unite(shardkeep_operations)

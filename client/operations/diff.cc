@@ -5,9 +5,9 @@
 #include <map>
 #include <set>
 
+#include "client/formats/key_filter.h"
 #include "client/formats/paths.h"
 #include "client/formats/portions.h"
-#include "client/formats/selection.h"
 #include "client/operations/distance.h"
 #include "common/status.h"
 
@@ -46,14 +46,14 @@ std::optional<Change> CompareDescriptions(const StoredEntry* before, const Store
 }
 
 std::vector<Pair> PairUp(const Checkpoint& before, const Checkpoint& after,
-                         std::span<const std::string> globs) {
+                         const KeyFilter& filter) {
   std::map<std::string_view, std::pair<Copies, Copies>> by_key;
   for (const StoredEntry& e : before.entries()) by_key[e.entry.key].first[e.owner] = &e;
   for (const StoredEntry& e : after.entries()) by_key[e.entry.key].second[e.owner] = &e;
 
   std::vector<Pair> pairs;
   for (const auto& [key, sides] : by_key) {
-    if (!IsWanted(globs, std::string(key))) continue;
+    if (!filter.Picks(key)) continue;
     std::set<std::optional<int>> ranks;
     for (const auto& [rank, stored] : sides.first) ranks.insert(rank);
     for (const auto& [rank, stored] : sides.second) ranks.insert(rank);
@@ -157,8 +157,9 @@ absl::StatusOr<DiffReport> Diff(const Client& before_client, std::string_view be
   const OpenOptions open{.call = options.call, .all_ranks = true};
   ASSIGN_OR_RETURN(const std::unique_ptr<Checkpoint> a, before_client.Open(before, open));
   ASSIGN_OR_RETURN(const std::unique_ptr<Checkpoint> b, after_client.Open(after, open));
-  RETURN_IF_ERROR(CheckGlobsMatch(options.keys, a->entries(), b->entries()));
-  std::vector<Pair> pairs = PairUp(*a, *b, options.keys);
+  const KeyFilter filter(options.keys);
+  RETURN_IF_ERROR(filter.CheckAllMatch(a->entries(), b->entries()));
+  std::vector<Pair> pairs = PairUp(*a, *b, filter);
   RETURN_IF_ERROR(CompareContents(*a, *b, pairs, options, progress));
 
   DiffReport report{.before = a->info().name,

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "client/formats/selection.h"
+#include "client/formats/key_filter.h"
 #include "common/status.h"
 
 namespace shardkeep::internal {
@@ -41,10 +41,11 @@ absl::StatusOr<Inspection> Inspect(const Client& client, std::string_view name,
                                    const InspectOptions& options) {
   ASSIGN_OR_RETURN(const std::unique_ptr<Checkpoint> checkpoint,
                    client.Open(name, {.call = options.call, .all_ranks = true, .shards = true}));
-  RETURN_IF_ERROR(CheckGlobsMatch(options.keys, checkpoint->entries()));
+  const KeyFilter filter(options.keys);
+  RETURN_IF_ERROR(filter.CheckAllMatch(checkpoint->entries()));
   Inspection inspection{checkpoint->info(), {}};
   for (const StoredEntry& stored : checkpoint->entries()) {
-    if (IsWanted(options.keys, stored.entry.key)) inspection.entries.push_back({stored});
+    if (filter.Picks(stored.entry.key)) inspection.entries.push_back({stored});
   }
   if (options.stats) RETURN_IF_ERROR(AddStats(client, options.call, inspection));
   return inspection;

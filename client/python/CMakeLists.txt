@@ -14,7 +14,7 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/operations.cc
   binding/save_state.cc)
 target_link_libraries(_core PRIVATE shardkeep::client shardkeep_operations shardkeep_warnings)
-shardkeep_unite_folders(_core)
+shardkeep_unite(_core)
 
 if(SKBUILD)
   install(TARGETS _core LIBRARY DESTINATION shardkeep)

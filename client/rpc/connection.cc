@@ -1,14 +1,9 @@
 #include "client/rpc/connection.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <chrono>
 #include <map>
-#include <tuple>
 
-#include "common/bytes.h"
-#include "common/digest.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "transport/convert.h"
@@ -21,7 +16,6 @@ constexpr int kMaxStreams = 64;
 constexpr std::chrono::seconds kAvoidFor(30);
 // The server closes a connection that goes unused for longer, and finding that out costs a retry.
 constexpr std::chrono::seconds kReuseWithin(20);
-const std::chrono::steady_clock::time_point kLoadedAt = std::chrono::steady_clock::now();
 
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Credentials(const ClientOptions& given) {
   if (given.tls_cert_file.empty() != given.tls_key_file.empty()) {
@@ -32,35 +26,6 @@ absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Credentials(const Clie
   }
   return ChannelCredentials(TlsFiles{given.tls_ca_file, given.tls_cert_file, given.tls_key_file});
 }
-
-// Starts afresh in a forked child, which is another process to the server.
-class ProcessIdentity {
- public:
-  void Fill(const Member& member, std::string_view kind, std::string_view name, v1::Member* out) {
-    const MutexLock lock(mu_);
-    if (std::exchange(pid_, getpid()) != pid_) {
-      if (incarnation_ != 0) started_ = std::chrono::steady_clock::now();
-      incarnation_ = RandomId();
-      calls_.clear();
-    }
-    out->set_incarnation(member.incarnation.value_or(incarnation_));
-    out->set_age_ms((std::chrono::steady_clock::now() - started_) / std::chrono::milliseconds(1));
-    if (member.call) {
-      out->set_call(*member.call);
-    } else if (member.world_size > 1) {
-      out->set_call(
-          calls_[{std::string(kind), std::string(name), member.job, member.group, member.rank}]++);
-    }
-  }
-
- private:
-  Mutex mu_;
-  std::chrono::steady_clock::time_point started_ ABSL_GUARDED_BY(mu_) = kLoadedAt;
-  pid_t pid_ ABSL_GUARDED_BY(mu_) = 0;
-  uint64_t incarnation_ ABSL_GUARDED_BY(mu_) = 0;
-  std::map<std::tuple<std::string, std::string, std::string, std::string, int>, uint64_t> calls_
-      ABSL_GUARDED_BY(mu_);
-};
 
 }  // namespace
 
@@ -115,6 +80,16 @@ void Connection::Avoid(const std::string& server) {
   failed_at_[server] = std::chrono::steady_clock::now();
 }
 
+void Connection::NoteFeatures(std::set<std::string, std::less<>> features) {
+  const MutexLock lock(mu_);
+  features_ = std::move(features);
+}
+
+bool Connection::IsKnownToHave(std::string_view feature) {
+  const MutexLock lock(mu_);
+  return features_.contains(feature);
+}
+
 std::vector<std::string> Connection::Usable(const std::vector<std::string>& servers) {
   if (servers.empty()) return {""};
   const MutexLock lock(mu_);
@@ -138,27 +113,6 @@ Line Connection::Dial(const std::string& server) const {
   if (server.empty()) return shardkeep::Dial({options_.address}, credentials_);
   // Another can take its place, so there is no reason to wait long for it.
   return shardkeep::Dial({server, options_.address, absl::Seconds(15)}, credentials_);
-}
-
-std::string PartyOf(const v1::Member& member, std::string_view kind) {
-  if (member.job().empty()) return fmt::format("{:x}", RandomId());
-  return Hex(Sha256(std::string(kind) + member.job()).substr(0, 8));  // A header takes only ASCII.
-}
-
-absl::Status Identify(const Member& member, std::string_view kind, std::string_view name,
-                      v1::Member* out) {
-  if (member.rank < 0 || member.world_size < 1) {
-    return InvalidArgument("there is no rank {} in a world size of {}", member.rank,
-                           member.world_size);
-  }
-  out->set_job(member.job);
-  out->set_group(member.group);
-  out->set_rank(member.rank);
-  out->set_world_size(member.world_size);
-  RETURN_IF_ERROR(ValidateMember(*out));
-  static auto* const identity = new ProcessIdentity;
-  identity->Fill(member, kind, name, out);
-  return absl::OkStatus();
 }
 
 }  // namespace shardkeep::internal

@@ -1,4 +1,4 @@
-// What the calls of one client share: channels to the servers, and the process's identity.
+// What the calls of one client share: channels to the servers, and what is known of them.
 #pragma once
 
 #include <atomic>
@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,10 +14,6 @@
 #include "common/mutex.h"
 #include "shardkeep/client.h"
 #include "transport/channel.h"
-
-namespace shardkeep::v1 {
-class Member;
-}  // namespace shardkeep::v1
 
 namespace shardkeep::internal {
 
@@ -56,6 +53,10 @@ class Connection {
   bool reached() const { return reached_; }
   void SetReached() { reached_ = true; }
 
+  // What the server listed when it was last pinged.
+  void NoteFeatures(std::set<std::string, std::less<>> features);
+  bool IsKnownToHave(std::string_view feature);
+
   // Until an attempt to pass a descriptor fails, and again once the server may be another.
   bool may_share_host() const { return may_share_host_; }
   void SetRemote() { may_share_host_ = false; }
@@ -75,17 +76,9 @@ class Connection {
   std::atomic<bool> may_share_host_ = true;
   Mutex mu_;
   Line control_ ABSL_GUARDED_BY(mu_);
+  std::set<std::string, std::less<>> features_ ABSL_GUARDED_BY(mu_);
   std::map<std::string, std::vector<Idle>> idle_ ABSL_GUARDED_BY(mu_);
   std::map<std::string, std::chrono::steady_clock::time_point> failed_at_ ABSL_GUARDED_BY(mu_);
 };
-
-// Names the calls that share one fair share of a busy server: a job's saves, or its loads. A call
-// by one rank alone is a party to itself.
-std::string PartyOf(const v1::Member& member, std::string_view kind);
-
-// Fills in what `member` leaves unset. Calls are counted for the whole process, so a rank may use a
-// new Client for each. `kind` keeps the count of saves apart from that of loads.
-absl::Status Identify(const Member& member, std::string_view kind, std::string_view name,
-                      v1::Member* out);
 
 }  // namespace shardkeep::internal

@@ -79,9 +79,7 @@ absl::Status HeldState::Read(uint32_t shard, const Box& region, MutableBytes out
 }
 
 absl::StatusOr<Digest> HeldState::ReplicaDigest(uint32_t shard, MutableBytes scratch) const {
-  const Entry& entry = EntryOf(shard);
-  const bool whole = entry.kind != EntryKind::kTensor ||
-                     *TensorBytes(entry.shape, ElementBytes(entry.dtype)) <= kSmallTensorBytes;
+  const bool whole = KeepsDifferingReplicas(EntryOf(shard));
   const PieceCut cut = Cut(shard, whole ? kPieceBytes : kSampleBytes);
   const int64_t count = whole ? cut.count() : std::min(kSamples, cut.count());
   Hasher hasher;

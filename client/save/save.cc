@@ -1,13 +1,16 @@
 // A rank's conversation with the server about one save. upload.cc moves the bytes.
+#include <algorithm>
 #include <atomic>
 #include <map>
 
 #include "client/rpc/convert.h"
+#include "client/rpc/identity.h"
 #include "client/rpc/progress_reporter.h"
 #include "client/rpc/retrier.h"
 #include "client/rpc/stream.h"
 #include "client/save/held_state.h"
 #include "client/save/upload.h"
+#include "common/features.h"
 #include "common/limits.h"
 #include "common/names.h"
 #include "common/status.h"
@@ -18,7 +21,7 @@
 namespace shardkeep::internal {
 namespace {
 
-constexpr std::string_view kMethod = "PlanningService/Save";
+constexpr std::string_view kSaveMethod = "PlanningService/Save";
 // When a save stalls, the server knows which ranks are at fault, so it gets to speak first.
 constexpr absl::Duration kGrace = absl::Seconds(2);
 // Telling the others is a courtesy, and must not hold up this rank's own error for long.
@@ -46,6 +49,19 @@ absl::Status AddOptions(const SaveOptions& options, v1::JoinSave& join) {
   return absl::OkStatus();
 }
 
+// An older server would drop the fields that it does not know, without a word.
+absl::Status CheckFeatures(const Client& client, std::span<const SaveEntry> state,
+                           const CallOptions& call) {
+  const auto needy = std::ranges::find_if(
+      state, [](const SaveEntry& it) { return it.entry.from_numpy || it.entry.may_differ; });
+  if (needy == state.end()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const bool supported, client.Supports(kNumpyFeature, call));
+  if (supported) return absl::OkStatus();
+  return Error(absl::StatusCode::kFailedPrecondition,
+               "{} is a NumPy array, and the server lacks the feature {}; upgrade the server",
+               Quote(needy->entry.key), Quote(kNumpyFeature));
+}
+
 absl::Status Abandon(Connection& connection, v1::SaveRequest request, std::string_view why,
                      CallOptions call) {
   if (request.join().member().world_size() == 1) return absl::OkStatus();
@@ -53,7 +69,7 @@ absl::Status Abandon(Connection& connection, v1::SaveRequest request, std::strin
   call.timeout = std::min(call.timeout, kAbandonTimeout);
   v1::SaveResponse reply;
   const absl::Status status =
-      Ask(connection, kMethod, request, &reply, call, [](CallMonitor&) { return true; });
+      Ask(connection, kSaveMethod, request, &reply, call, [](CallMonitor&) { return true; });
   return GetErrorInfo(status).reason == Reason::kRankFailed ? absl::OkStatus() : status;
 }
 
@@ -82,7 +98,7 @@ class SaveCall {
   absl::StatusOr<SaveResult> Run() {
     Retrier retrier(monitor_);
     RETURN_IF_ERROR(retrier.Run([&] {
-      Stream session(monitor_, Purpose::kControl, kMethod);
+      Stream session(monitor_, Purpose::kControl, kSaveMethod);
       absl::Status status = Converse(session);
       if (!status.ok() && !retrier.WorthRetrying(status)) {
         v1::SaveRequest failure;
@@ -187,8 +203,9 @@ absl::StatusOr<SaveResult> Client::Save(std::string_view name, std::span<const S
   ASSIGN_OR_RETURN(v1::SaveRequest request, internal::MakeJoin(name, options));
   v1::JoinSave& join = *request.mutable_join();
   const absl::StatusOr<internal::HeldState> held = internal::HeldState::Describe(state);
-  if (const absl::Status valid = held.ok() ? internal::AddOptions(options, join) : held.status();
-      !valid.ok()) {
+  absl::Status valid = held.ok() ? internal::AddOptions(options, join) : held.status();
+  if (valid.ok()) valid = internal::CheckFeatures(*this, state, options.call);
+  if (!valid.ok()) {
     internal::Abandon(*connection_, request, Message(valid), options.call).IgnoreError();
     return Annotate(valid, name);
   }

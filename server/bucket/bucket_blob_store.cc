@@ -20,7 +20,7 @@ namespace shardkeep::server {
 namespace {
 
 constexpr char kProbe[] = "probe";
-constexpr int64_t kPackBytes = 32 * kMiB;
+constexpr int64_t kBucketPackBytes = 32 * kMiB;
 constexpr int64_t kBlockBytes = BlockCache::kBlockBytes;
 // Most records fit in this, so one request opens a blob and reads its record.
 constexpr int64_t kTailBytes = 16 * kKiB;
@@ -197,7 +197,7 @@ class BucketBlobStore final : public BlobStore {
   absl::StatusOr<Space> GetSpace() override { return PosixFileSystem().GetSpace(directory_); }
   absl::Status Health() override { return absl::OkStatus(); }
   const Waits& waits() const override { return bucket_->waits(); }
-  int64_t pack_bytes() const override { return kPackBytes; }
+  int64_t pack_bytes() const override { return kBucketPackBytes; }
 
  private:
   const std::unique_ptr<Bucket> bucket_;

@@ -152,10 +152,20 @@ size_t Layout::CountKeys() const {
 }
 
 std::optional<int> Layout::Holder(uint32_t entry, std::optional<int> preferred) const {
+  if (entries_[entry].is_uneven()) {
+    for (int rank = 0; rank < world_size_; ++rank) {
+      if (!Find(entries_[entry].entry.key, rank)) return entries_[CopyFor(entry, preferred)].owner;
+    }
+  }
   const std::vector<uint32_t>& key_sets = entries_[entry].key_sets;
   if (key_sets.empty()) return std::nullopt;
   const bool held = preferred && std::ranges::binary_search(key_sets, rank_key_sets_[*preferred]);
   return held ? *preferred : lowest_ranks_[key_sets.front()];
+}
+
+uint32_t Layout::CopyFor(uint32_t entry, std::optional<int> rank) const {
+  const std::string& key = entries_[entry].entry.key;
+  return Find(key, rank).value_or(first_per_rank_.at(key));
 }
 
 const LayoutEntry& Layout::Stored(uint32_t entry) const {

@@ -28,6 +28,10 @@ struct LayoutEntry {
   uint32_t shard_count = 0;
   // The key sets that have it, ascending. Empty if all do, and for a per-rank entry.
   std::vector<uint32_t> key_sets = {};
+
+  // Ranks described this key differently, as Entry::may_differ lets them. Each rank's copy is
+  // stored as a per-rank entry, and is shown to readers as a replica that differs.
+  bool is_uneven() const { return entry.per_rank && entry.may_differ; }
 };
 
 struct LayoutShard {
@@ -65,6 +69,9 @@ class Layout {
 
   // If only some ranks held an entry, one of them: `preferred` if it did, or else the lowest.
   std::optional<int> Holder(uint32_t entry, std::optional<int> preferred) const;
+
+  // The entry that a rank reads under the key of an uneven one: its own, or else the lowest rank's.
+  uint32_t CopyFor(uint32_t entry, std::optional<int> rank) const;
 
   // The entry whose shards hold this one's data: itself, unless it is tied.
   const LayoutEntry& Stored(uint32_t entry) const;

@@ -13,10 +13,10 @@ namespace shardkeep::server {
 namespace {
 
 // How far apart the ranks of one load may open it.
-constexpr absl::Duration kGroupLife = absl::Minutes(30);
+constexpr absl::Duration kLoadGroupLife = absl::Minutes(30);
 // How far apart the ranks of one attempt usually do.
 constexpr absl::Duration kHesitation = absl::Seconds(5);
-constexpr int kMaxRanksShown = 65'536;
+constexpr int kMaxLoadersShown = 65'536;
 
 }  // namespace
 
@@ -173,7 +173,7 @@ void Loads::Tick() {
 
 void Loads::Expire() {
   const MutexLock lock(mu_);
-  std::erase_if(groups_, [oldest = clock_.Steady() - kGroupLife](const auto& it) {
+  std::erase_if(groups_, [oldest = clock_.Steady() - kLoadGroupLife](const auto& it) {
     return it.second->readers.empty() && it.second->used_at < oldest;
   });
 }
@@ -194,7 +194,7 @@ std::vector<v1::Operation> Loads::Describe() const {
     std::vector<Reader*> readers = group->readers;
     std::ranges::sort(readers, {}, &Reader::rank_);
     for (const Reader* reader : readers) {
-      if (out.ranks_size() == kMaxRanksShown) break;
+      if (out.ranks_size() == kMaxLoadersShown) break;
       v1::RankProgress& progress = *out.add_ranks();
       progress.set_rank(reader->rank_);
       progress.set_done_bytes(reader->done_bytes_);

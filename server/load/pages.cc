@@ -21,6 +21,7 @@ RankView::RankView(const Manifest& manifest, const v1::Member& member) : manifes
 
 bool ListingPages::IsListed(uint32_t id) const {
   const std::vector<LayoutEntry>& entries = view_.manifest.layout().entries();
+  if (entries[id].is_uneven()) return view_.manifest.layout().CopyFor(id, view_.rank) == id;
   if (!entries[id].owner || all_ranks_) return true;
   if (view_.rank) return entries[id].owner == view_.rank;
   return view_.manifest.layout().IsFirstOfKey(id);
@@ -33,7 +34,12 @@ size_t ListingPages::AddEntry(uint32_t id, v1::ListingPage* page) {
   v1::ListedEntry& out = *page->add_entries();
   out.set_id(id);
   ToProto(entry.entry, out.mutable_entry());
-  if (entry.owner) out.set_owner(*entry.owner);
+  if (entry.is_uneven()) {
+    out.mutable_entry()->set_per_rank(false);
+    out.set_replicas_differ(true);
+  } else if (entry.owner) {
+    out.set_owner(*entry.owner);
+  }
   if (const auto holder = manifest.layout().Holder(id, view_.rank)) out.set_holder(*holder);
   const uint32_t end = stored.first_shard + stored.shard_count;
   for (uint32_t shard = stored.first_shard; shard < end && !out.replicas_differ(); ++shard) {

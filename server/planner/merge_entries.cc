@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "absl/container/flat_hash_set.h"
 #include "common/limits.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -10,15 +11,44 @@ namespace shardkeep::server {
 namespace {
 
 std::string Describe(const Entry& entry) {
-  if (entry.per_rank) return "per-rank state";
+  if (entry.per_rank && !entry.may_differ) return "per-rank state";
   if (entry.kind == EntryKind::kValue) return "a value";
   if (entry.kind == EntryKind::kFile) return "a file";
   return fmt::format("{} {}", DTypeName(entry.dtype), ShapeToString(entry.shape));
 }
 
+bool HaveOneType(const Entry& a, const Entry& b) {
+  return a.kind == b.kind && a.dtype == b.dtype && a.shape == b.shape;
+}
+
+using Keys = absl::flat_hash_set<std::string_view>;
+
+// The keys that some rank allows to differ, and that another describes differently.
+Keys FindUnevenKeys(std::span<const LocalPlan* const> plans) {
+  absl::flat_hash_set<const std::vector<Entry>*> lists;
+  absl::flat_hash_map<std::string_view, const Entry*> allowed;
+  for (const LocalPlan* plan : plans) {
+    if (!lists.insert(plan->entries.get()).second) continue;
+    for (const Entry& entry : *plan->entries) {
+      if (entry.may_differ) allowed.try_emplace(entry.key, &entry);
+    }
+  }
+  Keys uneven;
+  if (allowed.empty()) return uneven;
+  for (const std::vector<Entry>* list : lists) {
+    for (const Entry& entry : *list) {
+      const auto found = allowed.find(entry.key);
+      if (found != allowed.end() && !(entry.may_differ && HaveOneType(entry, *found->second))) {
+        uneven.insert(found->first);
+      }
+    }
+  }
+  return uneven;
+}
+
 absl::Status CheckAgreement(const Entry& a, int rank_a, const Entry& b, int rank_b) {
-  const bool alike = a.per_rank == b.per_rank &&
-                     (a.per_rank || (a.kind == b.kind && a.dtype == b.dtype && a.shape == b.shape));
+  const bool alike =
+      a.per_rank == b.per_rank && (a.per_rank ? a.may_differ == b.may_differ : HaveOneType(a, b));
   if (alike && (a.per_rank || a.nesting == b.nesting)) return absl::OkStatus();
   const ErrorInfo info{Reason::kRanksDisagree, {a.key}, {rank_a, rank_b}};
   if (alike) {
@@ -31,6 +61,8 @@ absl::Status CheckAgreement(const Entry& a, int rank_a, const Entry& b, int rank
 
 class Merger {
  public:
+  explicit Merger(Keys uneven) : uneven_(std::move(uneven)) {}
+
   absl::Status AddRank(const std::vector<Entry>& list) {
     const auto rank = static_cast<int>(merged_.ids.size());
     Seen& seen = seen_[&list];
@@ -38,7 +70,7 @@ class Merger {
       ASSIGN_OR_RETURN(seen, Merge(list, rank));
     } else if (!seen.per_rank.empty()) {
       auto ids = std::make_shared<std::vector<uint32_t>>(*seen.ids);
-      for (const uint32_t local : seen.per_rank) (*ids)[local] = Add(list[local], rank);
+      for (const uint32_t local : seen.per_rank) (*ids)[local] = Add(AsStored(list[local]), rank);
       seen.ids = std::move(ids);
     }
     merged_.ids.push_back(seen.ids);
@@ -65,8 +97,10 @@ class Merger {
   absl::StatusOr<Seen> Merge(const std::vector<Entry>& list, int rank) {
     auto ids = std::make_shared<std::vector<uint32_t>>();
     Seen seen{ids, {}, static_cast<uint32_t>(seen_.size() - 1)};
-    for (const Entry& entry : list) {
-      const auto [first, is_new] = merged_.by_key.try_emplace(entry.key, merged_.entries.size());
+    for (const Entry& described : list) {
+      const Entry& entry = AsStored(described);
+      const auto [first, is_new] =
+          merged_.by_key.try_emplace(described.key, merged_.entries.size());
       if (!is_new) {
         RETURN_IF_ERROR(CheckAgreement(merged_.entries[first->second].entry,
                                        first_ranks_[first->second], entry, rank));
@@ -78,12 +112,23 @@ class Merger {
     return seen;
   }
 
+  // Valid until the next call.
+  const Entry& AsStored(const Entry& entry) {
+    if (uneven_.empty() || !uneven_.contains(entry.key)) return entry;
+    if (entry.per_rank || entry.kind == EntryKind::kFile) return entry;  // To be refused.
+    copy_ = entry;
+    copy_.per_rank = copy_.may_differ = true;
+    return copy_;
+  }
+
   uint32_t Add(const Entry& entry, int rank) {
     merged_.entries.push_back({entry, entry.per_rank ? std::optional(rank) : std::nullopt});
     first_ranks_.push_back(rank);
     return merged_.entries.size() - 1;
   }
 
+  const Keys uneven_;
+  Entry copy_;
   MergedEntries merged_;
   std::vector<int> first_ranks_;
   absl::flat_hash_map<const std::vector<Entry>*, Seen> seen_;
@@ -92,7 +137,7 @@ class Merger {
 }  // namespace
 
 absl::StatusOr<MergedEntries> MergeEntries(std::span<const LocalPlan* const> plans) {
-  Merger merger;
+  Merger merger(FindUnevenKeys(plans));
   for (const LocalPlan* plan : plans) RETURN_IF_ERROR(merger.AddRank(*plan->entries));
   return std::move(merger).Finish();
 }

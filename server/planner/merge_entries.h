@@ -25,7 +25,7 @@ struct MergedEntries {
   absl::flat_hash_map<std::string_view, uint32_t> by_key;
 };
 
-// Fails if ranks describe one key differently.
+// Fails if ranks describe one key differently, unless Entry::may_differ lets them.
 absl::StatusOr<MergedEntries> MergeEntries(std::span<const LocalPlan* const> plans);
 
 }  // namespace shardkeep::server

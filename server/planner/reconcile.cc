@@ -84,8 +84,9 @@ class Reconciler {
       const auto same = [&](const Holding& mine, const Holding& theirs) {
         return declared(mine) == target && mine.rank == theirs.rank && *mine.box == *theirs.box;
       };
-      const bool tied =
-          !target.empty() && std::ranges::equal(held, HoldingsOf(merged_.by_key.at(target)), same);
+      const bool tied = !target.empty() && !entries_[entry].owner &&
+                        !entries_[merged_.by_key.at(target)].owner &&
+                        std::ranges::equal(held, HoldingsOf(merged_.by_key.at(target)), same);
       entries_[entry].entry.tied_to = tied ? target : "";
     }
     // An empty tensor has no holders, so the ranks' declarations could form a chain.

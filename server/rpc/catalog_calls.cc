@@ -1,4 +1,5 @@
 // The methods of AdminService that read or change names.
+#include "common/features.h"
 #include "server/base/version.h"
 #include "server/rpc/methods.h"
 #include "server/rpc/simple_calls.h"
@@ -34,6 +35,7 @@ absl::Status RequireOnRun(const CallContext& call, Right right, const std::strin
 
 absl::Status Ping(const CallContext&, const v1::PingRequest&, v1::PingResponse& response) {
   response.set_version(Version());
+  for (const std::string_view feature : kFeatures) response.add_features()->assign(feature);
   return absl::OkStatus();
 }
 

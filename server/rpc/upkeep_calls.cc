@@ -82,6 +82,7 @@ absl::Status GetTensorStats(const CallContext& call, const v1::GetTensorStatsReq
   for (uint32_t id = 0; id < entries.size(); ++id) {
     const Entry& entry = entries[id].entry;
     if (entry.kind != EntryKind::kTensor || !(keys.empty() || keys.contains(entry.key))) continue;
+    if (entries[id].is_uneven() && !opened.manifest->layout().IsFirstOfKey(id)) continue;
     absl::StatusOr<v1::TensorStats> stats = Summarise(*opened.manifest, id, finder, pace);
     if (!stats.ok()) return Annotate(stats.status(), opened.checkpoint.name());
     *response.add_tensors() = *std::move(stats);

@@ -69,15 +69,21 @@ std::map<uint32_t, std::vector<Copy>> FindCopies(const Layout& layout, Reports r
 
 absl::Status CheckMayDiffer(const Layout& layout, uint32_t shard, const std::vector<Copy>& copies) {
   const Entry& entry = layout.EntryOf(shard);
-  if (entry.kind != EntryKind::kTensor ||
-      *TensorBytes(entry.shape, ElementBytes(entry.dtype)) <= kSmallTensorBytes) {
-    return absl::OkStatus();
-  }
+  if (KeepsDifferingReplicas(entry)) return absl::OkStatus();
   return Error({Reason::kReplicasDiffer, {entry.key}, {copies[0].ranks[0], copies[1].ranks[0]}},
                "{}: {} and {} hold different data for {}; if pipeline stages share this key, give "
                "each its own, and if it is per-rank state, declare it so",
                Quote(entry.key), DescribeRanks(copies[0].ranks), DescribeRanks(copies[1].ranks),
                layout.shards()[shard].box.ToString());
+}
+
+std::vector<std::string> UnevenKeys(const Layout& layout) {
+  std::vector<std::string> keys;
+  for (uint32_t id = 0; id < layout.entries().size() && keys.size() < kMaxDifferingKeys; ++id) {
+    const LayoutEntry& stored = layout.entries()[id];
+    if (stored.is_uneven() && layout.IsFirstOfKey(id)) keys.push_back(stored.entry.key);
+  }
+  return keys;
 }
 
 std::shared_ptr<const Manifest> MakeManifest(const GlobalPlan& plan, Reports reports,
@@ -108,6 +114,7 @@ std::shared_ptr<const Manifest> MakeManifest(const GlobalPlan& plan, Reports rep
 absl::StatusOr<Assembly> BuildManifest(const GlobalPlan& plan, Reports reports) {
   const std::map<uint32_t, std::vector<Copy>> copies = FindCopies(*plan.layout, reports);
   Assembly assembly;
+  assembly.differing_keys = UnevenKeys(*plan.layout);
   std::map<int, RankPlan> more;
   for (const auto& [shard, all] : copies) {
     RETURN_IF_ERROR(CheckMayDiffer(*plan.layout, shard, all));

@@ -27,7 +27,7 @@ absl::StatusOr<v1::TensorStats> Summarise(const Manifest& manifest, uint32_t ent
   }
   v1::TensorStats stats;
   stats.set_key(tensor.entry.key);
-  if (tensor.owner) stats.set_owner(*tensor.owner);
+  if (tensor.owner && !tensor.is_uneven()) stats.set_owner(*tensor.owner);
   stats.set_nans(tally.nans());
   stats.set_infinities(tally.infinities());
   if (tally.finite() == 0) return stats;

@@ -182,6 +182,9 @@ class Client {
   // Succeeds if a Shardkeep server answers.
   absl::Status Ping(const CallOptions& call = {}) const;
 
+  // Whether the server has a feature that docs/protocol.md names. A yes is remembered.
+  absl::StatusOr<bool> Supports(std::string_view feature, const CallOptions& call = {}) const;
+
   // Saves this rank's share of RUN/NAME and waits for the other ranks. OK means that the whole
   // checkpoint is visible and survives power loss. After an error nothing was published, except
   // that the outcome is unknown if the server became unreachable, or the call was cancelled, after

@@ -1,11 +1,13 @@
 // An open checkpoint, its listing, and the targets to load from it.
 #include "checkpoint.h"
 
+#include <algorithm>
 #include <optional>
 #include <utility>
 #include <vector>
 
 #include "call.h"
+#include "client/formats/key_filter.h"
 
 namespace shardkeep::internal::python {
 namespace {
@@ -57,6 +59,15 @@ class LoadTargets {
 void BindStoredEntry(nb::module_& module) {
   using Self = const StoredEntry&;
   nb::class_<StoredEntry>(module, "StoredEntry")
+      .def("__init__",
+           [](StoredEntry* self, Self like, std::string key, const nb::bytes& nesting, int dtype,
+              Dims shape) {
+             Entry entry{.key = std::move(key),
+                         .dtype = Unwrap(DTypeFromNumber(dtype)),
+                         .shape = std::move(shape),
+                         .nesting = std::string(nesting.c_str(), nesting.size())};
+             new (self) StoredEntry{.entry = std::move(entry), .holder = like.holder};
+           })
       .def_prop_ro("key", [](Self self) { return std::string_view(self.entry.key); })
       .def_prop_ro("is_tensor", [](Self self) { return self.entry.kind == EntryKind::kTensor; })
       .def_prop_ro("is_file", [](Self self) { return self.entry.kind == EntryKind::kFile; })
@@ -67,12 +78,23 @@ void BindStoredEntry(nb::module_& module) {
           [](Self self) { return nb::bytes(self.entry.nesting.data(), self.entry.nesting.size()); })
       .def_prop_ro("tied_to", [](Self self) { return std::string_view(self.entry.tied_to); })
       .def_prop_ro("per_rank", [](Self self) { return self.entry.per_rank; })
+      .def_prop_ro("from_numpy", [](Self self) { return self.entry.from_numpy; })
+      .def_prop_ro("may_differ", [](Self self) { return self.entry.may_differ; })
       .def_ro("owner", &StoredEntry::owner)
       .def_ro("holder", &StoredEntry::holder)
       .def_ro("replicas_differ", &StoredEntry::replicas_differ)
       .def("is_tensor_of", [](Self self, int dtype, const Dims& shape) {
         return self.entry.kind == EntryKind::kTensor &&
                static_cast<int>(self.entry.dtype) == dtype && self.entry.shape == shape;
+      });
+}
+
+void BindKeyFilter(nb::module_& module) {
+  nb::class_<KeyFilter>(module, "KeyFilter")
+      .def(nb::new_([](const std::vector<std::string>& globs) { return KeyFilter(globs); }))
+      .def("picks", &KeyFilter::Picks)
+      .def("unmatched", [](const KeyFilter& self, const std::vector<std::string>& keys) {
+        return self.Unmatched(std::vector<std::string_view>(keys.begin(), keys.end()));
       });
 }
 
@@ -106,6 +128,7 @@ void OpenCheckpoint::Close() {
 
 void BindCheckpoint(nb::module_& module) {
   BindStoredEntry(module);
+  BindKeyFilter(module);
   nb::class_<LoadTargets>(module, "LoadTargets")
       .def(nb::init<>())
       .def("__len__", &LoadTargets::size)
@@ -115,6 +138,12 @@ void BindCheckpoint(nb::module_& module) {
   nb::class_<OpenCheckpoint>(module, "Checkpoint")
       .def("info", [](OpenCheckpoint& self) { return ToPython(self.get().info()); })
       .def("entries", ListEntries)
+      .def("has_key_ending",
+           [](OpenCheckpoint& self, std::string_view suffix) {
+             return std::ranges::any_of(self.get().entries(), [&](const StoredEntry& it) {
+               return it.entry.key.ends_with(suffix);
+             });
+           })
       .def("load", Load)
       .def("close", &OpenCheckpoint::Close);
 }

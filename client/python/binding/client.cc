@@ -5,6 +5,7 @@
 #include "absl/time/time.h"
 #include "call.h"
 #include "checkpoint.h"
+#include "client/rpc/identity.h"
 #include "module.h"
 #include "save_state.h"
 
@@ -30,6 +31,11 @@ Client MakeClient(std::string address, std::string token, bool tls, std::string 
 void Ping(const Client& client, double timeout) {
   Call call(timeout);
   call.Run([&] { return client.Ping(call.options()); });
+}
+
+bool Supports(const Client& client, std::string_view feature, double timeout) {
+  Call call(timeout);
+  return call.Run([&] { return client.Supports(feature, call.options()); });
 }
 
 nb::object Save(const Client& client, std::string_view name, SaveState& state, SaveOptions options,
@@ -93,8 +99,8 @@ void BindOptions(nb::module_& module) {
       .def_rw("group", &Member::group)
       .def_rw("rank", &Member::rank)
       .def_rw("world_size", &Member::world_size)
-      .def_rw("call", &Member::call)
-      .def_rw("incarnation", &Member::incarnation);
+      .def("number_call", [](Member& self, std::string_view kind, std::string_view name,
+                             uint64_t first) { self.call = NumberCall(self, kind, name, first); });
   nb::class_<SaveOptions>(module, "SaveOptions")
       .def(nb::init<>())
       .def_rw("member", &SaveOptions::member)
@@ -129,6 +135,7 @@ void BindClient(nb::module_& module) {
       .def(nb::new_(&MakeClient), "address"_a, "token"_a = "", "tls"_a = false, "ca_cert"_a = "",
            "client_cert"_a = "", "client_key"_a = "")
       .def("ping", Ping)
+      .def("supports", Supports)
       .def("save", Save, "name"_a, "state"_a, "options"_a, "timeout"_a, "on_progress"_a.none())
       .def("abandon_save", AbandonSave)
       .def("open", Open)

@@ -40,8 +40,8 @@ nb::object TypeOf(const std::optional<Entry>& entry) {
     const char* kind = entry->kind == EntryKind::kFile ? "file" : "value";
     return Make("EntryType", std::string(kind), nb::none(), nb::none(), bytes);
   }
-  const nb::object dtype =
-      nb::getattr(nb::module_::import_("torch"), nb::cast(DTypeName(entry->dtype)));
+  const nb::object dtype = nb::module_::import_("shardkeep._state.frameworks")
+                               .attr("dtype_of")(static_cast<int>(entry->dtype));
   return Make("EntryType", std::string("tensor"), dtype, ToTuple(entry->shape), bytes);
 }
 

@@ -52,10 +52,7 @@ void PlanCopies(const SaveShard& shard, DType dtype, std::byte* slot, std::vecto
 
 }  // namespace
 
-void SaveState::Reserve(size_t more_entries) {
-  entries_.reserve(entries_.size() + more_entries);
-  wholes_.reserve(wholes_.size() + more_entries);
-}
+void SaveState::Reserve(size_t more_entries) { entries_.reserve(entries_.size() + more_entries); }
 
 void SaveState::AddValue(std::string key, const nb::bytes& nesting, const nb::bytes& data,
                          bool per_rank) {
@@ -84,15 +81,6 @@ void SaveState::AddTensor(std::string key, const nb::bytes& nesting, int dtype, 
 void SaveState::AddWhole(std::string key, const nb::bytes& nesting, int dtype, const Dims& shape,
                          uintptr_t address) {
   const DType checked = Unwrap(DTypeFromNumber(dtype));
-  const auto [first, is_new] =
-      wholes_.try_emplace({address, Box::Whole(shape).elements()}, entries_.size());
-  if (!is_new) {
-    const Entry& origin = entries_[first->second].entry;
-    if (origin.dtype == checked && origin.shape == shape) {
-      AddTied(std::move(key), nesting, first->second);
-      return;
-    }
-  }
   entries_.push_back(SaveEntry::Tensor(std::move(key), checked, shape, ToPointer(address)));
   entries_.back().entry.nesting = View(nesting);
 }
@@ -112,6 +100,12 @@ SaveEntry& SaveState::LastTensor() {
   return entries_.back();
 }
 
+void SaveState::MarkNumpy(bool may_differ) {
+  Entry& entry = LastTensor().entry;
+  entry.from_numpy = true;
+  entry.may_differ = may_differ;
+}
+
 void SaveState::AddShard(Dims offsets, Dims sizes, uintptr_t address, Dims strides) {
   SaveEntry& tensor = LastTensor();
   tensor.shards.push_back({.box = {std::move(offsets), std::move(sizes)},
@@ -119,10 +113,11 @@ void SaveState::AddShard(Dims offsets, Dims sizes, uintptr_t address, Dims strid
                            .strides_bytes = ToByteStrides(std::move(strides), tensor.entry.dtype)});
 }
 
-void SaveState::AddFetchedShard(Dims offsets, Dims sizes, nb::object fetch) {
+size_t SaveState::AddFetchedShard(Dims offsets, Dims sizes, nb::object fetch) {
   SaveEntry& tensor = LastTensor();
   fetched_.push_back({entries_.size() - 1, tensor.shards.size(), std::move(fetch)});
   tensor.shards.push_back({.box = {std::move(offsets), std::move(sizes)}});
+  return fetched_.size() - 1;
 }
 
 int64_t SaveState::StagingBytes() const {
@@ -188,6 +183,7 @@ void BindSaveState(nb::module_& module) {
       .def("add_tensor", &SaveState::AddTensor)
       .def("add_whole", &SaveState::AddWhole)
       .def("add_tied", &SaveState::AddTied)
+      .def("mark_numpy", &SaveState::MarkNumpy)
       .def("add_shard", &SaveState::AddShard)
       .def("add_fetched_shard", &SaveState::AddFetchedShard)
       .def("staging_bytes", &SaveState::StagingBytes)

@@ -8,7 +8,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
 #include "call.h"
 #include "module.h"
 
@@ -21,15 +20,17 @@ class SaveState {
   void AddValue(std::string key, const nb::bytes& nesting, const nb::bytes& data, bool per_rank);
   void AddFile(std::string name, const nb::bytes& data);
   void AddTensor(std::string key, const nb::bytes& nesting, int dtype, Dims shape, bool per_rank);
-  // A dense tensor with its one shard, or a second name for one that was added this way.
+  // A dense tensor with its one shard.
   void AddWhole(std::string key, const nb::bytes& nesting, int dtype, const Dims& shape,
                 uintptr_t address);
   // A second name for the tensor at index `origin`, which has all its shards.
   void AddTied(std::string key, const nb::bytes& nesting, size_t origin);
 
   // These add to the last tensor.
+  void MarkNumpy(bool may_differ);
   void AddShard(Dims offsets, Dims sizes, uintptr_t address, Dims strides);
-  void AddFetchedShard(Dims offsets, Dims sizes, nb::object fetch);
+  // Returns how many fetched shards there were before.
+  size_t AddFetchedShard(Dims offsets, Dims sizes, nb::object fetch);
 
   size_t size() const { return entries_.size(); }
   std::span<SaveEntry> entries() { return entries_; }
@@ -60,8 +61,6 @@ class SaveState {
   std::vector<SaveEntry> entries_;  // A tied entry has no shards until Prepare.
   std::vector<Fetched> fetched_;
   std::vector<Tie> ties_;
-  // The indexes of whole tensors, by address and number of elements.
-  absl::flat_hash_map<std::pair<uintptr_t, int64_t>, size_t> wholes_;
   std::vector<nb::bytes> values_;
 };
 

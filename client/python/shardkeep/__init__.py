@@ -27,13 +27,13 @@ from shardkeep._errors import (
 from shardkeep._formats import ExportReport, ImportReport, convert
 from shardkeep._per_rank import PerRank
 from shardkeep._results import CheckpointInfo, LoadReport, SaveReport
+from shardkeep._state.shards import FlatShard, LocalShardsContainer, Shard
 from shardkeep._store import Store, connect
 
 if TYPE_CHECKING:
     from shardkeep._dcp.reader import Reader
     from shardkeep._dcp.writer import Writer
     from shardkeep._torch.chunks import chunk_as_dtensor, chunk_as_sharded_tensor
-    from shardkeep._torch.shards import FlatShard, LocalShardsContainer, Shard
 
 __all__ = [
     "AbortedError",
@@ -70,9 +70,6 @@ __all__ = [
 
 # These need PyTorch, which is slow to import.
 _LAZY = {
-    "FlatShard": "_torch.shards",
-    "LocalShardsContainer": "_torch.shards",
-    "Shard": "_torch.shards",
     "Reader": "_dcp.reader",
     "Writer": "_dcp.writer",
     "chunk_as_dtensor": "_torch.chunks",

@@ -27,8 +27,8 @@ class Member:
     group: str
     rank: int
     world_size: int
-    call: int | None
-    incarnation: int | None
+    def number_call(self, kind: str, name: str, first: int, /) -> None:
+        """Takes the number of this rank's next call of a kind on a name, counting from `first`."""
 
 class SaveOptions:
     member: Member
@@ -51,11 +51,13 @@ class SaveState:
     def add_whole(
         self, key: str, nesting: bytes, dtype: int, shape: _Dims, address: int, /
     ) -> None:
-        """Adds a dense tensor with its one shard, or a tie if it was added this way before."""
+        """Adds a dense tensor with its one shard."""
     def add_tied(self, key: str, nesting: bytes, origin: int, /) -> None:
         """Adds a second name for the tensor at index `origin`."""
+    def mark_numpy(self, may_differ: bool, /) -> None: ...
     def add_shard(self, offsets: _Dims, sizes: _Dims, address: int, strides: _Dims, /) -> None: ...
-    def add_fetched_shard(self, offsets: _Dims, sizes: _Dims, fetch: _CopyRegion, /) -> None: ...
+    def add_fetched_shard(self, offsets: _Dims, sizes: _Dims, fetch: _CopyRegion, /) -> int:
+        """Returns how many fetched shards there were before."""
     def staging_bytes(self) -> int: ...
     def stage(self, address: int, threads: int, /) -> list[int]:
         """Copies the shards to a buffer of `staging_bytes()`, and saves from there from now on.
@@ -66,6 +68,10 @@ class SaveState:
 class StoredEntry:
     """An entry of an open checkpoint. A value or a file is a uint8 vector."""
 
+    def __init__(
+        self, like: StoredEntry, key: str, nesting: bytes, dtype: int, shape: _Dims, /
+    ) -> None:
+        """Describes a tensor that the ranks of `like` held, and that is stored under other keys."""
     @property
     def key(self) -> str: ...
     @property
@@ -83,12 +89,23 @@ class StoredEntry:
     @property
     def per_rank(self) -> bool: ...
     @property
+    def from_numpy(self) -> bool: ...
+    @property
+    def may_differ(self) -> bool: ...
+    @property
     def owner(self) -> int | None: ...
     @property
     def holder(self) -> int | None: ...
     @property
     def replicas_differ(self) -> bool: ...
     def is_tensor_of(self, dtype: int, shape: _Dims, /) -> bool: ...
+
+class KeyFilter:
+    """The keys that globs pick. With no globs, every key."""
+
+    def __init__(self, globs: list[str], /) -> None: ...
+    def picks(self, key: str, /) -> bool: ...
+    def unmatched(self, keys: list[str], /) -> list[str]: ...
 
 class LoadTargets:
     """Boxes of stored entries, and where to put them."""
@@ -107,6 +124,7 @@ class Checkpoint:
 
     def info(self) -> CheckpointInfo: ...
     def entries(self) -> list[StoredEntry]: ...
+    def has_key_ending(self, suffix: str, /) -> bool: ...
     def load(self, targets: LoadTargets, timeout: float, /) -> int:
         """Fills every target, and returns the bytes received."""
     def close(self) -> None: ...
@@ -122,6 +140,7 @@ class Client:
         client_key: str = "",
     ) -> None: ...
     def ping(self, timeout: float, /) -> None: ...
+    def supports(self, feature: str, timeout: float, /) -> bool: ...
     def save(
         self,
         name: str,

@@ -103,6 +103,14 @@ def invalid(key: str, problem: str) -> InvalidArgumentError:
     return InvalidArgumentError(f"{key!r} {problem}", keys=[key])
 
 
+def cannot_cast(key: str, source: object, target: object, element: object) -> StateMismatchError:
+    return StateMismatchError(
+        f"{key!r} cannot be cast from {source} to {target}: it holds {element}",
+        reason="state_mismatch",
+        keys=[key],
+    )
+
+
 def _is_ours(frame: FrameType) -> bool:
     names = frame.f_globals
     return names.get("__name__", "").partition(".")[0] in (__package__, "contextlib")

@@ -1,7 +1,8 @@
-"""Import, export and conversion. C++ does safetensors and hf, and `_pickles` the other two."""
+"""Import, export and conversion. C++ does safetensors and hf, and `_pickles` the others."""
 
 import contextlib
 import errno
+import importlib
 import os
 import tempfile
 from collections.abc import Iterable
@@ -13,6 +14,7 @@ from typing_extensions import Unpack
 
 from shardkeep import _core
 from shardkeep._calls.connection import DEFAULT_TIMEOUT, Connection
+from shardkeep._calls.outgoing import Outgoing
 from shardkeep._errors import Error, InvalidArgumentError, ResourceExhaustedError, first_few, warn
 from shardkeep._pickles.source import Progress, Source
 from shardkeep._results import CheckpointInfo
@@ -55,7 +57,7 @@ class ExportArguments(TypedDict, total=False):
 class ImportReport:
     """What an import did. `notes` are also issued as warnings."""
 
-    format: Format
+    format: Format | Literal["npz"]
     checkpoint: CheckpointInfo
     notes: list[str]
 
@@ -128,17 +130,17 @@ def import_(
     timeout: float,
     progress: Progress | None = None,
 ) -> ImportReport:
-    format = cast(Format, located.format)
+    format = cast(Format | Literal["npz"], located.format)
     if format in ("safetensors", "hf"):
         return ImportReport(
             format, *_core.import_files(client, located, name, options, timeout, progress)
         )
 
-    import_torch(f"the format {format}")
-    from shardkeep._pickles import dcp_import, torch_import
-
-    source = Source(located, allow_pickle, progress or (lambda _done, _total: None))
-    (torch_import if format == "torch" else dcp_import).describe(source)
+    if format != "npz":
+        import_torch(f"the format {format}")
+    outgoing = Outgoing(client, timeout)
+    source = Source(located, outgoing, allow_pickle, progress or (lambda _done, _total: None))
+    importlib.import_module(f"shardkeep._pickles.{format}_import").describe(source)
     source.outgoing.add_files(source.attachments)
     try:
         saved = client.save(name, source.outgoing.state, options, timeout, source.on_saved)

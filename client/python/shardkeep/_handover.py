@@ -1,4 +1,4 @@
-"""Does the `shardkeep` command's imports and exports in the formats that are pickles.
+"""Does the `shardkeep` command's imports and exports in the formats that need Python.
 
 The two talk over a socket, in lines of JSON. The command sends one request, so that no secret shows
 among this process's arguments. It gets back any number of {"done_bytes", "total_bytes"}, then a
@@ -13,8 +13,6 @@ import signal
 import socket
 import threading
 from typing import Any
-
-import torch  # noqa: F401  The command takes an ImportError here to mean that it is not installed.
 
 from shardkeep import _core, _errors, _formats
 from shardkeep._pickles.source import Progress

@@ -10,7 +10,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class EntryType:
-    """Only a tensor has a dtype and a shape."""
+    """Only a tensor has a dtype and a shape.
+
+    Where there is no PyTorch, the dtype is NumPy's, or only a name if NumPy has no such dtype.
+    """
 
     kind: Literal["tensor", "value", "file"]
     dtype: "torch.dtype | None"

@@ -33,6 +33,11 @@ struct Entry {
   std::string tied_to;
   // Each rank has an entry of its own under this key, whole, of any kind, dtype and shape.
   bool per_rank = false;
+  // The tensor was a NumPy array, and Python gives it back as one.
+  bool from_numpy = false;
+  // Every holder has the whole tensor, and as with a value, ranks need not agree on it. Copies are
+  // compared whole, and kept if they differ, even in dtype or shape. Not with `per_rank`.
+  bool may_differ = false;
 
   friend bool operator==(const Entry&, const Entry&) = default;
 };

@@ -85,5 +85,5 @@ def test_malformed_bytes_are_refused_by_key(data):
 def test_the_names_in_released_pickles_are_still_found(module, name):
     found = pickle.loads(f"cshardkeep.{module}\n{name}\n.".encode())
 
-    assert found.__name__ == name
+    assert found.__name__ == name.lstrip("_")
     assert found is getattr(shardkeep, name, found)

@@ -55,16 +55,15 @@ def test_a_call_that_needs_it_imports_it(store, run, program):
 @pytest.mark.parametrize(
     "call",
     [
-        "store.read(run + '/a', keys='w')",
+        "store.read(run + '/a', keys='packed')",
         "store.read(run + '/a', keys='dtype')",
         "store.read(run + '/a', keys='sparse')",
-        "store.save(run + '/b', {'x': range(3)})",
         "store.export(run + '/a', OUT)",
     ],
 )
 def test_a_call_says_that_it_needs_it(store, run, program, tmp_path, call):
     state = {"w": torch.ones(2), "dtype": torch.int8, "sparse": torch.eye(2).to_sparse()}
-    store.save(f"{run}/a", state)
+    store.save(f"{run}/a", state | {"packed": torch.zeros(2, dtype=torch.uint8).view(torch.bits8)})
 
     printed = program(
         f"try: {call}\nexcept shardkeep.FailedPreconditionError as error: print(error)",

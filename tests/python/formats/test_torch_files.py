@@ -174,7 +174,7 @@ def test_objects_need_allow_pickle_both_ways(cli, store, run, tmp_path):
         (lambda data: data[:-300], "truncated"),
         (lambda data: data.replace(b"\0\0\x7a\x44", b"\0\0\x7a\x45"), "fails its checksum"),
         (lambda data: b"", "empty"),
-        (lambda data: b"<!DOCTYPE html>", "neither a safetensors file nor"),
+        (lambda data: b"<!DOCTYPE html>", "not a safetensors file, a .npz file or"),
     ],
 )
 def test_damaged_file_is_refused(store, run, tmp_path, damage, cause):

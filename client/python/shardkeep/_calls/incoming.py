@@ -54,7 +54,7 @@ class Incoming:
             return slot.pop
         origin = (entry.tied_to or entry.key, entry.owner)
         if origin not in self._new_arrays:
-            targets = self.targets(frameworks.for_new_arrays().targets)
+            targets = self.targets(frameworks.for_new_array(entry).targets)
             self._new_arrays[origin] = targets.new_array(entry)
         array = self._new_arrays[origin]
         return lambda: array

@@ -1,9 +1,5 @@
 """Works out who makes a call, so that the right ranks meet at the server. Uses no collective."""
 
-import os
-import secrets
-import threading
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,9 +36,7 @@ class Caller:
             # guess which loads are of one attempt. They count from a number that is its own.
             is_fixed = kind == "load" and self.job_id
             first = int(ranks.attempt_id()[:15], 16) if ranks and is_fixed else 0
-            call = kind, name, member.job, member.group, member.rank, first
-            member.call = first + _process.count(call)
-            member.incarnation = _process.incarnation
+            member.number_call(kind, name, first)
         return member
 
     @property
@@ -80,26 +74,3 @@ class Caller:
             member.job = self.job_id or ranks.attempt_id()
             member.group = ranks.group_id
         return member
-
-
-class _Process:
-    """What all the calls of this process share."""
-
-    def __init__(self) -> None:
-        self.incarnation = secrets.randbits(63) + 1
-        self._lock = threading.Lock()
-        self._calls: Counter[tuple[object, ...]] = Counter()
-
-    def count(self, call: tuple[object, ...]) -> int:
-        with self._lock:
-            self._calls[call] += 1
-            return self._calls[call] - 1
-
-
-def _start_afresh() -> None:
-    global _process
-    _process = _Process()
-
-
-_process = _Process()
-os.register_at_fork(after_in_child=_start_afresh)

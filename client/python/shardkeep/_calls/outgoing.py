@@ -1,5 +1,6 @@
 """Describes one rank's leaves to the C++ client, for a save."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -17,15 +18,18 @@ _Sources = TypeVar("_Sources", bound=Sources)
 class Outgoing:
     """The entries of one save. Keeps alive the arrays that `state` points into."""
 
-    def __init__(self) -> None:
+    def __init__(self, client: _core.Client, timeout: float) -> None:
         self.state = _core.SaveState()
         self._borrowed: list[object] = []
         self._sources: dict[type[Sources], Sources] = {}
+        self._server_has: Callable[[str], bool] = functools.cache(
+            lambda feature: client.supports(feature, timeout)
+        )
 
     def sources(self, cls: type[_Sources]) -> _Sources:
         """One framework's part of this save."""
         if cls not in self._sources:
-            self._sources[cls] = cls(self.state)
+            self._sources[cls] = cls(self.state, self._server_has)
         return self._sources[cls]  # type: ignore[return-value]
 
     def add_leaves(self, leaves: Leaves) -> None:

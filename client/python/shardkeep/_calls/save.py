@@ -10,7 +10,7 @@ from shardkeep._calls.connection import checked_name
 from shardkeep._calls.outgoing import Outgoing
 from shardkeep._errors import Error, InvalidArgumentError, first_few, warn
 from shardkeep._results import SaveReport
-from shardkeep._state.keys import is_member_list, is_valid_key
+from shardkeep._state.keys import as_utf8, is_member_list, is_valid_key
 
 Labels = Mapping[str, str | int | float]
 
@@ -19,7 +19,7 @@ class Save:
     def __init__(
         self, client: _core.Client, name: str, member: _core.Member, timeout: float
     ) -> None:
-        self.outgoing = Outgoing()
+        self.outgoing = Outgoing(client, timeout)
         self._client = client
         self._name = name
         self._timeout = timeout
@@ -33,7 +33,7 @@ class Save:
             yield
         except BaseException as error:
             if self._options.member.world_size > 1:
-                why = f"{type(error).__name__}: {error}".encode(errors="backslashreplace").decode()
+                why = as_utf8(f"{type(error).__name__}: {error}")
                 with contextlib.suppress(Error):
                     self._client.abandon_save(self._name, why, self._options, self._timeout)
             raise

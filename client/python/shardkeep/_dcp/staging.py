@@ -11,9 +11,9 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.tensor import DTensor
 
 from shardkeep._state.nesting import Branch, kind_of
+from shardkeep._state.shards import LocalShardsContainer, wrap
 from shardkeep._torch.layouts import PLAIN_TENSORS, is_dense, layout_of
 from shardkeep._torch.memory import address_of, is_wrapper
-from shardkeep._torch.shards import container_of
 from shardkeep._torch.ties import identity_of
 
 
@@ -53,7 +53,7 @@ class _Copier:
         if any(local is node for _, local in layout.shards):
             return self._copy_local(key, node)
         shards = [(offsets, self._copy_local(key, local)) for offsets, local in layout.shards]
-        return container_of(layout._replace(shards=shards))
+        return wrap(LocalShardsContainer, layout._replace(shards=shards))
 
     def _copy_local(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
         if is_wrapper(tensor) or not tensor.numel():

@@ -43,9 +43,9 @@ from shardkeep._state import torch_values, values
 from shardkeep._state.flatten import Leaves
 from shardkeep._state.keys import is_valid_key
 from shardkeep._state.nesting import dotted
+from shardkeep._state.shards import Layout
 from shardkeep._torch.distributed import shaped_as
 from shardkeep._torch.layouts import is_dense
-from shardkeep._torch.shards import Layout
 from shardkeep._torch.sources import TensorSources
 
 _GLOBAL_STEPS = ("create_global_plan", "_create_global_plan", "_dedup_save_plans", "finish_plan")

@@ -5,43 +5,22 @@ restricted unpickler rebuilds the tensors over a read-only mapping of the file. 
 those pages: a tensor's address only says where in the file the C++ client will find it.
 """
 
-import contextlib
 import io
 import mmap
 import pickle
-import struct
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._weights_only_unpickler import Unpickler
 
 from shardkeep import _core
-from shardkeep._errors import Error, InvalidArgumentError, UnsafeValueError
+from shardkeep._pickles.files import FileRange, data_of, unsafe
 
 _CHECK_BYTES = 1 << 20
-_LOCAL_HEADER = struct.Struct("<4s22xHH")  # A signature, and the lengths of the two last fields.
-
-
-@contextlib.contextmanager
-def reading(where: object) -> Iterator[None]:
-    """Turns the many ways in which a bad pickle fails into an error that says `where`."""
-    try:
-        yield
-    except (Error, MemoryError):
-        raise
-    except Exception as error:
-        raise InvalidArgumentError(f"{where}: cannot be read: {error}") from error
-
-
-def unsafe(where: object, why: object) -> UnsafeValueError:
-    return UnsafeValueError(
-        f"{where}: holds more than tensors and plain data, and unpickling that can run any code. "
-        f"If you trust it, pass --allow-pickle, or allow_pickle=True in Python. ({why})"
-    )
 
 
 def load(where: object, source: Any, *, allow_pickle: bool, mapped: bool = False) -> Any:
@@ -76,33 +55,6 @@ class MappedFile:
         return view.untyped_storage()
 
 
-class FileRange(io.RawIOBase):
-    """A part of a file, as a file of its own."""
-
-    def __init__(self, file: _core.InputFile, start: int, length: int) -> None:
-        if not 0 <= start <= start + length <= file.size:
-            raise ValueError(f"truncated: it needs {start + length} bytes, but has {file.size}")
-        self.file, self.start, self.length = file, start, length
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(0, (0, self._position, self.length)[whence] + offset)
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        wanted = min(len(buffer), max(0, self.length - self._position))
-        data = self.file.read(self.start + self._position, wanted)
-        memoryview(buffer)[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-
 class Archive:
     """One archive, which in a DCP file is followed by others."""
 
@@ -124,7 +76,7 @@ class Archive:
         for name, record in self._records.items():
             if record.CRC == 0 or record.compress_type != zipfile.ZIP_STORED:
                 continue  # Saved with checksums turned off, or repacked.
-            data, crc = self._range_of(record), 0
+            data, crc = data_of(self._source, record), 0
             for offset in range(0, data.length, _CHECK_BYTES):
                 part = data.file.read(data.start + offset, min(_CHECK_BYTES, data.length - offset))
                 crc = zlib.crc32(part, crc)
@@ -144,7 +96,7 @@ class Archive:
         def persistent_load(saved: tuple[Any, ...]) -> torch.TypedStorage:
             _, kind, key, _device, count = saved
             dtype = torch.uint8 if kind is torch.UntypedStorage else kind.dtype
-            data = self._range_of(self._records[f"data/{key}"])
+            data = data_of(self._source, self._records[f"data/{key}"])
             if count * dtype.itemsize != data.length:
                 raise ValueError(
                     f"storage {key} needs {count * dtype.itemsize} bytes, has {data.length}"
@@ -166,11 +118,4 @@ class Archive:
             torch._utils._validate_loaded_sparse_tensors()
 
     def _read(self, name: str) -> bytes:
-        return self._range_of(self._records[name]).readall()
-
-    def _range_of(self, record: zipfile.ZipInfo) -> FileRange:
-        file, header = self._source.file, self._source.start + record.header_offset
-        signature, *lengths = _LOCAL_HEADER.unpack(file.read(header, _LOCAL_HEADER.size))
-        if signature != b"PK\x03\x04":
-            raise ValueError(f"damaged: record {record.filename!r} has no header")
-        return FileRange(file, header + _LOCAL_HEADER.size + sum(lengths), record.file_size)
+        return data_of(self._source, self._records[name]).readall()

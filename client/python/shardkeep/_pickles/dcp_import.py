@@ -11,8 +11,9 @@ import torch
 
 from shardkeep import _core
 from shardkeep._errors import first_few
-from shardkeep._pickles.archive_reader import Archive, FileRange, MappedFile, load, reading
+from shardkeep._pickles.archive_reader import Archive, MappedFile, load
 from shardkeep._pickles.dcp_metadata import Item, Stored, read_items
+from shardkeep._pickles.files import FileRange, reading
 from shardkeep._pickles.source import Source
 from shardkeep._state import values
 from shardkeep._state.nesting import dotted, nesting_of

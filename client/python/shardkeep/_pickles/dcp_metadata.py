@@ -16,7 +16,7 @@ import torch
 
 from shardkeep import _core
 from shardkeep._errors import InvalidArgumentError
-from shardkeep._pickles.archive_reader import reading, unsafe
+from shardkeep._pickles.files import reading, unsafe
 from shardkeep._state.nesting import dotted
 
 METADATA_FILE = ".metadata"

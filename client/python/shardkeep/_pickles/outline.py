@@ -5,11 +5,13 @@ import io
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 
 from shardkeep import _core
 from shardkeep._errors import DataLossError, InvalidArgumentError, UnsafeValueError
-from shardkeep._pickles.archive_reader import unsafe
+from shardkeep._numpy.memory import numpy_dtype
+from shardkeep._pickles.files import unsafe
 from shardkeep._pickles.source import Progress
 from shardkeep._state import values
 from shardkeep._state.flatten import Leaf, children, is_container
@@ -89,11 +91,14 @@ class Outline:
 
     def _nodes(self, wanted: list[tuple[_core.StoredEntry, int]]) -> dict[str, dict[Any, Any]]:
         """The placeholders and decoded values, by key and then by owner."""
-        encoded = iter(self.read_bytes([entry for entry, _ in wanted if not entry.is_tensor]))
+        encoded = iter(self.read_bytes([entry for entry, _ in wanted if not _is_streamed(entry)]))
         nodes: dict[str, dict[Any, Any]] = {}
         for entry, dtype in wanted:
             if not entry.is_tensor:
                 node = self._decode(entry.key, next(encoded))
+            elif not _is_streamed(entry):
+                data = bytearray(next(encoded))
+                node = np.frombuffer(data, numpy_dtype(entry.dtype)).reshape(entry.shape)
             elif _survives_torch_save(torch_dtype(dtype)):
                 node = self._placeholder(entry, dtype)
             else:
@@ -118,6 +123,11 @@ class Outline:
         except DataLossError:  # It passed its digest, so another kind of client encoded it.
             self.notes.append(f"{key!r} is not a Python value, so it was written as bytes")
             return data
+
+
+def _is_streamed(entry: _core.StoredEntry) -> bool:
+    """An unsharded NumPy array stays one, since it may be part of a random generator's state."""
+    return entry.is_tensor and not (entry.from_numpy and (entry.may_differ or entry.per_rank))
 
 
 @functools.cache

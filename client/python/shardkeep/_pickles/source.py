@@ -11,14 +11,16 @@ Progress: TypeAlias = Callable[[int, int], None]
 
 
 class Source:
-    """What both importers fill in."""
+    """What the importers fill in."""
 
-    def __init__(self, located: _core.Located, allow_pickle: bool, progress: Progress) -> None:
+    def __init__(
+        self, located: _core.Located, outgoing: Outgoing, allow_pickle: bool, progress: Progress
+    ) -> None:
         self.located = located
         self.allow_pickle = allow_pickle
         self.survey = _core.FolderSurvey(located)
         self.attachments = self.survey.attachments
-        self.outgoing = Outgoing()
+        self.outgoing = outgoing
         self.notes: list[str] = []
         self._progress = progress
         self._checked_bytes = 0

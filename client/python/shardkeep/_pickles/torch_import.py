@@ -7,7 +7,8 @@ from typing import Any
 
 from shardkeep import _core
 from shardkeep._errors import InvalidArgumentError, UnsafeValueError, first_few
-from shardkeep._pickles.archive_reader import Archive, FileRange, MappedFile, load, reading
+from shardkeep._pickles.archive_reader import Archive, MappedFile, load
+from shardkeep._pickles.files import FileRange, reading
 from shardkeep._pickles.source import Source
 from shardkeep._state.flatten import flatten, is_container, is_stateful
 from shardkeep._state.keys import is_valid_key

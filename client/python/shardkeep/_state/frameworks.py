@@ -1,4 +1,4 @@
-"""All that saves and loads ask of a framework, such as PyTorch.
+"""All that saves and loads ask of a framework, such as PyTorch or NumPy.
 
 A state can hold a framework's objects only if the program has imported that framework. So its
 support is loaded only then, and a program that does not use it never pays for the import.
@@ -9,16 +9,16 @@ import importlib
 import importlib.util
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from shardkeep._core import LoadTargets, SaveState, StoredEntry
+from shardkeep._core import LoadTargets, SaveState, StoredEntry, dtype_name
 from shardkeep._errors import FailedPreconditionError
 
 # For each framework's own module, the module that has our `FRAMEWORK` for it.
-_SUPPORT = {"torch": "shardkeep._torch.framework"}
+_SUPPORT = {"torch": "shardkeep._torch.framework", "numpy": "shardkeep._numpy.framework"}
 
 
 class StagingBuffer(NamedTuple):
@@ -33,8 +33,9 @@ class StagingBuffer(NamedTuple):
 class Sources(ABC):
     """Describes one framework's arrays to the state of one save, and keeps their memory alive."""
 
-    def __init__(self, state: SaveState) -> None:
+    def __init__(self, state: SaveState, server_has: Callable[[str], bool]) -> None:
         self._state = state
+        self._server_has = server_has
 
     @abstractmethod
     def add_if_ordinary(self, key: str, nesting: bytes, array: Any) -> bool:
@@ -44,21 +45,23 @@ class Sources(ABC):
     def add(self, key: str, nesting: bytes, array: Any, per_rank: bool) -> None:
         """Adds the boxes that this rank holds of a dense array."""
 
-    @abstractmethod
     def follow_caller(self) -> None:
         """Has the copies from accelerators start after the work that the caller has queued."""
 
-    @abstractmethod
     def pinned_allocator(self) -> Callable[[int], StagingBuffer] | None:
         """What makes a staging buffer of a given size, if ordinary memory will not do."""
+        return None
 
-    @abstractmethod
     def copy_threads(self) -> int:
         """How many threads the program lets a copy use."""
+        return 1
 
-    @abstractmethod
     def stage(self, buffer: StagingBuffer, offsets: list[int]) -> None:
-        """Copies the shards that were added without an address, each to its offset."""
+        """Copies the shards that were added without an address.
+
+        `offsets` has the place of each such shard of the save, by the number that
+        `SaveState.add_fetched_shard` gave it.
+        """
 
 
 @dataclass
@@ -67,6 +70,31 @@ class Differences:
 
     mismatches: dict[str, str] = field(default_factory=dict)
     cast_keys: list[str] = field(default_factory=list)
+
+    def check(
+        self,
+        entry: StoredEntry,
+        shape: Sequence[int],
+        stored_dtype: object,
+        dtype: object,
+        cast: bool,
+        can_convert: bool,
+    ) -> bool:
+        """Whether a stored tensor goes into an array of this shape and dtype. Notes why not."""
+        if not entry.is_tensor:
+            problem = "is a dense tensor on one side only"
+        elif entry.shape != tuple(shape):
+            problem = f"has shape {list(entry.shape)}, not {list(shape)}"
+        elif str(stored_dtype) == str(dtype):
+            return True
+        elif cast and can_convert:
+            self.cast_keys.append(entry.key)
+            return True
+        else:
+            hint = " (cast=True converts it)" if can_convert else ""
+            problem = f"is {stored_dtype}, not {dtype}{hint}"
+        self.mismatches[entry.key] = problem
+        return False
 
 
 class Targets(ABC):
@@ -84,11 +112,9 @@ class Targets(ABC):
     def new_array(self, entry: StoredEntry) -> Any:
         """Asks for a whole stored tensor, in a new array in the host's memory."""
 
-    @abstractmethod
     def begin(self) -> None:
         """Called just before the first byte is written."""
 
-    @abstractmethod
     def finish(self) -> None:
         """Called after the last byte has arrived."""
 
@@ -127,6 +153,12 @@ class Framework(ABC):
     sources: type[Sources]
     targets: type[Targets]
 
+    dtype_class: type
+
+    @abstractmethod
+    def dtype(self, number: int) -> Any:
+        """The framework's dtype for a stored one, or None if it has none."""
+
     @abstractmethod
     def is_array(self, node: object) -> bool: ...
 
@@ -143,11 +175,19 @@ class Framework(ABC):
         """Returns `new`, but living in the array `old` if it fits there."""
 
     @abstractmethod
-    def views(self, state: Any, cast: bool) -> Views: ...
+    def as_shard(self, array: Any) -> Any:
+        """A view of an array for a `Shard` to keep, or None if it cannot be one."""
 
-    @abstractmethod
+    def new_container(self, cls: type, shape: Sequence[int], dtype: Any) -> Any:
+        """A blank instance of `Shard` or of one of its relatives."""
+        return object.__new__(cls)
+
+    def views(self, state: Any, cast: bool) -> Views | None:
+        return None
+
     def ranks(self, group: Any) -> Ranks | None:
         """None if the program has set up no ranks. `group` is None for all of them."""
+        return None
 
 
 def in_use() -> list[Framework]:
@@ -166,16 +206,33 @@ def of_array(node: object) -> Framework | None:
     return None
 
 
-@functools.cache
-def for_new_arrays() -> Framework:
+def of_dtype(dtype: object) -> Framework:
+    return next(it for it in in_use() if isinstance(dtype, it.dtype_class))
+
+
+def for_new_array(entry: StoredEntry) -> Framework:
     """The framework in which a stored tensor comes back when the caller has no array for it."""
-    import_torch("reading a tensor")
-    return _support_for("torch")
+    return _support_for("numpy") if entry.from_numpy else _preferred()
+
+
+def dtype_of(number: int) -> Any:
+    """A stored dtype for the caller to look at. The extension calls this."""
+    dtype = _preferred().dtype(number)
+    return dtype_name(number) if dtype is None else dtype
+
+
+@functools.cache
+def _preferred() -> Framework:
+    return _support_for("torch" if has_torch() else "numpy")
+
+
+def has_torch() -> bool:
+    return bool(sys.modules.get("torch") or importlib.util.find_spec("torch"))
 
 
 def import_torch(what: str) -> ModuleType:
     """PyTorch, or an error that says what needs it."""
-    if not sys.modules.get("torch") and importlib.util.find_spec("torch") is None:
+    if not has_torch():
         raise FailedPreconditionError(f"{what} needs PyTorch, which is not installed")
     return importlib.import_module("torch")
 

@@ -20,6 +20,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardkeep._errors import DataLossError, warn
+from shardkeep._state.keys import as_utf8
 from shardkeep._state.values import NotPlainError, dump_json, load_json, to_json
 
 Path = tuple[Hashable, ...]
@@ -61,7 +62,7 @@ class Place(NamedTuple):
     def spell_out(self, name: Hashable) -> bytes:
         """The nesting of the leaf called `name`, whatever its key."""
         try:
-            encoded = dump_json(to_json(name))
+            encoded = dump_json(to_json(name, as_name=True))
         except NotPlainError:
             encoded = dump_json(to_json(_plain_name(name, self.prefix)))
         return b"%b,%b]" % (self.nesting[:-1], encoded) if self.nesting else b"[%b]" % encoded
@@ -210,7 +211,7 @@ def unflatten(leaves: Iterable[tuple[str, bytes, Any]]) -> dict[Any, Any]:
 
 def unused_key(key: str, taken: Mapping[str, object]) -> str:
     """A variant of `key` that is valid UTF-8, not empty and not taken."""
-    stem, number = key.encode(errors="backslashreplace").decode() + RENAME_MARK, 2
+    stem, number = as_utf8(key) + RENAME_MARK, 2
     while f"{stem}{number}" in taken:
         number += 1
     return f"{stem}{number}"

@@ -19,7 +19,7 @@ class Statefuls:
                 f"a state is a dict or has state_dict and load_state_dict; got {type(state)}"
             )
         self._state = state
-        self._views = [framework.views(state, cast) for framework in frameworks.in_use()]
+        self._views = list(filter(None, (it.views(state, cast) for it in frameworks.in_use())))
 
     def view(self, node: Any) -> Any:
         """The object whose `state_dict` and `load_state_dict` to use for `node`."""

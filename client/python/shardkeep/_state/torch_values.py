@@ -6,8 +6,8 @@ import sys
 import zipfile
 from typing import Any
 
-from shardkeep._errors import UnsafeValueError, invalid
 from shardkeep._state.frameworks import import_torch
+from shardkeep._state.pickled_values import pickling, refusal, unpickling
 
 
 def to_json(value: Any) -> dict[str, Any] | None:
@@ -37,22 +37,10 @@ def dtype_named(name: str) -> object:
     return dtype
 
 
-class StillPickled:
-    """Unpickles as the value that `torch.save` wrote, and so only with `weights_only=False`."""
-
-    def __init__(self, saved: bytes) -> None:
-        self._saved = saved
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return import_torch("a pickled value").storage._load_from_bytes, (self._saved,)
-
-
 def torch_save(key: str, value: object) -> bytes:
     torch, buffer = import_torch(f"{key!r} is not plain data, so saving it"), io.BytesIO()
-    try:
+    with pickling(key):
         torch.save(value, buffer)
-    except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
-        raise invalid(key, f"is neither plain data nor picklable: {error}") from error
     return buffer.getvalue()
 
 
@@ -65,15 +53,9 @@ def is_torch_save(data: bytes) -> bool:
 def unpickle(key: str, saved: bytes, allow_pickle: bool) -> Any:
     torch = import_torch(f"{key!r} was written by torch.save, so loading it")
     try:
-        return torch.load(io.BytesIO(saved), map_location="cpu", weights_only=not allow_pickle)
-    except (ImportError, AttributeError) as error:
-        why = f"cannot be unpickled: {error}; is the module of its class on PYTHONPATH?"
-        raise invalid(key, why) from error
+        with unpickling(key):
+            return torch.load(io.BytesIO(saved), map_location="cpu", weights_only=not allow_pickle)
     except pickle.UnpicklingError as error:
         if allow_pickle:
             raise
-        raise UnsafeValueError(
-            f"{key!r} holds pickled objects, and loading those can run any code; "
-            "pass allow_pickle=True if you trust whoever saved it",
-            keys=[key],
-        ) from error
+        raise refusal(key) from error

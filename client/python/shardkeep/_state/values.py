@@ -7,16 +7,20 @@ every process, because the server compares the ranks' copies by digest.
 import base64
 import json
 import math
+import pickle
+import sys
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 from shardkeep._errors import DataLossError, UnsafeValueError, warn
-from shardkeep._state import torch_values
+from shardkeep._state import numpy_values, pickled_values, torch_values
+from shardkeep._state.frameworks import import_torch
 
 JSON = b"J"
 BYTES = b"B"
 TORCH_SAVE = b"T"
+PICKLE = b"K"
 PLANNER_BYTES = b"P"
 
 _MAPPING_TAGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered_dict", Counter: "counter"}
@@ -37,7 +41,15 @@ def encode(key: str, value: object) -> bytes:
     try:
         return JSON + dump_json(to_json(value))
     except (NotPlainError, RecursionError):  # Only pickle can express a cycle.
-        return encode_saved(key, torch_values.torch_save(key, value))
+        if sys.modules.get("torch"):
+            return encode_saved(key, torch_values.torch_save(key, value))
+    pickled = pickled_values.dumps(key, value)
+    _warn_of_pickle(key)
+    return PICKLE + pickled
+
+
+def _warn_of_pickle(key: str) -> None:
+    warn(f"{key!r} is not plain data, so it is pickled; loading it needs allow_pickle=True")
 
 
 def is_empty_dict(data: bytes) -> bool:
@@ -49,7 +61,7 @@ def encode_saved(key: str, saved: bytes) -> bytes:
     try:
         torch_values.unpickle(key, saved, allow_pickle=False)
     except UnsafeValueError:
-        warn(f"{key!r} is not plain data, so it is pickled; loading it needs allow_pickle=True")
+        _warn_of_pickle(key)
     return TORCH_SAVE + saved
 
 
@@ -62,6 +74,8 @@ def decode(key: str, data: bytes, *, allow_pickle: bool = False) -> Any:
         return PlannerBytes(payload)
     if tag == TORCH_SAVE:
         return torch_values.unpickle(key, payload, allow_pickle)
+    if tag == PICKLE:
+        return pickled_values.loads(key, payload, allow_pickle)
     try:
         if tag != JSON:
             raise ValueError(f"unknown format {tag!r}")
@@ -75,11 +89,17 @@ def decode_for_torch_save(key: str, data: bytes) -> Any:
     try:
         return decode(key, data)
     except UnsafeValueError:
-        return torch_values.StillPickled(data[1:])
+        if data[:1] == PICKLE:
+            return pickled_values.StillPickled(pickle.loads, data[1:])
+        torch = import_torch("a pickled value")
+        return pickled_values.StillPickled(torch.storage._load_from_bytes, data[1:])
 
 
-def to_json(value: Any) -> Any:
-    """Rewrites plain data in JSON's types. What JSON lacks becomes `{tag: content}`."""
+def to_json(value: Any, as_name: bool = False) -> Any:
+    """Rewrites plain data in JSON's types. What JSON lacks becomes `{tag: content}`.
+
+    A name in a nesting is limited to the types that every release can read.
+    """
     kind = type(value)  # A subclass would come back as its base, so it is not plain.
     if value is None or kind is str or kind is bool:
         return value
@@ -90,7 +110,7 @@ def to_json(value: Any) -> Any:
     if kind is list:
         return [to_json(item) for item in value]
     if kind is tuple:
-        return {"tuple": [to_json(item) for item in value]}
+        return {"tuple": [to_json(item, as_name) for item in value]}
     if kind in _MAPPING_TAGS:
         return {_MAPPING_TAGS[kind]: [[to_json(k), to_json(v)] for k, v in value.items()]}
     if kind is set:  # Iteration order differs between processes.
@@ -101,6 +121,8 @@ def to_json(value: Any) -> Any:
         return {"complex": [to_json(value.real), to_json(value.imag)]}
     if tagged := torch_values.to_json(value):
         return tagged
+    if not as_name and (described := numpy_values.describe(value)):
+        return {described[0]: to_json(described[1])}
     raise NotPlainError(kind.__qualname__)
 
 
@@ -118,6 +140,7 @@ _FROM_TAG: dict[str, Callable[[Any], object]] = {
     "size": torch_values.size_of,
     "dtype": torch_values.dtype_named,
     "device": torch_values.device_named,
+    **numpy_values.FROM_TAG,
 }
 
 

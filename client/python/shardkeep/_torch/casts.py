@@ -2,7 +2,7 @@
 
 import torch
 
-from shardkeep._errors import StateMismatchError
+from shardkeep._errors import cannot_cast
 
 _COMMON_FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
@@ -35,11 +35,7 @@ def convert(key: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     else:  # The first test misses a wrapped sign, and the second the low bits of large integers.
         lost = (result.to(tensor.dtype) != tensor) | (result.double() != tensor.double())
     if lost is not None and lost.any():
-        raise StateMismatchError(
-            f"{key!r} cannot be cast from {tensor.dtype} to {dtype}: it holds {tensor[lost][0]}",
-            reason="state_mismatch",
-            keys=[key],
-        )
+        raise cannot_cast(key, tensor.dtype, dtype, tensor[lost][0])
     return result
 
 

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Placement, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from shardkeep._errors import invalid
-from shardkeep._torch.shards import Layout, LocalShard, whole
+from shardkeep._state.shards import Layout, LocalShard, whole
 
 # The indexes that a rank holds along one dimension, in the order in which it holds them.
 Runs = tuple[range, ...]

@@ -1,5 +1,6 @@
 """PyTorch, as saves and loads see it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from shardkeep._state.frameworks import Framework, Ranks, Views
 from shardkeep._torch.groups import ranks_of
 from shardkeep._torch.layouts import PLAIN_TENSORS, is_dense, is_tensor_like
 from shardkeep._torch.memory import torch_dtype
+from shardkeep._torch.shards import new_container
 from shardkeep._torch.sources import TensorSources
 from shardkeep._torch.targets import TensorTargets
 from shardkeep._torch.views import TorchViews
@@ -18,6 +20,10 @@ class PyTorch(Framework):
     plain_arrays = PLAIN_TENSORS
     sources = TensorSources
     targets = TensorTargets
+    dtype_class = torch.dtype
+
+    def dtype(self, number: int) -> torch.dtype:
+        return torch_dtype(number)
 
     def is_array(self, node: object) -> bool:
         return is_tensor_like(node)
@@ -38,6 +44,13 @@ class PyTorch(Framework):
                 old.copy_(new)
             return old
         return new.to(old.device)
+
+    def as_shard(self, array: Any) -> torch.Tensor | None:
+        is_local = not hasattr(array, "__create_write_items__") and array.layout is torch.strided
+        return array.detach() if is_local else None
+
+    def new_container(self, cls: type, shape: Sequence[int], dtype: Any) -> torch.Tensor:
+        return new_container(cls, shape, dtype)
 
     def views(self, state: Any, cast: bool) -> Views:
         return TorchViews(state, cast)

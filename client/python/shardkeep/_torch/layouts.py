@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from shardkeep._errors import invalid
-from shardkeep._torch.shards import Layout, LocalShardsContainer, whole
+from shardkeep._state.shards import Layout, LocalShardsContainer, whole
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 

@@ -8,6 +8,7 @@ import torch
 from shardkeep._core import SaveState
 from shardkeep._errors import invalid
 from shardkeep._state.frameworks import Sources, StagingBuffer
+from shardkeep._state.shards import Layout
 from shardkeep._torch.layouts import layout_of
 from shardkeep._torch.memory import (
     Copier,
@@ -17,23 +18,24 @@ from shardkeep._torch.memory import (
     is_wrapper,
     ordinary_address,
 )
-from shardkeep._torch.shards import Layout
 from shardkeep._torch.ties import Ties
 
 
 class TensorSources(Sources):
-    def __init__(self, state: SaveState) -> None:
-        super().__init__(state)
+    def __init__(self, state: SaveState, server_has: Callable[[str], bool]) -> None:
+        super().__init__(state, server_has)
         self._add_whole = state.add_whole
         self._streams = SideStreams()
         self._borrowed: list[torch.Tensor] = []
-        self._copiers: list[Copier] = []
-        self._ties = Ties[int]()  # Tagged with their indexes. `state` ties the ordinary ones.
+        self._copiers: dict[int, Copier] = {}
+        self._ties = Ties[int]()  # Tagged with their indexes.
 
     def add_if_ordinary(self, key: str, nesting: bytes, array: Any) -> bool:
-        if address := ordinary_address(array):
-            self._add_whole(key, nesting, dtype_number(array.dtype), array.shape, address)
-        return address != 0
+        address = ordinary_address(array)
+        if not (address and self._ties.add_if_first(address, array, len(self._state))):
+            return False
+        self._add_whole(key, nesting, dtype_number(array.dtype), array.shape, address)
+        return True
 
     def add(self, key: str, nesting: bytes, array: Any, per_rank: bool) -> None:
         layout = layout_of(key, array)
@@ -59,8 +61,9 @@ class TensorSources(Sources):
                 strides = () if local.is_contiguous() else local.stride()
                 self._state.add_shard(offsets, local.shape, address, strides)
             else:
-                self._copiers.append(Copier(key, local, dtype, self._streams))
-                self._state.add_fetched_shard(offsets, local.shape, self._copiers[-1].fetch)
+                copier = Copier(key, local, dtype, self._streams)
+                number = self._state.add_fetched_shard(offsets, local.shape, copier.fetch)
+                self._copiers[number] = copier
 
     def follow_caller(self) -> None:
         self._streams.follow_caller()
@@ -76,8 +79,8 @@ class TensorSources(Sources):
         whole = (
             buffer.owner if buffer.is_pinned else torch.frombuffer(buffer.owner, dtype=torch.uint8)
         )
-        for copier, offset in zip(self._copiers, offsets, strict=True):
-            copier.stage(whole[offset:])
+        for number, copier in self._copiers.items():
+            copier.stage(whole[offsets[number] :])
         self._streams.synchronize()
 
 

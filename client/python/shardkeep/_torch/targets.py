@@ -8,6 +8,7 @@ import torch
 from shardkeep._core import LoadTargets, StoredEntry
 from shardkeep._errors import invalid
 from shardkeep._state.frameworks import Differences, Targets
+from shardkeep._state.shards import Layout, overlaps_itself
 from shardkeep._torch.casts import can_convert
 from shardkeep._torch.layouts import is_dense, is_meta, layout_of, materialize
 from shardkeep._torch.memory import (
@@ -19,7 +20,6 @@ from shardkeep._torch.memory import (
     ordinary_address,
     torch_dtype,
 )
-from shardkeep._torch.shards import Layout
 from shardkeep._torch.ties import Ties
 
 
@@ -72,16 +72,11 @@ class TensorTargets(Targets):
 
     def fill_layout(self, entry: StoredEntry, layout: Layout, cast: bool) -> None:
         """Asks for a stored tensor's elements in the shards of `layout`."""
-        key, stored_dtype = entry.key, torch_dtype(entry.dtype)
+        stored_dtype = torch_dtype(entry.dtype)
         dtype, shape, shards = layout
-        if entry.shape != shape:
-            return self._mismatch(key, f"has shape {list(entry.shape)}, not {list(shape)}")
-        if stored_dtype != dtype:
-            possible = can_convert(stored_dtype, dtype)
-            if not (cast and possible):
-                hint = " (cast=True converts it)" if possible else ""
-                return self._mismatch(key, f"is {stored_dtype}, not {dtype}{hint}")
-            self._differences.cast_keys.append(key)
+        possible = stored_dtype == dtype or can_convert(stored_dtype, dtype)
+        if not self._differences.check(entry, shape, stored_dtype, dtype, cast, possible):
+            return None
         if shards and (earlier := self._ties.find_or_add(layout, entry)):
             return self._fill_again(entry, earlier, layout)
         for offsets, local in shards:
@@ -97,7 +92,7 @@ class TensorTargets(Targets):
             self._afterwards.append(lambda: wrapper.copy_(local))
         stored_dtype = torch_dtype(entry.dtype)
         address, sizes, strides = address_of(entry.key, local), local.shape, local.stride()
-        if not local.is_contiguous() and _overlaps_itself(sizes, strides):
+        if not local.is_contiguous() and overlaps_itself(sizes, strides):
             raise invalid(entry.key, "has elements that share memory, so it cannot be filled")
         self._destinations.append(local)
         if address and local.dtype == stored_dtype:
@@ -131,13 +126,3 @@ class TensorTargets(Targets):
 
     def _mismatch(self, key: str, problem: str) -> None:
         self._differences.mismatches[key] = problem
-
-
-def _overlaps_itself(sizes: torch.Size, strides: tuple[int, ...]) -> bool:
-    """Whether some dimension steps into the span of the finer ones, as in `expand` or `unfold`."""
-    span = 1
-    for stride, size in sorted(zip(strides, sizes, strict=True)):
-        if size > 1 and stride < span:
-            return True
-        span += stride * (size - 1)
-    return False

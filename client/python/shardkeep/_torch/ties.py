@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 import torch
 
-from shardkeep._torch.shards import Layout, whole
+from shardkeep._state.shards import Layout, whole
 
 _Tag = TypeVar("_Tag")
 

@@ -1,0 +1,84 @@
+"""Tells a load where to put the elements of its NumPy arrays."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from shardkeep._core import LoadTargets, StoredEntry, dtype_name
+from shardkeep._errors import FailedPreconditionError, invalid
+from shardkeep._numpy.casts import can_convert, convert
+from shardkeep._numpy.memory import (
+    Array,
+    address_of,
+    at_address,
+    layout_of,
+    numpy_dtype,
+    region_of,
+    strides_of,
+)
+from shardkeep._state.frameworks import Differences, Targets
+from shardkeep._state.shards import overlaps_itself
+
+
+class ArrayTargets(Targets):
+    def __init__(self, wanted: LoadTargets, differences: Differences) -> None:
+        super().__init__(wanted, differences)
+        self._destinations: dict[int, list[Array]] = {}  # By the id of the memory's owner.
+
+    def fill(self, entry: StoredEntry, array: Any, cast: bool) -> Any:
+        dtype, shape, shards = layout_of(array)
+        stored_dtype = numpy_dtype(entry.dtype)
+        possible = stored_dtype is not None and can_convert(stored_dtype, dtype)
+        stored: object = dtype_name(entry.dtype) if stored_dtype is None else stored_dtype
+        if self._differences.check(entry, shape, stored, dtype, cast, possible):
+            for offsets, local in shards:
+                if not _is_fillable(local):
+                    raise invalid(entry.key, "is read-only, or has elements that share memory")
+                self._fill_box(entry, offsets, local)
+        return array
+
+    def fill_if_free(self, entry: StoredEntry, array: Any, cast: bool) -> Any:
+        neighbours = self._destinations.get(_owner(array), ())
+        if not _is_fillable(array) or any(np.shares_memory(array, it) for it in neighbours):
+            return None
+        return self.fill(entry, array, cast)
+
+    def new_array(self, entry: StoredEntry, like: Any = None) -> Array:
+        dtype = numpy_dtype(entry.dtype)
+        if dtype is None:
+            raise FailedPreconditionError(
+                f"{entry.key!r} is {dtype_name(entry.dtype)}, which NumPy lacks, so loading it "
+                "needs PyTorch, which is not installed",
+                keys=[entry.key],
+            )
+        array = np.empty(entry.shape, dtype)
+        if array.size:
+            self._fill_box(entry, (0,) * array.ndim, array)
+        return array
+
+    def _fill_box(self, entry: StoredEntry, offsets: tuple[int, ...], local: Array) -> None:
+        self._destinations.setdefault(_owner(local), []).append(local)
+        stored_dtype, strides = numpy_dtype(entry.dtype), strides_of(local)
+        if strides is not None and local.dtype == stored_dtype:
+            self._wanted.add(entry, offsets, local.shape, address_of(local), strides)
+        else:
+            deliver = functools.partial(_deliver, entry.key, stored_dtype, local)
+            self._wanted.add_delivered(entry, offsets, local.shape, deliver)
+
+
+def _owner(array: Array) -> int:
+    return id(array if array.base is None else array.base)
+
+
+def _is_fillable(array: Array) -> bool:
+    if array.flags.c_contiguous or not array.flags.writeable:
+        return array.flags.writeable
+    return not overlaps_itself(array.shape, list(map(abs, array.strides)), array.itemsize)
+
+
+def _deliver(
+    key: str, dtype: Any, local: Array, offsets: list[int], sizes: list[int], address: int
+) -> None:
+    arrived = at_address(address, sizes, dtype)
+    region_of(local, offsets, sizes)[...] = convert(key, arrived, local.dtype)

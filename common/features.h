@@ -1,0 +1,14 @@
+// The names by which a server says what it has that some earlier release lacks.
+#pragma once
+
+#include <array>
+#include <string_view>
+
+namespace shardkeep {
+
+// Entry::from_numpy and Entry::may_differ.
+inline constexpr std::string_view kNumpyFeature = "numpy";
+
+inline constexpr std::array kFeatures = {kNumpyFeature};
+
+}  // namespace shardkeep
