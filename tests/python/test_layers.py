@@ -80,6 +80,6 @@ def test_each_python_module_imports_only_those_below_it():
         for other in others
         if layer[other.split(".")[0]] > layer[name.split(".")[0]]
     ]
-    assert "_state.flatten" in imports["_calls.load"]
+    assert "_state.flatten" in imports["_calls.walk"]
     assert upward == []
     graphlib.TopologicalSorter(imports).prepare()  # Raises if there is a cycle.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from fsspec import AbstractFileSystem
 
-from shardkeep._calls.load import read
+from shardkeep._calls.read import read
 from shardkeep._errors import InvalidArgumentError, NotFoundError
 from shardkeep._results import CheckpointInfo
 from shardkeep._state import values

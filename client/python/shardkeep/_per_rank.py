@@ -1,10 +1,9 @@
 """State that belongs to one rank. Stored pickles name this module."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from shardkeep._state import frameworks
-from shardkeep._state.flatten import is_plain_data, is_stateful
+from shardkeep._state.flatten import is_mapping, is_plain_data, is_stateful
 
 
 class PerRank:
@@ -43,7 +42,7 @@ def adopt(old: Any, new: Any) -> Any:
     if is_stateful(old):
         old.load_state_dict(new)
         return old
-    if isinstance(old, Mapping) and isinstance(new, dict):
+    if is_mapping(old) and isinstance(new, dict):
         for name in old.keys() & new.keys():
             new[name] = adopt(old[name], new[name])
     elif isinstance(old, list | tuple) and type(new) in (list, tuple):

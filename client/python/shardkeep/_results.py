@@ -1,6 +1,6 @@
 """What calls return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 
 
@@ -53,12 +53,14 @@ class LoadReport:
     """What one rank's load did.
 
     Attributes:
-        missing: Keys of the state that were left as they were. Empty without `allow_missing`.
+        missing: Keys of the state that were left as they were. Without `allow_missing`, only
+            plain values that a Stateful object did without.
         unused: Keys of the checkpoint that this rank's state has no place for.
         cast: Keys whose dtype was converted.
         per_rank_fallbacks: Keys on which the saving ranks differed, and which got the lowest rank's
             copy because the world size has changed.
         bytes: What this rank received over the network.
+        left_on_meta: Modules' buffers and parameters that are still on the meta device.
     """
 
     checkpoint: CheckpointInfo
@@ -68,3 +70,4 @@ class LoadReport:
     per_rank_fallbacks: list[str]
     bytes: int
     seconds: float
+    left_on_meta: list[str] = field(default_factory=list)

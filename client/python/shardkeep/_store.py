@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from typing_extensions import Self, Unpack
 
 from shardkeep import _core
-from shardkeep._calls import background, load
+from shardkeep._calls import background, load, read
 from shardkeep._calls.connection import (
     DEFAULT_TIMEOUT,
     Connection,
@@ -29,7 +29,7 @@ from shardkeep._errors import InvalidArgumentError, NotFoundError
 from shardkeep._operations import Operations
 from shardkeep._results import CheckpointInfo, LoadReport, SaveReport
 from shardkeep._state.keys import Selection
-from shardkeep._state.statefuls import Statefuls
+from shardkeep._state.statefuls import leaves_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -191,14 +191,15 @@ class Store(Operations):
         member = _caller(caller).begin("load", checked_name(name))
         selection = Selection(keys)
         with self._open(name, member, timeout, allow_pickle=allow_pickle) as incoming:
-            return load.Loader(
+            return load.load(
                 state,
                 incoming,
                 selection,
                 member=member,
                 cast=cast,
                 allow_missing=allow_missing,
-            ).run(started)
+                started=started,
+            )
 
     def read(
         self,
@@ -214,7 +215,7 @@ class Store(Operations):
         """
         selection = Selection(keys)
         with self._open(name, None, timeout, allow_pickle=allow_pickle) as incoming:
-            return load.read(incoming, selection)
+            return read.read(incoming, selection)
 
     def read_files(self, name: str, *, timeout: float | None = None) -> dict[str, bytes]:
         """Returns a checkpoint's attached files, by name."""
@@ -300,5 +301,5 @@ def _caller(arguments: CallerArguments) -> Caller:
 
 def _describe(save: Save, state: Any, files: Mapping[str, bytes]) -> None:
     save.outgoing.add_files(files)
-    save.outgoing.add_leaves(Statefuls(state).leaves(reserved=files))
+    save.outgoing.add_leaves(leaves_of(state, save.world_size, reserved=files))
     save.outgoing.follow_caller()

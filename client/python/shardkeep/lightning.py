@@ -20,8 +20,9 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch.nn import Module
 
 from shardkeep._calls.connection import is_url
-from shardkeep._calls.load import Loader, read
+from shardkeep._calls.load import load
 from shardkeep._calls.member import Caller
+from shardkeep._calls.read import read
 from shardkeep._errors import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -33,6 +34,7 @@ from shardkeep._errors import (
 from shardkeep._fsspec import CheckpointFileSystem
 from shardkeep._state.keys import Selection
 from shardkeep._state.listing import Listing
+from shardkeep._state.metadata import is_metadata
 from shardkeep._store import store_at
 from shardkeep._torch.modules import ModuleState
 
@@ -164,9 +166,15 @@ class _Sharded(strategies.ParallelStrategy):
                 _refuse_unexpected(listing, ModuleState(self.model).state_dict())
             rest = [n for n in listing.top_names() if n not in (_MODEL, _OPTIMIZERS, _VERSIONS)]
             state: dict[Any, Any] = dict.fromkeys(rest) | in_place
-            report = Loader(
-                state, incoming, Selection(None), member=member, cast=True, allow_missing=not strict
-            ).run(time.monotonic())
+            report = load(
+                state,
+                incoming,
+                Selection(None),
+                member=member,
+                cast=True,
+                allow_missing=not strict,
+                started=time.monotonic(),
+            )
         if report.missing:
             warn(f"{report.checkpoint.name} lacks {first_few(report.missing)}")
         return {str(name): state[name] for name in rest}
@@ -249,7 +257,9 @@ def _save_options(checkpoint: dict[str, Any], storage_options: Any) -> dict[str,
 def _refuse_unexpected(listing: Listing, model_state: dict[str, Any]) -> None:
     """The other half of `load_state_dict(strict=True)`: a load itself finds what is missing."""
     stored = listing.branch((_MODEL,)) or ()
-    if keys := [f"{_MODEL}.{name}" for name in stored if name not in model_state]:
+    if keys := [
+        f"{_MODEL}.{name}" for name in stored if name not in model_state and not is_metadata(name)
+    ]:
         raise StateMismatchError(
             f"the model has no place for {first_few(keys)}; strict_loading=False ignores them",
             reason="state_mismatch",

@@ -1,5 +1,6 @@
 """Collects what one rank wants of an open checkpoint, then transfers it."""
 
+import copy
 import ctypes
 import functools
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from typing import Any, TypeVar
 from shardkeep import _core
 from shardkeep._core import StoredEntry
 from shardkeep._errors import StateMismatchError, first_few
-from shardkeep._state import frameworks
+from shardkeep._state import frameworks, metadata, packed
 from shardkeep._state.frameworks import Differences, Targets
 from shardkeep._state.listing import Listing
 from shardkeep._state.values import decode, is_empty_dict
@@ -32,7 +33,10 @@ class Incoming:
         self._wanted = _core.LoadTargets()
         self._wanted_values: list[tuple[StoredEntry, list[Any]]] = []
         self._targets: dict[type[Targets], Targets] = {}
-        self._new_arrays: dict[tuple[str, int | None], Any] = {}
+        self._new_arrays: dict[tuple[str, int | None], Callable[[], Any]] = {}
+        self.has_metadata = checkpoint.has_key_ending(metadata.SUFFIX)
+        if checkpoint.has_key_ending(packed.MARKER) and frameworks.has_torch():
+            self.entries = packed.gather(self.entries, self.read_now)
 
     def close(self) -> None:
         self._checkpoint.close()
@@ -46,18 +50,35 @@ class Incoming:
             self._targets[cls] = cls(self._wanted, self.differences)
         return self._targets[cls]  # type: ignore[return-value]
 
-    def fetch(self, entry: StoredEntry) -> Callable[[], Any]:
-        """Asks for a whole entry as a new object, which the result gives after the transfer."""
+    def fetch(self, entry: StoredEntry, like: Any = None) -> Callable[[], Any]:
+        """Asks for a whole entry as a new object, which the result gives after the transfer.
+
+        A tensor comes in the framework, and on the device, of the array `like`.
+        """
         if not entry.is_tensor:
             slot: list[Any] = []
             self._wanted_values.append((entry, slot))
             return slot.pop
         origin = (entry.tied_to or entry.key, entry.owner)
         if origin not in self._new_arrays:
-            targets = self.targets(frameworks.for_new_array(entry).targets)
-            self._new_arrays[origin] = targets.new_array(entry)
-        array = self._new_arrays[origin]
-        return lambda: array
+            framework = frameworks.of_array(like) or frameworks.for_new_array(entry)
+            self._new_arrays[origin] = self.targets(framework.targets).new_array(entry, like)
+        return self._new_arrays[origin]
+
+    def read_now(self, entries: list[StoredEntry]) -> list[Any]:
+        """Reads whole entries as new objects, apart from what is waiting for the transfer."""
+        aside = copy.copy(self)
+        aside.differences, aside.received_bytes = Differences(), 0
+        aside.start_afresh()
+        results = [aside.fetch(entry) for entry in entries]
+        aside.transfer()
+        self.received_bytes += aside.received_bytes
+        return [result() for result in results]
+
+    def start_afresh(self) -> None:
+        """Forgets what has been asked for."""
+        self._wanted, self._wanted_values = _core.LoadTargets(), []
+        self._targets, self._new_arrays = {}, {}
 
     def read_bytes(self, entries: list[StoredEntry]) -> list[bytes]:
         """Reads values or files at once, undecoded."""
@@ -88,20 +109,23 @@ class Incoming:
         for targets in self._targets.values():
             targets.finish()
         self.raise_mismatches()
-        self._wanted, self._wanted_values, self._targets = _core.LoadTargets(), [], {}
+        self.start_afresh()
 
     def _load(self, wanted: _core.LoadTargets) -> None:
         if len(wanted):
             self.received_bytes += self._checkpoint.load(wanted, self._timeout)
 
     def raise_mismatches(self) -> None:
-        if mismatches := self.differences.mismatches:
-            problems = [f"{key!r} {problem}" for key, problem in mismatches.items()]
-            raise StateMismatchError(
-                f"{self.info.name} does not fit the state: {first_few(problems, '; ')}",
-                reason="state_mismatch",
-                keys=mismatches,
-            )
+        if self.differences.mismatches:
+            raise self.mismatch_error(self.differences.mismatches)
+
+    def mismatch_error(self, mismatches: dict[str, str], more: str = "") -> StateMismatchError:
+        problems = [f"{key!r} {problem}" for key, problem in mismatches.items()]
+        return StateMismatchError(
+            f"{self.info.name} does not fit the state: {first_few(problems, '; ')}{more}",
+            reason="state_mismatch",
+            keys=mismatches,
+        )
 
 
 def without_placeholders(incoming: Incoming) -> list[StoredEntry]:

@@ -20,6 +20,7 @@ class Save:
         self, client: _core.Client, name: str, member: _core.Member, timeout: float
     ) -> None:
         self.outgoing = Outgoing(client, timeout)
+        self.world_size = member.world_size
         self._client = client
         self._name = name
         self._timeout = timeout
@@ -32,7 +33,7 @@ class Save:
         try:
             yield
         except BaseException as error:
-            if self._options.member.world_size > 1:
+            if self.world_size > 1:
                 why = as_utf8(f"{type(error).__name__}: {error}")
                 with contextlib.suppress(Error):
                     self._client.abandon_save(self._name, why, self._options, self._timeout)

@@ -18,7 +18,9 @@ from shardkeep._torch.memory import torch_dtype
 
 def metadata_of(name: str, entries: Mapping[str, StoredEntry]) -> Metadata:
     return Metadata(
-        state_dict_metadata={key: _describe(entry) for key, entry in entries.items()},
+        state_dict_metadata={
+            key: describe(entry, is_value(entry)) for key, entry in entries.items()
+        },
         planner_data=dcp_paths((key, entry.nesting) for key, entry in entries.items()),
         storage_meta=StorageMeta(checkpoint_id=name),
     )
@@ -26,11 +28,12 @@ def metadata_of(name: str, entries: Mapping[str, StoredEntry]) -> Metadata:
 
 def is_value(entry: StoredEntry) -> bool:
     # A per-rank tensor may have another shape than the one that it replaces.
-    return entry.per_rank or not entry.is_tensor
+    # To DCP, a NumPy array is a value too.
+    return entry.per_rank or not entry.is_tensor or (entry.from_numpy and entry.may_differ)
 
 
-def _describe(entry: StoredEntry) -> TensorStorageMetadata | BytesStorageMetadata:
-    if is_value(entry):
+def describe(entry: StoredEntry, as_value: bool) -> TensorStorageMetadata | BytesStorageMetadata:
+    if as_value:
         return BytesStorageMetadata()
     size = torch.Size(entry.shape)
     return TensorStorageMetadata(

@@ -7,15 +7,17 @@ are set aside and the tensors are filled as `Store.load` fills them: DCP misplac
 
 import contextlib
 import dataclasses
+import functools
 import io
 import os
 import pickletools
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
 from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint import (
+    BytesStorageMetadata,
     DefaultLoadPlanner,
     LoadPlan,
     LoadPlanner,
@@ -26,19 +28,23 @@ from torch.distributed.checkpoint import (
 from torch.distributed.checkpoint.planner import LoadItemType
 from torch.futures import Future
 
+from shardkeep._calls.claims import Claims
 from shardkeep._calls.connection import DEFAULT_TIMEOUT, Target
 from shardkeep._calls.incoming import Incoming, without_placeholders
 from shardkeep._calls.member import Caller
-from shardkeep._core import StoredEntry
+from shardkeep._core import Member, StoredEntry
 from shardkeep._dcp.common import PLANNER_DATA_FILE, PlugIn, dcp_locals, overrides
-from shardkeep._dcp.metadata import is_value, metadata_of
+from shardkeep._dcp.metadata import describe, metadata_of
 from shardkeep._dcp.state import left_short, put
 from shardkeep._errors import Error, StateMismatchError, UnsafeValueError, first_few, warn
 from shardkeep._per_rank import needs_its_world
 from shardkeep._state import torch_values, values
+from shardkeep._state.keys import Selection
+from shardkeep._state.nesting import Branch
+from shardkeep._state.packed import Packed
 from shardkeep._torch.casts import can_convert, convert
 from shardkeep._torch.distributed import shaped_as
-from shardkeep._torch.layouts import is_dense, layout_of
+from shardkeep._torch.layouts import is_dense, is_tensor_like, layout_of
 from shardkeep._torch.memory import torch_dtype
 from shardkeep._torch.targets import TensorTargets
 
@@ -87,7 +93,7 @@ class Reader(PlugIn, StorageReader):
             member = self._caller(Caller(alone=True)).begin("load", name)
             checkpoint = self._client(server).open(name, member, False, self._timeout)
             incoming = Incoming(checkpoint, self._timeout, self._allow_pickle)
-            self._call.load = _Load(incoming, member.world_size, self._allow_pickle)
+            self._call.load = _Load(incoming, member, self._allow_pickle)
             metadata: Metadata = self._call.load.metadata()
             return metadata
         except Error as error:
@@ -121,15 +127,17 @@ class Reader(PlugIn, StorageReader):
 class _Load:
     """One open checkpoint, as DCP sees it."""
 
-    def __init__(self, incoming: Incoming, world_size: int, allow_pickle: bool) -> None:
+    def __init__(self, incoming: Incoming, member: Member, allow_pickle: bool) -> None:
         self._incoming = incoming
         self._allow_pickle = allow_pickle
-        self._same_world = world_size == incoming.info.world_size
+        self._member = member
+        self._same_world = member.world_size == incoming.info.world_size
         self._entries = {
             entry.key: entry
             for entry in without_placeholders(incoming)
             if not entry.is_file and (self._same_world or not entry.per_rank)
         }
+        self._branches: dict[str, Branch] = {}  # The containers that are loaded as one value.
         self._cast_keys: dict[str, None] = {}
         self._in_place = False  # The planner treats tensors as the default one does.
         self._show_all_keys = contextlib.ExitStack()
@@ -146,6 +154,7 @@ class _Load:
         self._in_place = not overrides(planner, DefaultLoadPlanner, *_TENSOR_STEPS)
         if overrides(planner, DefaultLoadPlanner, "create_local_plan"):
             return
+        self._follow_the_state(planner, metadata)
         if not self._same_world and not getattr(planner, "allow_partial_load", False):
             self._refuse_per_rank(planner.state_dict)
         # The planner takes some keys that it has no place for, such as that of a ShardedTensor with
@@ -154,6 +163,22 @@ class _Load:
         if planner.state_dict.keys() < stored.keys():
             metadata.state_dict_metadata = {key: stored[key] for key in planner.state_dict}
             self._show_all_keys.callback(setattr, metadata, "state_dict_metadata", stored)
+
+    def _follow_the_state(self, planner: Any, metadata: Metadata) -> None:
+        """Describes as one value what the state has as one, such as a list that is still empty."""
+        described = metadata.state_dict_metadata
+        for key, node in planner.state_dict.items():
+            entry = self._entries.get(key)
+            if entry and entry.from_numpy and not entry.per_rank:
+                described[key] = describe(entry, as_value=not is_tensor_like(node))
+            elif not entry and not is_tensor_like(node):
+                path = getattr(planner, "mappings", {}).get(key, (key,))
+                if branch := self._claims.listing.own_branch(path):
+                    self._branches[key], described[key] = branch, BytesStorageMetadata()
+
+    @functools.cached_property
+    def _claims(self) -> Claims:
+        return Claims(self._incoming, Selection(None), self._member, allow_missing=False)
 
     def _refuse_per_rank(self, wanted: Container[str]) -> None:
         """The planner would only say that their keys are missing."""
@@ -191,29 +216,38 @@ class _Load:
         return self._entries[key]
 
     def _load_values(self, items: list[ReadItem], planner: Any) -> None:
-        entries = [self._entry(item) for item in items]
-        results = [self._incoming.fetch(entry) for entry in entries]
+        results = [self._fetch(item) for item in items]
         self._incoming.transfer()
         stock = not overrides(planner, DefaultLoadPlanner, "load_bytes")
-        for item, entry, result in zip(items, entries, results, strict=True):
-            key, value = item.dest_index.fqn, result()
+        for item, result in zip(items, results, strict=True):
+            key, value, entry = (
+                item.dest_index.fqn,
+                result(),
+                self._entries.get(item.storage_index.fqn),
+            )
+            per_rank = bool(entry and entry.per_rank)
             if not stock:
-                planner.load_bytes(item, io.BytesIO(self._serialize(entry, value)))
+                planner.load_bytes(item, io.BytesIO(self._serialize(item.storage_index.fqn, value)))
             elif planner.flatten_state_dict:
-                put(planner.original_state_dict, planner.mappings[key], value, entry.per_rank)
+                put(planner.original_state_dict, planner.mappings[key], value, per_rank)
             else:
-                put(planner.state_dict, (key,), value, entry.per_rank)
+                put(planner.state_dict, (key,), value, per_rank)
 
-    def _serialize(self, entry: StoredEntry, value: Any) -> bytes:
+    def _fetch(self, item: ReadItem) -> Callable[[], Any]:
+        if branch := self._branches.get(item.storage_index.fqn):
+            return self._claims.take(branch) or dict
+        return self._incoming.fetch(self._entry(item))
+
+    def _serialize(self, key: str, value: Any) -> bytes:
         """Bytes for a planner that may well unpickle them without restriction."""
         if not isinstance(value, values.PlannerBytes):
-            return torch_values.torch_save(entry.key, value)
+            return torch_values.torch_save(key, value)
         # A zip archive starts with an opcode too.
         if value[:1] in _PICKLE_OPCODES and not self._allow_pickle:
             raise UnsafeValueError(
-                f"{entry.key!r} is in a custom planner's format and could be a pickle; "
+                f"{key!r} is in a custom planner's format and could be a pickle; "
                 "pass allow_pickle=True if you trust whoever saved it",
-                keys=[entry.key],
+                keys=[key],
             )
         return value
 
@@ -221,7 +255,9 @@ class _Load:
         targets = self._incoming.targets(TensorTargets)
         for key, node in flat_state.items():
             entry = self._entries.get(key)
-            if not entry or is_value(entry) or targets.fill_if_ordinary(entry, node):
+            if not entry or entry.per_rank or targets.fill_if_ordinary(entry, node):
+                continue
+            if not entry.is_tensor or (entry.from_numpy and not is_tensor_like(node)):
                 continue
             if not is_dense(node):
                 self._incoming.mismatch(key, "is a dense tensor on one side only")
@@ -232,7 +268,14 @@ class _Load:
 
     def _load_one_by_one(self, items: list[ReadItem], planner: Any) -> None:
         """A custom planner may expect each resolved tensor to be committed before the next."""
-        for batch in self._batches(items):
+        for item in items:
+            if isinstance(entry := self._entry(item), Packed):
+                target = planner.resolve_tensor(item).detach()
+                targets = self._incoming.targets(TensorTargets)
+                targets.fill_box(entry, _offsets(item), shaped_as(entry.key, target, item.lengths))
+                self._incoming.transfer()
+                planner.commit_tensor(item, target)
+        for batch in self._batches([it for it in items if not isinstance(self._entry(it), Packed)]):
             targets = self._incoming.targets(TensorTargets)
             for item, buffer in batch:
                 targets.fill_box(self._entry(item), _offsets(item), buffer)

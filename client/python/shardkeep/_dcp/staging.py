@@ -3,17 +3,18 @@
 DCP's own stager copies whole storages, drops a lazy conjugate and refuses a ShardedTensor.
 """
 
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.tensor import DTensor
 
+from shardkeep._state.flatten import is_mapping
 from shardkeep._state.nesting import Branch, kind_of
 from shardkeep._state.shards import LocalShardsContainer, wrap
 from shardkeep._torch.layouts import PLAIN_TENSORS, is_dense, layout_of
-from shardkeep._torch.memory import address_of, is_wrapper
+from shardkeep._torch.memory import address_of, is_wrapper, on_cpu
+from shardkeep._torch.subclasses import has_inner_tensors, mapped, unwrapped
 from shardkeep._torch.ties import identity_of
 
 
@@ -34,7 +35,7 @@ class _Copier:
     def copy(self, key: str, node: Any) -> Any:
         if is_dense(node):
             return self._copy_dense(key, node)
-        if isinstance(node, Mapping):
+        if is_mapping(node):
             items = {name: self.copy(f"{key}.{name}", item) for name, item in node.items()}
             return Branch(kind_of(node)).build(items)
         if type(node) is list:
@@ -44,7 +45,7 @@ class _Copier:
     def _copy_dense(self, key: str, node: Any) -> Any:
         if type(node) in PLAIN_TENSORS:
             return self._copy_local(key, node)
-        if type(node) is DTensor and type(node._local_tensor) in PLAIN_TENSORS:
+        if type(node) is DTensor and not hasattr(node._local_tensor, "__create_write_items__"):
             local = self._copy_local(key, node._local_tensor)
             return DTensor(local, node._spec, requires_grad=False)
         layout = layout_of(key, node)
@@ -56,14 +57,13 @@ class _Copier:
         return wrap(LocalShardsContainer, layout._replace(shards=shards))
 
     def _copy_local(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
+        tensor = unwrapped(tensor)
+        if has_inner_tensors(tensor):
+            return cast(torch.Tensor, mapped(tensor, lambda part: self._copy_local(key, part)))
         if is_wrapper(tensor) or not tensor.numel():
-            return _on_cpu(tensor)
+            return on_cpu(tensor)
         address_of(key, tensor)  # Refuses a tensor that has no data.
         identity = identity_of(tensor)
         if identity not in self._copies:
-            self._copies[identity] = _on_cpu(tensor)
+            self._copies[identity] = on_cpu(tensor)
         return self._copies[identity]
-
-
-def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())

@@ -9,6 +9,7 @@ a large job. So the ranks hand in empty plans, and `finish` fills in the metadat
 """
 
 import contextlib
+import dataclasses
 import io
 import logging
 import os
@@ -27,6 +28,7 @@ from torch.distributed.checkpoint import (
 )
 from torch.distributed.checkpoint.staging import AsyncStager
 from torch.distributed.checkpoint.storage import WriteResult
+from torch.distributed.tensor import DTensor
 from torch.futures import Future
 
 from shardkeep import _core
@@ -47,6 +49,7 @@ from shardkeep._state.shards import Layout
 from shardkeep._torch.distributed import shaped_as
 from shardkeep._torch.layouts import is_dense
 from shardkeep._torch.sources import TensorSources
+from shardkeep._torch.subclasses import has_inner_tensors, is_packed, keep_in_shards, unwrapped
 
 _GLOBAL_STEPS = ("create_global_plan", "_create_global_plan", "_dedup_save_plans", "finish_plan")
 _DATA_STEPS = ("resolve_data", "lookup_object", "transform_object")
@@ -101,6 +104,7 @@ class Writer(PlugIn, StorageWriter, AsyncStager):
         self._call.planner_data = None
         variables = dcp_locals()
         planner, self._call.state = variables.get("planner"), variables.get("state_dict")
+        self._call.packed_keys = _packed_shards(getattr(planner, "state_dict", {}))
         # DCP's plan cache is shared with other writers, so it must keep the true plans.
         self._call.skips_plan = (
             kwargs.get("use_collectives", True)
@@ -112,13 +116,17 @@ class Writer(PlugIn, StorageWriter, AsyncStager):
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         self._call.local_plan = plan
-        return SavePlan([], planner_data={}) if self._call.skips_plan else plan
+        plan = SavePlan([], planner_data={}) if self._call.skips_plan else plan
+        keys = self._call.packed_keys
+        return dataclasses.replace(plan, storage_data=keys) if keys else plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         # `finish` is handed the metadata too, but only after the commit.
         metadata = dcp_locals().get("global_metadata")
         self._call.planner_data = getattr(metadata, "planner_data", None)
-        return plans
+        # A shard that is plain is stored as its tensor's others are, if any of them is a subclass.
+        keys = sorted({key for plan in plans for key in plan.storage_data or ()})
+        return [dataclasses.replace(plan, storage_data=keys) for plan in plans] if keys else plans
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         call = vars(self._call)
@@ -157,6 +165,14 @@ class Writer(PlugIn, StorageWriter, AsyncStager):
             vars(metadata).update(vars(metadata_of(name, entries)))
 
 
+def _packed_shards(flat_state: dict[str, Any]) -> list[str]:
+    return [
+        key
+        for key, node in flat_state.items()
+        if type(node) is DTensor and has_inner_tensors(unwrapped(node._local_tensor))
+    ]
+
+
 def _is_custom(planner_data: Any) -> bool:
     """Whether this is more than the default planner's paths, which the entries record anyway."""
     if not isinstance(planner_data, dict):
@@ -169,6 +185,10 @@ def _describe(
 ) -> None:
     paths = getattr(planner, "mappings", {})
     nestings = Nestings(state)
+    flat = getattr(planner, "state_dict", {})
+    packed_keys = set(final_plan.storage_data or ())
+    for key in packed_keys & flat.keys():
+        keep_in_shards(flat[key])
 
     def nesting(key: str) -> bytes:
         if not isinstance(key, str) or not is_valid_key(key):
@@ -182,7 +202,6 @@ def _describe(
         cached = SavePlanner._cached_save_plan
         items = (local_plan if local_plan.usable else cached[planner._cached_plans_key]).items
     else:
-        flat = planner.state_dict
         outgoing.add_leaves(Leaves.of((key, nesting(key), node) for key, node in flat.items()))
         if paths and not overrides(planner, DefaultSavePlanner, "set_up_planner"):
             empty = (it for it in nestings.empty_dicts() if is_valid_key(it[0]))
@@ -195,7 +214,9 @@ def _describe(
     for key, parts in by_key.items():
         if parts[0].tensor_data is not None:
             layout = _resolve_layout(key, parts, planner)
-            outgoing.sources(TensorSources).add_layout(key, nesting(key), layout)
+            sources = outgoing.sources(TensorSources)
+            packs = key in packed_keys or is_packed(None, layout)
+            (sources.add_packed if packs else sources.add_layout)(key, nesting(key), layout)
         elif overrides(planner, DefaultSavePlanner, *_DATA_STEPS):
             encoded = _encode_resolved(key, planner.resolve_data(parts[0]))
             outgoing.state.add_value(key, nesting(key), encoded, False)

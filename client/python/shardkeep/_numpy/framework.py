@@ -5,11 +5,28 @@ from typing import Any
 import numpy as np
 
 from shardkeep._core import StoredEntry
-from shardkeep._numpy.memory import PLAIN_ARRAYS, Array, dtype_number, numpy_dtype
+from shardkeep._numpy.memory import PLAIN_ARRAYS, Array, dtype_number, layout_of, numpy_dtype
 from shardkeep._numpy.sources import ArraySources
 from shardkeep._numpy.targets import ArrayTargets
-from shardkeep._state.frameworks import Framework
+from shardkeep._state.frameworks import SAMPLE_BYTES, Framework, Snapshot
 from shardkeep._state.shards import LocalShardsContainer
+
+
+class _Snapshot(Snapshot):
+    def __init__(self, array: Any) -> None:
+        self._array = array
+        self._copies = [(local, local.copy()) for _, local in layout_of(array).shards]
+
+    def restore(self) -> None:
+        for local, copy in self._copies:
+            if local.flags.writeable:
+                local[...] = copy
+
+    def was_written(self, now: Any, earlier: Any) -> bool:
+        if earlier is self._array and now is not earlier:
+            return True
+        held = [local.tobytes() for _, local in layout_of(now).shards]
+        return held != [copy.tobytes() for _, copy in self._copies]
 
 
 class NumPy(Framework):
@@ -28,6 +45,18 @@ class NumPy(Framework):
 
     def is_dense(self, array: Any) -> bool:
         return type(array) not in PLAIN_ARRAYS or dtype_number(array.dtype) is not None
+
+    def is_loose(self, array: Any) -> bool:
+        return type(array) in PLAIN_ARRAYS
+
+    def is_sharded(self, array: Any) -> bool:
+        return type(array) not in PLAIN_ARRAYS
+
+    def snapshot(self, array: Any) -> Snapshot:
+        return _Snapshot(array)
+
+    def sample(self, array: Any) -> bytes:
+        return bytes(array.flat[:: 1 + array.nbytes // SAMPLE_BYTES].tobytes())
 
     def fits(self, array: Any, entry: StoredEntry) -> bool:
         if type(array) not in PLAIN_ARRAYS or not array.flags.writeable:

@@ -1,6 +1,7 @@
 """Tells a load where to put the elements of its NumPy arrays."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,10 @@ from shardkeep._numpy.memory import (
     strides_of,
 )
 from shardkeep._state.frameworks import Differences, Targets
+from shardkeep._state.packed import Packed
 from shardkeep._state.shards import overlaps_itself
+
+_PACKED = "is one of PyTorch's tensor subclasses, which an array cannot hold"
 
 
 class ArrayTargets(Targets):
@@ -27,6 +31,9 @@ class ArrayTargets(Targets):
         self._destinations: dict[int, list[Array]] = {}  # By the id of the memory's owner.
 
     def fill(self, entry: StoredEntry, array: Any, cast: bool) -> Any:
+        if isinstance(entry, Packed):
+            self._differences.mismatches[entry.key] = _PACKED
+            return array
         dtype, shape, shards = layout_of(array)
         stored_dtype = numpy_dtype(entry.dtype)
         possible = stored_dtype is not None and can_convert(stored_dtype, dtype)
@@ -44,7 +51,9 @@ class ArrayTargets(Targets):
             return None
         return self.fill(entry, array, cast)
 
-    def new_array(self, entry: StoredEntry, like: Any = None) -> Array:
+    def new_array(self, entry: StoredEntry, like: Any = None) -> Callable[[], Array]:
+        if isinstance(entry, Packed):
+            raise invalid(entry.key, _PACKED)
         dtype = numpy_dtype(entry.dtype)
         if dtype is None:
             raise FailedPreconditionError(
@@ -55,7 +64,7 @@ class ArrayTargets(Targets):
         array = np.empty(entry.shape, dtype)
         if array.size:
             self._fill_box(entry, (0,) * array.ndim, array)
-        return array
+        return lambda: array
 
     def _fill_box(self, entry: StoredEntry, offsets: tuple[int, ...], local: Array) -> None:
         self._destinations.setdefault(_owner(local), []).append(local)

@@ -4,12 +4,14 @@ The keys are DCP's. So are the leaves, except that an empty dict is kept as one,
 with tensors in it is taken apart as a list would be.
 """
 
+import inspect
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeGuard
 
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._state import frameworks
+from shardkeep._state.configs import is_config
 from shardkeep._state.keys import is_valid_key
 from shardkeep._state.nesting import Place, kind_of, unused_key
 
@@ -17,6 +19,7 @@ from shardkeep._state.nesting import Place, kind_of, unused_key
 Leaf = tuple[str, bytes, Any]
 
 SCALAR_TYPES = frozenset({type(None), bool, int, float, str, bytes})
+_BUILT_IN = SCALAR_TYPES | {dict, list, tuple, set}
 
 
 class Leaves:
@@ -44,25 +47,46 @@ class Leaves:
 
 def is_stateful(node: object) -> bool:
     """Whether `node` follows DCP's Stateful protocol."""
-    return (
-        hasattr(node, "state_dict")
-        and hasattr(node, "load_state_dict")
-        and not isinstance(node, type)
-    )
+    return has_method(node, "state_dict") and has_method(node, "load_state_dict")
 
 
-def is_plain_data(node: object) -> bool:
-    """Whether there is no tensor or Stateful object anywhere in `node`."""
-    if isinstance(node, Mapping):
+def has_method(node: object, name: str) -> bool:
+    """Never asks a dict or a list for an attribute: a configuration would resolve or make it."""
+    if isinstance(node, type) or type(node) in _BUILT_IN:
+        return False
+    if hasattr(type(node), name):
+        return True
+    if isinstance(node, Mapping | Sequence):
+        return callable(inspect.getattr_static(node, name, None))
+    try:  # A proxy may pass on the methods of what it wraps.
+        return callable(getattr(node, name, None))
+    except Exception:
+        return False
+
+
+def is_mapping(node: object) -> TypeGuard[Mapping[Any, Any]]:
+    return isinstance(node, dict) or (isinstance(node, Mapping) and not is_config(node))
+
+
+def is_plain_data(node: object, *, loose_arrays: bool = False) -> bool:
+    """Whether there is no tensor or Stateful object anywhere in `node`.
+
+    With `loose_arrays`, it may hold arrays that a load treats as values.
+    """
+    if is_mapping(node):
         node = list(node.values())
     if isinstance(node, list | tuple):
-        return SCALAR_TYPES.issuperset(map(type, node)) or all(map(is_plain_data, node))
-    return not frameworks.of_array(node) and not is_stateful(node)
+        return SCALAR_TYPES.issuperset(map(type, node)) or all(
+            is_plain_data(item, loose_arrays=loose_arrays) for item in node
+        )
+    if framework := frameworks.of_array(node):
+        return loose_arrays and framework.is_loose(node)
+    return not is_stateful(node)
 
 
 def is_container(node: object) -> bool:
     """Whether `node` is taken apart, as opposed to being stored as one entry."""
-    if isinstance(node, Mapping):
+    if is_mapping(node):
         return bool(node)
     return isinstance(node, list | tuple) and (_lists_a_dict(node) or not is_plain_data(node))
 
@@ -71,7 +95,7 @@ def _lists_a_dict(node: object) -> bool:
     return (
         isinstance(node, list)
         and not SCALAR_TYPES.issuperset(map(type, node))
-        and any(isinstance(item, Mapping) or _lists_a_dict(item) for item in node)
+        and any(is_mapping(item) or _lists_a_dict(item) for item in node)
     )
 
 
@@ -118,7 +142,7 @@ def _collect(
             if is_container(node):
                 _collect(node, place.enter(name, kind_of(node)), expand, leaf_types, leaves)
                 continue
-            if isinstance(node, Mapping) and type(node) not in (OrderedDict, Counter):
+            if is_mapping(node) and type(node) not in (OrderedDict, Counter):
                 node = {}  # An empty defaultdict must not need pickle when a full one does not.
         if type(name) is str:
             key, nesting = prefix + name, shared_nesting

@@ -20,6 +20,8 @@ from shardkeep._errors import FailedPreconditionError
 # For each framework's own module, the module that has our `FRAMEWORK` for it.
 _SUPPORT = {"torch": "shardkeep._torch.framework", "numpy": "shardkeep._numpy.framework"}
 
+SAMPLE_BYTES = 4096
+
 
 class StagingBuffer(NamedTuple):
     """Memory for an async save's copy of its arrays. It lasts as long as `owner`."""
@@ -109,8 +111,19 @@ class Targets(ABC):
         """Asks for the boxes that an array holds. Returns it, or what must take its place."""
 
     @abstractmethod
-    def new_array(self, entry: StoredEntry) -> Any:
-        """Asks for a whole stored tensor, in a new array in the host's memory."""
+    def fill_if_free(self, entry: StoredEntry, array: Any, cast: bool) -> Any:
+        """Like `fill`, for an unsharded array. None if its memory cannot be used for this entry."""
+
+    @abstractmethod
+    def new_array(self, entry: StoredEntry, like: Any = None) -> Callable[[], Any]:
+        """Asks for a whole stored tensor, in a new array on the device of `like` or on the host.
+
+        The result gives the array after the transfer.
+        """
+
+    def filled_as(self, array: Any) -> Any:
+        """What `fill` returned for another name of the same array, or None if there was none."""
+        return None
 
     def begin(self) -> None:
         """Called just before the first byte is written."""
@@ -123,12 +136,27 @@ class Views(ABC):
     """One framework's Stateful objects in one state."""
 
     @abstractmethod
-    def view(self, node: Any) -> Any:
-        """A Stateful object that stands in for `node`, or None if it needs no such thing."""
+    def state_to_save(self, node: Any, world_size: int) -> Any:
+        """What to store for a Stateful object: by default, its `state_dict()`."""
 
     @abstractmethod
-    def template_of(self, view: Any) -> Any:
-        """A state to load into, or None if a copy of the containers of `state_dict()` will do."""
+    def receiver(self, node: Any, cast: bool) -> Any:
+        """The `Receiver` through which a Stateful object is loaded."""
+
+
+class Snapshot(ABC):
+    """A copy, in the host's memory, of the elements that this rank holds of an array."""
+
+    @abstractmethod
+    def restore(self) -> None:
+        """Puts them back in that array."""
+
+    @abstractmethod
+    def was_written(self, now: Any, earlier: Any) -> bool:
+        """Whether an object has changed the array since, given what its state has there `now`.
+
+        `earlier` is what its state had there before the snapshot, which shows if it gives copies.
+        """
 
 
 class Ranks(NamedTuple):
@@ -166,9 +194,23 @@ class Framework(ABC):
     def is_dense(self, array: Any) -> bool:
         """Whether an array is stored as a tensor, and not as a value."""
 
+    def is_loose(self, array: Any) -> bool:
+        """Whether a load treats an array as a value, which takes whatever was saved."""
+        return False
+
+    @abstractmethod
+    def is_sharded(self, array: Any) -> bool: ...
+
     @abstractmethod
     def fits(self, array: Any, entry: StoredEntry) -> bool:
         """Whether an array is unsharded, and has a stored tensor's shape and dtype."""
+
+    @abstractmethod
+    def snapshot(self, array: Any) -> Snapshot: ...
+
+    @abstractmethod
+    def sample(self, array: Any) -> bytes:
+        """Up to `SAMPLE_BYTES` or so, from all over an unsharded array."""
 
     @abstractmethod
     def adopt(self, old: Any, new: Any) -> Any:
@@ -182,7 +224,7 @@ class Framework(ABC):
         """A blank instance of `Shard` or of one of its relatives."""
         return object.__new__(cls)
 
-    def views(self, state: Any, cast: bool) -> Views | None:
+    def views(self, state: Any) -> Views | None:
         return None
 
     def ranks(self, group: Any) -> Ranks | None:

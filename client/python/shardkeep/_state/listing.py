@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 from collections.abc import Hashable, Iterable, Iterator
 
 from shardkeep._core import StoredEntry
@@ -56,6 +57,11 @@ class Listing:
         keys, prefix = self._sorted_keys, f"{key}."
         at = bisect.bisect(keys, prefix)
         return at < len(keys) and keys[at].startswith(prefix)
+
+    def keys_below(self, prefix: str) -> list[str]:
+        keys = self._sorted_keys
+        after = keys[bisect.bisect_left(keys, prefix) :]
+        return list(itertools.takewhile(lambda key: key.startswith(prefix), after))
 
     def top_names(self) -> list[Hashable]:
         return list(self._tree)

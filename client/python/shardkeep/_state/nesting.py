@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 
 from shardkeep._errors import DataLossError, warn
 from shardkeep._state.keys import as_utf8
+from shardkeep._state.metadata import with_metadata_as_attribute
 from shardkeep._state.values import NotPlainError, dump_json, load_json, to_json
 
 Path = tuple[Hashable, ...]
@@ -125,6 +126,13 @@ def path_of(key: str, nesting: bytes) -> Path:
     return (*(name for name, _ in containers), *(last_name or [key.removeprefix(prefix)]))
 
 
+def place_below(key: str, nesting: bytes) -> Place:
+    """The place of a dict that is stored instead of a leaf."""
+    _, prefix, last_name = _parse(key, nesting)
+    spelt = nesting if last_name else Place(prefix, nesting).spell_out(key.removeprefix(prefix))
+    return Place(f"{key}.", b'%b,"dict"]' % spelt[:-1])
+
+
 def dcp_paths(entries: Iterable[tuple[str, bytes]]) -> dict[str, Path]:
     """The path in DCP's form for each key and nesting: the inverse of `nesting_of`."""
     paths: dict[str, Path] = {}
@@ -152,15 +160,20 @@ class Branch(dict[Hashable, Any]):
     def __init__(self, kind: str = "dict") -> None:
         self.kind = kind
 
+    @functools.cached_property
+    def length(self) -> int:
+        """Of a sequence that is complete. It may have gaps."""
+        return 1 + max((i for i in self if type(i) is int), default=-1)
+
     def build(self, children: dict[Hashable, Any]) -> Any:
         """A container of this kind. Gaps in a sequence become None."""
         if self.kind == "ordered_dict":
-            return OrderedDict(children)
+            return with_metadata_as_attribute(OrderedDict(children))
         if self.kind == "counter":
             return Counter(children)
         indexes = [i for i in children if type(i) is int and 0 <= i < _MAX_LIST_LENGTH]
         if self.kind == "dict" or len(indexes) < len(children):
-            return children
+            return with_metadata_as_attribute(children)
         items = [children.get(i) for i in range(max(indexes, default=-1) + 1)]
         return items if self.kind == "list" else tuple(items)
 

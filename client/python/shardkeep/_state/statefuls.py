@@ -1,59 +1,52 @@
 """Chooses how each Stateful object of a state is saved and loaded."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._per_rank import PerRank
 from shardkeep._state import frameworks
 from shardkeep._state.flatten import SCALAR_TYPES, Leaves, children, flatten, is_stateful
+from shardkeep._state.frameworks import Views
 
 
-class Statefuls:
-    """The Stateful objects of one state."""
+def views_of(state: Any) -> Views | None:
+    """What the framework in use knows of the state's Stateful objects."""
+    if isinstance(state, PerRank) or not (isinstance(state, Mapping) or is_stateful(state)):
+        raise InvalidArgumentError(
+            f"a state is a dict or has state_dict and load_state_dict; got {type(state)}"
+        )
+    return next(filter(None, (it.views(state) for it in frameworks.in_use())), None)
 
-    def __init__(self, state: Any, cast: bool = False) -> None:
-        if isinstance(state, PerRank) or not (isinstance(state, Mapping) or is_stateful(state)):
-            raise InvalidArgumentError(
-                f"a state is a dict or has state_dict and load_state_dict; got {type(state)}"
-            )
-        self._state = state
-        self._views = list(filter(None, (it.views(state, cast) for it in frameworks.in_use())))
 
-    def view(self, node: Any) -> Any:
-        """The object whose `state_dict` and `load_state_dict` to use for `node`."""
-        for views in self._views:
-            if (view := views.view(node)) is not None:
-                return view
-        return node
+def leaves_of(state: Any, world_size: int, reserved: Mapping[str, object]) -> Leaves:
+    """What one rank of `world_size` saves, under other keys than the `reserved` ones."""
+    views = views_of(state)
 
-    def template_of(self, view: Any) -> Any:
-        """A state to load into. It has its own containers, since the object may clear its own."""
-        for views in self._views:
-            if (template := views.template_of(view)) is not None:
-                return template
-        return copy_containers(view.state_dict())
-
-    def leaves(self, reserved: Mapping[str, object]) -> Leaves:
-        top = self._expand(self._state)
-        if not isinstance(top, Mapping):
-            raise InvalidArgumentError(f"the state's state_dict() gave {type(top)}, not a dict")
-        return flatten(top, expand=self._expand, reserved=reserved)
-
-    def _expand(self, node: Any) -> Any:
+    def expand(node: Any) -> Any:
         while is_stateful(node):
             if isinstance(node, PerRank):
                 return node.state_dict()
-            node = self.view(node).state_dict()
+            node = views.state_to_save(node, world_size) if views else node.state_dict()
         return node
 
+    top = expand(state)
+    if not isinstance(top, Mapping):
+        raise InvalidArgumentError(f"the state's state_dict() gave {type(top)}, not a dict")
+    return flatten(top, expand=expand, reserved=reserved)
 
-def copy_containers(node: Any, copy_leaf: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
+
+def copy_containers(node: Any) -> Any:
+    """A state with containers of its own, around the same arrays and objects."""
+    if type(node) is tuple:
+        return (
+            node if SCALAR_TYPES.issuperset(map(type, node)) else tuple(map(copy_containers, node))
+        )
     if not isinstance(node, dict | list | set):
-        return copy_leaf(node)
+        return node
     result: Any = copy.copy(node)
     for name, item in () if isinstance(node, set) else children(node):
-        if type(item) not in SCALAR_TYPES:
-            result[name] = copy_containers(item, copy_leaf)
+        if isinstance(item, dict | list | set | tuple):
+            result[name] = copy_containers(item)
     return result

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shardkeep._errors import DataLossError, UnsafeValueError, warn
-from shardkeep._state import numpy_values, pickled_values, torch_values
+from shardkeep._state import configs, numpy_values, pickled_values, torch_values
 from shardkeep._state.frameworks import import_torch
 
 JSON = b"J"
@@ -121,7 +121,7 @@ def to_json(value: Any, as_name: bool = False) -> Any:
         return {"complex": [to_json(value.real), to_json(value.imag)]}
     if tagged := torch_values.to_json(value):
         return tagged
-    if not as_name and (described := numpy_values.describe(value)):
+    if not as_name and (described := numpy_values.describe(value) or configs.describe(value)):
         return {described[0]: to_json(described[1])}
     raise NotPlainError(kind.__qualname__)
 
@@ -140,6 +140,7 @@ _FROM_TAG: dict[str, Callable[[Any], object]] = {
     "size": torch_values.size_of,
     "dtype": torch_values.dtype_named,
     "device": torch_values.device_named,
+    "omegaconf": configs.from_description,
     **numpy_values.FROM_TAG,
 }
 

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from shardkeep._core import StoredEntry
-from shardkeep._state.frameworks import Framework, Ranks, Views
+from shardkeep._state.frameworks import Framework, Ranks, Snapshot, Views
 from shardkeep._torch.groups import ranks_of
-from shardkeep._torch.layouts import PLAIN_TENSORS, is_dense, is_tensor_like
+from shardkeep._torch.layouts import PLAIN_TENSORS, is_dense, is_sharded, is_tensor_like
 from shardkeep._torch.memory import torch_dtype
 from shardkeep._torch.shards import new_container
+from shardkeep._torch.snapshots import TensorSnapshot, sample
 from shardkeep._torch.sources import TensorSources
 from shardkeep._torch.targets import TensorTargets
 from shardkeep._torch.views import TorchViews
@@ -30,6 +31,15 @@ class PyTorch(Framework):
 
     def is_dense(self, array: Any) -> bool:
         return is_dense(array)
+
+    def is_sharded(self, array: Any) -> bool:
+        return is_sharded(array)
+
+    def snapshot(self, array: Any) -> Snapshot:
+        return TensorSnapshot(array)
+
+    def sample(self, array: Any) -> bytes:
+        return sample(array)
 
     def fits(self, array: Any, entry: StoredEntry) -> bool:
         if not (entry.is_tensor and type(array) in PLAIN_TENSORS and is_dense(array)):
@@ -52,8 +62,8 @@ class PyTorch(Framework):
     def new_container(self, cls: type, shape: Sequence[int], dtype: Any) -> torch.Tensor:
         return new_container(cls, shape, dtype)
 
-    def views(self, state: Any, cast: bool) -> Views:
-        return TorchViews(state, cast)
+    def views(self, state: Any) -> Views:
+        return TorchViews(state)
 
     def ranks(self, group: Any) -> Ranks | None:
         return ranks_of(group)

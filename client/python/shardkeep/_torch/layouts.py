@@ -1,26 +1,39 @@
 """Finds the boxes that this rank holds of any kind of tensor."""
 
+import copy
 from typing import Any
 
 import torch
 
 from shardkeep._errors import invalid
+from shardkeep._state.flatten import has_method
 from shardkeep._state.shards import Layout, LocalShardsContainer, whole
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_tensor_like(node: object) -> bool:
-    return isinstance(node, torch.Tensor) or hasattr(node, "__create_write_items__")
+    return isinstance(node, torch.Tensor) or has_method(node, "__create_write_items__")
 
 
 def is_dense(node: object) -> bool:
-    """Whether `node` is stored as a tensor. Sparse, nested and quantized ones are values."""
+    """Whether `node` is stored as a tensor. Sparse, nested, quantized and lazy ones are values."""
     if type(node) not in PLAIN_TENSORS:
         # A ShardedTensor refuses to say whether it is nested, but a jagged tensor has this.
-        return is_tensor_like(node) and not hasattr(node, "_ragged_idx")
+        return is_tensor_like(node) and not is_lazy(node) and not hasattr(node, "_ragged_idx")
     assert isinstance(node, torch.Tensor)
     return node.layout is torch.strided and not node.is_quantized and not node.is_nested
+
+
+def is_lazy(node: object) -> bool:
+    return isinstance(node, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer)
+
+
+def is_sharded(tensor: Any) -> bool:
+    """Whether a tensor is of a class that spreads its elements over ranks."""
+    return type(tensor) not in PLAIN_TENSORS and (
+        hasattr(tensor, "__create_write_items__") or hasattr(type(tensor), "local_shards")
+    )
 
 
 def layout_of(key: str, tensor: Any) -> Layout | None:
@@ -39,15 +52,34 @@ def layout_of(key: str, tensor: Any) -> Layout | None:
 
 def is_meta(tensor: Any) -> bool:
     """Whether a load must `materialize` the tensor. A ShardedTensor refuses to say."""
-    if type(tensor) not in PLAIN_TENSORS:
+    if is_sharded(tensor):
         tensor = getattr(tensor, "_local_tensor", None)
     return isinstance(tensor, torch.Tensor) and tensor.is_meta
 
 
 def materialize(tensor: torch.Tensor) -> torch.Tensor:
     """Uninitialised memory for a meta tensor: on its mesh's device if a DTensor, else the CPU."""
+    return _of_same_role(tensor, torch.empty_like(tensor.detach(), device=device_for(tensor)))
+
+
+def device_for(tensor: torch.Tensor) -> torch.device:
+    """Where the tensor is, or where it goes when it leaves the meta device."""
     mesh = getattr(tensor, "device_mesh", None)
-    real = torch.empty_like(tensor.detach(), device=mesh.device_type if mesh else "cpu")
-    if isinstance(tensor, torch.nn.Parameter):
-        return torch.nn.Parameter(real, requires_grad=tensor.requires_grad)
-    return real
+    return torch.device(mesh.device_type if mesh else "cpu") if is_meta(tensor) else tensor.device
+
+
+def with_local(tensor: Any, local: torch.Tensor) -> torch.Tensor:
+    """A tensor to take the place of a whole one or of a DTensor, made from what this rank holds."""
+    if is_sharded(tensor):
+        from torch.distributed.tensor import DTensor
+
+        spec = copy.copy(tensor._spec)
+        spec.tensor_meta = spec.tensor_meta._replace(dtype=local.dtype)
+        local = DTensor(local, spec, requires_grad=False)
+    return _of_same_role(tensor, local)
+
+
+def _of_same_role(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    if isinstance(old, torch.nn.Parameter):
+        return torch.nn.Parameter(new, requires_grad=old.requires_grad)
+    return new

@@ -68,6 +68,17 @@ def address_of(key: str, tensor: torch.Tensor) -> int | None:
     return address if tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg() else None
 
 
+def on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    """A dense, plain copy."""
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+
+
+def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if (a.dtype, a.shape) != (b.dtype, b.shape):
+        return False
+    return torch.equal(*(on_cpu(it).view(-1).view(torch.uint8) for it in (a, b)))
+
+
 def _end_bytes(tensor: torch.Tensor) -> int:
     """Where a non-empty tensor's last element ends in its storage."""
     if tensor.is_contiguous():

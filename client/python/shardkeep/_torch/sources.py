@@ -7,8 +7,11 @@ import torch
 
 from shardkeep._core import SaveState
 from shardkeep._errors import invalid
+from shardkeep._state import values
 from shardkeep._state.frameworks import Sources, StagingBuffer
+from shardkeep._state.nesting import place_below
 from shardkeep._state.shards import Layout
+from shardkeep._torch import subclasses
 from shardkeep._torch.layouts import layout_of
 from shardkeep._torch.memory import (
     Copier,
@@ -16,6 +19,7 @@ from shardkeep._torch.memory import (
     address_of,
     dtype_number,
     is_wrapper,
+    on_cpu,
     ordinary_address,
 )
 from shardkeep._torch.ties import Ties
@@ -41,8 +45,23 @@ class TensorSources(Sources):
         layout = layout_of(key, array)
         if per_rank and (layout is None or any(local is not array for _, local in layout.shards)):
             raise invalid(key, "is both sharded and PerRank; wrap its local tensor instead")
-        if layout:
+        if layout and subclasses.is_packed(array, layout):
+            self.add_packed(key, nesting, layout, per_rank)
+        elif layout:
             self.add_layout(key, nesting, layout, per_rank)
+
+    def add_packed(self, key: str, nesting: bytes, layout: Layout, per_rank: bool = False) -> None:
+        """Adds a tensor subclass as its inner tensors."""
+        if per_rank:  # Ranks' copies are single entries.
+            whole = layout.shards[0][1] if layout.shards else torch.empty(layout.shape)
+            return self._state.add_value(key, nesting, values.encode(key, whole.detach()), True)
+        place = place_below(key, nesting)
+        for name, part in subclasses.entries_of(key, layout).items():
+            part_key, part_nesting = place.prefix + name, place.spell_out(name)
+            if isinstance(part, torch.Tensor):
+                self.add(part_key, part_nesting, part, False)
+            else:
+                self._state.add_value(part_key, part_nesting, values.encode(part_key, part), False)
 
     def add_layout(self, key: str, nesting: bytes, layout: Layout, per_rank: bool = False) -> None:
         dtype, shape, shards = layout
@@ -52,10 +71,8 @@ class TensorSources(Sources):
                 return self._state.add_tied(key, nesting, origin)
         self._state.add_tensor(key, nesting, dtype_number(dtype), shape, per_rank)
         for offsets, local in shards:
-            if is_wrapper(local):
-                local = torch.empty(local.shape, dtype=dtype, device=local.device).copy_(
-                    local.detach()
-                )
+            if is_wrapper(local) and is_wrapper(local := subclasses.unwrapped(local)):
+                local = on_cpu(local)  # It does not say what it holds.
             if address := address_of(key, local):
                 self._borrowed.append(local)
                 strides = () if local.is_contiguous() else local.stride()

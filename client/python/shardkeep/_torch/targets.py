@@ -8,18 +8,32 @@ import torch
 from shardkeep._core import LoadTargets, StoredEntry
 from shardkeep._errors import invalid
 from shardkeep._state.frameworks import Differences, Targets
-from shardkeep._state.shards import Layout, overlaps_itself
+from shardkeep._state.packed import Packed
+from shardkeep._state.shards import Layout, overlaps_itself, whole
 from shardkeep._torch.casts import can_convert
-from shardkeep._torch.layouts import is_dense, is_meta, layout_of, materialize
+from shardkeep._torch.layouts import (
+    PLAIN_TENSORS,
+    device_for,
+    is_dense,
+    is_meta,
+    layout_of,
+    materialize,
+    with_local,
+)
 from shardkeep._torch.memory import (
     Copier,
     SideStreams,
     address_of,
     dtype_number,
     is_wrapper,
+    on_cpu,
     ordinary_address,
+    same_bits,
     torch_dtype,
 )
+from shardkeep._torch.subclass_joins import dense
+from shardkeep._torch.subclass_loads import is_alike, matching_parts, read_box, whole_box
+from shardkeep._torch.subclasses import Box, has_inner_tensors, mapped, plain_parts, unwrapped
 from shardkeep._torch.ties import Ties
 
 
@@ -29,7 +43,8 @@ class TensorTargets(Targets):
         self._streams = SideStreams()
         self._destinations: list[torch.Tensor] = []
         self._ties = Ties[StoredEntry]()
-        self._materialized: dict[int, tuple[object, torch.Tensor]] = {}
+        self._replaced: dict[int, tuple[object, torch.Tensor]] = {}  # By the old tensor's id.
+        self._empty: dict[int, object] = {}  # The tensors with no elements here, by their ids.
         self._afterwards: list[Callable[[], object]] = []
 
     def fill(self, entry: StoredEntry, array: Any, cast: bool) -> Any:
@@ -38,16 +53,48 @@ class TensorTargets(Targets):
         if not entry.is_tensor or not is_dense(array):
             self._mismatch(entry.key, "is a dense tensor on one side only")
             return array
-        real = self._materialize(array) if is_meta(array) else array
+        if isinstance(entry, Packed):
+            return self._fill_packed(entry, array, cast)
+        real = self._materialize(array, materialize) if is_meta(array) else array
         if layout := layout_of(entry.key, real):
             self.fill_layout(entry, layout, cast)
+            if not layout.shards:
+                self._empty[id(real)] = real
         return real
 
-    def new_array(self, entry: StoredEntry) -> torch.Tensor:
-        tensor = torch.empty(entry.shape, dtype=torch_dtype(entry.dtype), device="cpu")
-        if address := tensor.data_ptr():
-            self._wanted.add_whole(entry, address)
-        return tensor
+    def fill_if_free(self, entry: StoredEntry, array: Any, cast: bool) -> Any:
+        if self.fill_if_ordinary(entry, array):
+            return array
+        if not is_dense(array) or (isinstance(entry, Packed) and not has_inner_tensors(array)):
+            return None
+        if type(array) in PLAIN_TENSORS and array.numel() and not array.is_meta:
+            earlier = self._ties.find(whole(array))
+            if (earlier and not _are_tied(entry, earlier)) or overlaps_itself(
+                array.shape, array.stride()
+            ):
+                return None
+        return self.fill(entry, array, cast)
+
+    def new_array(self, entry: StoredEntry, like: Any = None) -> Callable[[], Any]:
+        device = device_for(like) if isinstance(like, torch.Tensor) else torch.device("cpu")
+        if isinstance(entry, Packed):
+            tensor = read_box(entry, whole_box(entry), device)
+        else:
+            tensor = torch.empty(entry.shape, dtype=torch_dtype(entry.dtype), device=device)
+            if device.type != "cpu":
+                self.fill_layout(entry, whole(tensor), cast=False)
+            elif address := tensor.data_ptr():
+                self._wanted.add_whole(entry, address)
+        is_parameter = isinstance(like, torch.nn.Parameter) and tensor.is_floating_point()
+        return (lambda: with_local(like, tensor)) if is_parameter else lambda: tensor
+
+    def filled_as(self, array: Any) -> Any:
+        if id(array) in self._replaced:
+            return self._replaced[id(array)][1]
+        layout = layout_of("", array) if is_dense(array) and not is_meta(array) else None
+        if layout and not layout.shards:  # This rank holds none of it.
+            return array if id(array) in self._empty else None
+        return array if layout and self._ties.find(layout) else None
 
     def begin(self) -> None:
         # Autograd cannot see writes by address, and would trust what it saved before them.
@@ -55,6 +102,7 @@ class TensorTargets(Targets):
         self._streams.follow_caller()
 
     def finish(self) -> None:
+        self._streams.synchronize()  # A copy to a strided tensor ends in a kernel of its own.
         with torch.no_grad():
             for step in self._afterwards:
                 step()
@@ -82,9 +130,53 @@ class TensorTargets(Targets):
         for offsets, local in shards:
             self.fill_box(entry, offsets, local)
 
+    def _fill_packed(self, entry: Packed, array: Any, cast: bool) -> Any:
+        """A tensor that cannot become what was stored gives way to a new one, where it can."""
+        layout = layout_of(entry.key, array)
+        local = getattr(array, "_local_tensor", array)
+        is_local = (
+            layout
+            and entry.shape == tuple(layout.shape)
+            and all(it is local for _, it in layout.shards)
+        )
+        if not (layout and is_local and (is_meta(array) or has_inner_tensors(unwrapped(local)))):
+            if layout:
+                self.fill_layout(entry, layout, cast)
+            return array
+        if not layout.shards:
+            return self._materialize(array, materialize) if is_meta(array) else array
+        box = layout.shards[0][0], tuple(local.shape)
+        if not is_meta(array):
+            self._ties.find_or_add(layout, entry)
+            if self._fill_inner(entry, box, local):
+                return array
+        new = read_box(entry, box, device_for(array))
+        if is_meta(array) or not is_alike(new, local):
+            return self._materialize(array, lambda old: with_local(old, new))
+        self._afterwards.append(lambda: _copy(new, local))
+        return array
+
+    def _fill_packed_box(
+        self, entry: Packed, offsets: tuple[int, ...], local: torch.Tensor
+    ) -> None:
+        box = offsets, tuple(local.shape)
+        if not self._fill_inner(entry, box, local):
+            new = read_box(entry, box)
+            self._afterwards.append(lambda: _copy(new, local))
+
+    def _fill_inner(self, entry: Packed, box: Box, local: torch.Tensor) -> bool:
+        """Fills the inner tensors in place, if they are just like those that were stored."""
+        parts = matching_parts(entry, box, local)
+        for part_entry, part in parts or ():
+            self.fill_layout(part_entry, whole(part), cast=False)
+        return parts is not None
+
     def fill_box(self, entry: StoredEntry, offsets: tuple[int, ...], local: torch.Tensor) -> None:
         """Asks for the box at `offsets` in a non-empty tensor, converted to that tensor's dtype."""
-        if is_wrapper(local):  # Its slices need not be views, so it is filled in one go.
+        if isinstance(entry, Packed):
+            return self._fill_packed_box(entry, offsets, local)
+        if is_wrapper(local) and is_wrapper(local := unwrapped(local)):
+            # Its slices need not be views, so it is filled in one go.
             wrapper, local = (
                 local.detach(),
                 torch.empty(local.shape, dtype=local.dtype, device="cpu"),
@@ -103,7 +195,7 @@ class TensorTargets(Targets):
 
     def _fill_again(self, entry: StoredEntry, earlier: StoredEntry, layout: Layout) -> None:
         """Two keys lead to one destination. Unless they were saved tied, they may disagree."""
-        if (entry.tied_to or entry.key) == (earlier.tied_to or earlier.key):
+        if _are_tied(entry, earlier):
             return
         copies = [torch.empty(t.shape, dtype=t.dtype, device="cpu") for _, t in layout.shards]
         for (offsets, _), copy in zip(layout.shards, copies, strict=True):
@@ -111,18 +203,32 @@ class TensorTargets(Targets):
 
         def compare() -> None:
             for (_, local), copy in zip(layout.shards, copies, strict=True):
-                filled = torch.empty_like(copy).copy_(local)
-                if not torch.equal(*(t.view(-1).view(torch.uint8) for t in (filled, copy))):
+                if not same_bits(dense(mapped(local, on_cpu)), copy):
                     self._mismatch(
                         entry.key, f"differs from {earlier.key!r}, yet they are tied here"
                     )
 
         self._afterwards.append(compare)
 
-    def _materialize(self, meta: torch.Tensor) -> torch.Tensor:
-        if id(meta) not in self._materialized:  # Ties survive.
-            self._materialized[id(meta)] = meta, materialize(meta)
-        return self._materialized[id(meta)][1]
+    def _materialize(
+        self, old: torch.Tensor, make: Callable[[torch.Tensor], torch.Tensor]
+    ) -> torch.Tensor:
+        if id(old) not in self._replaced:  # Ties survive.
+            self._replaced[id(old)] = old, make(old)
+        return self._replaced[id(old)][1]
 
     def _mismatch(self, key: str, problem: str) -> None:
         self._differences.mismatches[key] = problem
+
+
+def _are_tied(a: StoredEntry, b: StoredEntry) -> bool:
+    return (a.tied_to or a.key) == (b.tied_to or b.key)
+
+
+def _copy(source: torch.Tensor, target: torch.Tensor) -> None:
+    """Copies a tensor subclass with no rounding if the two are alike, and else by its values."""
+    if is_alike(source, target):
+        for (_, new), (_, old) in zip(plain_parts(source), plain_parts(target), strict=True):
+            old.detach().copy_(new)
+    else:
+        target.detach().copy_(source if type(source) is type(target) else dense(source))

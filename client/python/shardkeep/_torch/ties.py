@@ -28,19 +28,26 @@ class Ties(Generic[_Tag]):
         self._first_tags[address] = tag
         return True
 
-    def find_or_add(self, layout: Layout, tag: _Tag) -> _Tag | None:
+    def find(self, layout: Layout) -> _Tag | None:
         """The tag of an earlier tensor with the same shards in the same memory, if there is one."""
+        address = _address(layout.shards[0][1])
+        if address not in self._first:
+            return None
+        first = self._first[address]
+        first = first if isinstance(first, Layout) else whole(first)
+        wanted = _identity(layout)
+        for earlier, tag in (first, self._first_tags[address]), *self._others.get(address, ()):
+            if _identity(earlier) == wanted:
+                return tag
+        return None
+
+    def find_or_add(self, layout: Layout, tag: _Tag) -> _Tag | None:
         address = _address(layout.shards[0][1])
         if self.add_if_first(address, layout, tag):
             return None
-        first, others = self._first[address], self._others.setdefault(address, [])
-        first = first if isinstance(first, Layout) else whole(first)
-        wanted = _identity(layout)
-        for earlier, earlier_tag in (first, self._first_tags[address]), *others:
-            if _identity(earlier) == wanted:
-                return earlier_tag
-        others.append((layout, tag))
-        return None
+        if (earlier := self.find(layout)) is None:
+            self._others.setdefault(address, []).append((layout, tag))
+        return earlier
 
 
 def _address(tensor: torch.Tensor) -> int:
