@@ -3,6 +3,7 @@ PYTHON ?= python3
 CLANG_FORMAT ?= clang-format-22
 CLANG_TIDY ?= clang-tidy-22
 FUZZ_SECONDS ?= 600
+TORCH_VERSIONS ?= 2.9.1 2.14.1
 JOBS ?= $(shell nproc)
 
 BUILD := build/release
@@ -12,7 +13,7 @@ export PATH := $(VENV)/bin:$(CURDIR)/.tools/bin:$(PATH)
 FILES = git ls-files --cached --others --exclude-standard
 
 .PHONY: build build-all configure packages demo test soak bench lint lint-tools format asan tsan
-.PHONY: clean seaweedfs fuzz image-test wheel wheel-test
+.PHONY: clean seaweedfs fuzz image-test wheel wheel-test test-versions
 
 build: configure
 	cmake --build --preset release -j $(JOBS) --target shardkeep-server shardkeep_cli _core
@@ -56,6 +57,10 @@ soak: build-all $(VENV)/frameworks seaweedfs
 	SHARDKEEP_SOAK=1 ctest --preset release --timeout 7200
 	$(VENV)/bin/python -m pytest -m slow -rP \
 	  $(addprefix --ignore=tests/python/deploy/test_,api_server.py image.py wheel.py)
+
+# The oldest and the newest PyTorch that is supported. Each takes several GB.
+test-versions: build
+	for version in $(TORCH_VERSIONS); do scripts/test-with-torch $$version || exit; done
 
 # The compiler has the name and the flags that `build` gives it, so ccache has the objects.
 wheel: $(VENV)/installed

@@ -44,6 +44,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()!r}")
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
 
     sys.stdout.reconfigure(line_buffering=True)

@@ -38,7 +38,9 @@ Keys FindUnevenKeys(std::span<const LocalPlan* const> plans) {
   for (const std::vector<Entry>* list : lists) {
     for (const Entry& entry : *list) {
       const auto found = allowed.find(entry.key);
-      if (found != allowed.end() && !(entry.may_differ && HaveOneType(entry, *found->second))) {
+      if (found == allowed.end()) continue;
+      const Entry& other = *found->second;
+      if (!entry.may_differ || entry.from_numpy != other.from_numpy || !HaveOneType(entry, other)) {
         uneven.insert(found->first);
       }
     }

@@ -1,3 +1,4 @@
+import os
 import shutil
 import signal
 import subprocess
@@ -19,6 +20,7 @@ from servers import Server, program  # noqa: E402
 
 
 def pytest_configure():
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     # A shell's background job starts with SIGINT ignored, and would pass that on to the commands
     # that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)

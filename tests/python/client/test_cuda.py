@@ -35,3 +35,26 @@ def test_a_load_follows_the_work_queued_on_the_current_stream(store, name):
     }
     store.load(name, state, cast=True)
     assert_same(state, {"same": values, "cast": values.half()})
+
+
+def test_a_load_has_ended_when_it_returns(store, name):
+    saved = torch.rand(4096, 4096)
+    store.save(name, {"w": saved})
+    target = torch.zeros(4096, 4096, device="cuda").T
+    store.load(name, {"w": target})
+    assert torch.equal(target.cpu(), saved)
+
+
+def test_an_object_gets_a_tensor_that_grew_on_its_own_device(store, name):
+    class Queue:
+        items = torch.empty(0, device="cuda")
+
+        def state_dict(self):
+            return {"items": self.items}
+
+        def load_state_dict(self, state):
+            self.items = state["items"]
+
+    store.save(name, {"items": torch.arange(3.0)})
+    store.load(name, queue := Queue())
+    assert queue.items.is_cuda and queue.items.tolist() == [0, 1, 2]

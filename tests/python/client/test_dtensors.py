@@ -62,6 +62,8 @@ def test_every_placement_puts_elements_where_pytorch_does(ranks, store, name):
 def save_and_load_uneven_fsdp2_over_tensor_parallel(address, name, mesh_shape):
     mesh = init_device_mesh("cpu", mesh_shape, mesh_dim_names=("dp", "tp"))
 
+    modules = []  # On PyTorch 2.9, only these show that FSDP2 did the cutting.
+
     def sharded(scale):
         layers = {}
         for rows in range(1, 20):
@@ -69,6 +71,7 @@ def save_and_load_uneven_fsdp2_over_tensor_parallel(address, name, mesh_shape):
             layer.weight.data = numbered((rows, 2)) * scale
             parallelize_module(layer, mesh["tp"], ColwiseParallel(), src_data_rank=None)
             layers[rows] = fully_shard(layer, mesh=mesh["dp"]).weight
+            modules.append(layer)
         return layers
 
     store, saved, loaded = shardkeep.connect(address), sharded(1), sharded(0)
@@ -144,3 +147,33 @@ def load_with_the_fsdp_dimension_replicated(address, name):
 
 def test_a_load_undoes_fsdp_and_keeps_tensor_parallel_shards(ranks, server, name):
     assert ranks.run(4, load_with_the_fsdp_dimension_replicated, server.address, name) == [60] * 4
+
+
+def with_shard_fields(rank, fill, device="cpu"):
+    """Rows `rank` and `rank + 2` of a 4 x 2 tensor, with padding between and after them."""
+    local = torch.full((4, 2), -1.0, device=device)
+    local[0], local[2] = (fill * numbered((4, 2))[i].to(device) for i in (rank, rank + 2))
+    local.global_shape, local.global_offsets = (4, 2), ((rank, 0), (rank + 2, 0))
+    local.local_offsets, local.local_sizes = ((0, 0), (2, 0)), ((1, 2), (1, 2))
+    return local
+
+
+def save_and_load_with_shard_fields(address, name):
+    store, rank = shardkeep.connect(address), dist.get_rank()
+    saved, other = with_shard_fields(rank, 1), with_shard_fields(1 - rank, 1)
+    store.async_save(name, {"w": saved}).result()
+    state = {"w": with_shard_fields(1 - rank, 0)}
+    store.load(name, state)
+    assert_same(state["w"], other)
+    store.load(name, meta := {"w": with_shard_fields(1 - rank, 0, "meta")})
+    assert_same(meta["w"][::2], other[::2])
+    if hasattr(dcp, "protocol"):  # From PyTorch 2.14 on, DCP knows these fields too.
+        dcp.async_save({"w": saved}, storage_writer=shardkeep.Writer(name, server=address)).result()
+        state = {"w": with_shard_fields(1 - rank, 0)}
+        dcp.load(state, storage_reader=shardkeep.Reader(name, server=address))
+        assert_same(state["w"], other)
+
+
+def test_a_plain_tensor_with_shard_fields_is_sharded_and_its_padding_left_out(ranks, store, name):
+    ranks.run(2, save_and_load_with_shard_fields, store.address, name)
+    assert_same(store.read(name), {"w": numbered((4, 2))})

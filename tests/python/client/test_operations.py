@@ -358,3 +358,20 @@ def test_watch_prints_a_line_of_json_for_each_refresh(alone):
         finally:
             process.send_signal(signal.SIGINT)
     assert process.returncode == 130
+
+
+@pytest.mark.parametrize(
+    ("glob", "picked"),
+    [
+        ("a?", ["a1.w", "aé", "ab"]),
+        ("a[!b]", ["a1.w", "aé"]),
+        ("a[^b]", ["a1.w", "aé"]),
+        ("a[[:digit:]]", ["a1.w"]),
+        ("x[0]", ["x[0].w"]),
+    ],
+)
+def test_a_glob_picks_the_same_keys_in_every_call(store, cli, name, glob, picked):
+    store.save(name, dict.fromkeys(["a1.w", "aé", "ab", "abc", "x[0].w"], 0))
+    assert list(store.read(name, keys=glob)) == picked
+    assert [it.key for it in store.inspect(name, keys=glob)] == picked
+    assert [it["key"] for it in cli.json("inspect", name, "--keys", glob)["entries"]] == picked

@@ -6,6 +6,8 @@ import sys
 import pytest
 import torch
 
+import shardkeep
+
 # What Python does for a package that is not installed.
 HIDE = "sys.modules['torch'] = None"
 
@@ -72,3 +74,37 @@ def test_a_call_says_that_it_needs_it(store, run, program, tmp_path, call):
 
     assert printed.endswith("needs PyTorch, which is not installed\n")
     assert [info.name for info in store.list(run)] == [f"{run}/a"]
+
+
+def test_without_it_tensors_are_numpy_arrays_and_objects_are_plain_pickles(store, run, program):
+    store.save(f"{run}/a", {"w": torch.ones(2, dtype=torch.bfloat16)})
+
+    printed = program(
+        """
+import warnings
+w = store.read(run + "/a")["w"]
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    store.save(run + "/b", {"w": shardkeep.Shard(w + w, [2], [0]), "steps": range(3)})
+print(type(w).__name__, w.dtype, w.tolist(), store.inspect(run + "/a")[0].type.dtype)
+""",
+        prelude=HIDE,
+    )
+
+    assert printed == "ndarray bfloat16 [1.0, 1.0] bfloat16\n"
+    state = {"w": torch.zeros(2, dtype=torch.bfloat16), "steps": None}
+    with pytest.raises(shardkeep.UnsafeValueError):
+        store.load(f"{run}/b", state)
+    store.load(f"{run}/b", state, allow_pickle=True)
+    assert (state["w"].tolist(), state["steps"]) == ([2, 2], range(3))
+
+
+def test_numpy_never_imports_it(program):
+    printed = program("""
+import numpy as np
+store.save(run + "/a", {"w": shardkeep.Shard(np.ones(2), [2], [0]), "lr": np.float32(2)})
+store.load(run + "/a", {"w": np.zeros(2)})
+print(store.read(run + "/a"), "torch" in sys.modules)
+""")
+
+    assert printed == "{'w': array([1., 1.]), 'lr': np.float32(2.0)} False\n"

@@ -34,6 +34,7 @@ def venv(tmp_path_factory):
     folder = tmp_path_factory.mktemp("venv")
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)
     pip(folder, "install", f"torch=={torch.__version__.partition('+')[0]}", "grpcio")
+    pip(folder, "install", "ml_dtypes", "numpy")
     return folder
 
 
@@ -81,6 +82,33 @@ def test_the_wheel_needs_nothing_but_the_c_and_cpp_runtimes(venv, wheel, tmp_pat
     assert "libc" in outside
     glibc = {"libc", "libm", "libpthread", "libresolv"}
     assert outside <= glibc | {"libgcc_s", "libstdc++", "libz", "libatomic"}
+
+
+WITH_NUMPY = """
+import importlib.util, ml_dtypes, numpy as np, shardkeep
+assert not importlib.util.find_spec("torch")
+weight = np.arange(12).reshape(3, 4).astype(ml_dtypes.bfloat16)
+rows = np.zeros((2, 4), ml_dtypes.bfloat16)
+np.savez("old.npz", bias=np.ones(3))
+with shardkeep.connect("./checkpoints") as store:
+    store.save("run/a", {"weight": weight, "rng": np.random.default_rng(7)})
+    store.load("run/a", {"weight": shardkeep.Shard(rows, (3, 4), (1, 0))})
+    assert store.read("run/a")["rng"].random() == np.random.default_rng(7).random()
+    store.import_("old.npz", "run/b")
+    assert store.read("run/b")["bias"].tolist() == [1, 1, 1]
+assert rows.tolist() == weight[1:].tolist()
+"""
+
+
+def test_the_wheel_saves_and_loads_numpy_where_there_is_no_pytorch(tmp_path):
+    wheels = list(ROOT.glob("dist/*.whl")) or pytest.skip("run `make wheel` first")
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+    pip(tmp_path / "venv", "install", *wheels)
+    command = [tmp_path / "venv/bin/python", "-c", WITH_NUMPY]
+    done = subprocess.run(
+        command, cwd=tmp_path, env={"PATH": os.defpath}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
 
 
 def test_the_wheels_server_reaches_a_bucket(venv, wheel, bucket, tmp_path):

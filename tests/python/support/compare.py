@@ -1,5 +1,6 @@
 """Strict comparison of nested states."""
 
+import numpy as np
 import torch
 
 
@@ -18,11 +19,24 @@ def assert_same(actual, expected, where="state"):
     """Requires equal types and order throughout, and tensors that are equal bit for bit."""
     if isinstance(expected, torch.Tensor):
         assert isinstance(actual, torch.Tensor), where
+        if hasattr(expected, "__tensor_flatten__"):
+            assert type(actual) is type(expected), f"{where}: a {type(actual).__name__}"
+            assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), where
+            for name in expected.__tensor_flatten__()[0]:
+                if isinstance(inner := getattr(expected, name), torch.Tensor):
+                    assert_same(getattr(actual, name), inner, f"{where}.{name}")
+            return
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), where
         assert raw_bytes(actual) == raw_bytes(expected), f"{where}: {actual} != {expected}"
         return
     assert type(actual) is type(expected), f"{where}: {actual!r} != {expected!r}"
-    if isinstance(expected, dict):
+    if isinstance(expected, np.ndarray | np.generic):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), where
+        same = actual.tobytes() == expected.tobytes() or (
+            expected.dtype.hasobject and actual.tolist() == expected.tolist()
+        )
+        assert same, f"{where}: {actual} != {expected}"
+    elif isinstance(expected, dict):
         assert_same(list(actual), list(expected), f"the keys of {where}")
         for name in expected:
             assert_same(actual[name], expected[name], f"{where}[{name!r}]")

@@ -101,13 +101,13 @@ class SaveQueue:
             self._free_buffers.clear()
 
     def _take_buffer(self, outgoing: Outgoing) -> StagingBuffer:
-        size_bytes, pinned = outgoing.state.staging_bytes(), outgoing.pinned_allocator()
+        size_bytes = outgoing.state.staging_bytes()
         with self._lock:
             buffer = self._free_buffers.pop() if self._free_buffers else None
-        if buffer and buffer.size_bytes >= size_bytes and (buffer.is_pinned or not pinned):
-            return buffer
-        del buffer  # Before its replacement takes as much again.
-        return (pinned or _allocate)(size_bytes)
+        if not buffer or buffer.size_bytes < size_bytes:
+            del buffer  # Before its replacement takes as much again.
+            buffer = _allocate(size_bytes)
+        return outgoing.pinned(buffer)
 
     def _work(self) -> None:
         while self._run_next():

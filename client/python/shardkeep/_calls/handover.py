@@ -1,5 +1,6 @@
 """Gives a loaded state to a Stateful object, and checks what the object made of it."""
 
+import copy
 from typing import Any, NamedTuple
 
 from shardkeep._calls.claims import Claims
@@ -83,10 +84,14 @@ class Handover:
         ]
         if spoilt:  # It cleared its memory before it copied from what it took to be other memory.
             incoming = self._claims.incoming
-            fresh = [(path, incoming.fetch(entry, array)) for path, entry, array, _ in spoilt]
+            fresh = {path: incoming.fetch(entry, array) for path, entry, array, _ in spoilt}
             incoming.transfer()
-            for path, result in fresh:
-                state = with_item(state, path, result())
+            # It may have kept the other arrays by now, and would clear those too.
+            for path, leaf in list(leaves_in(state)):
+                if (owner := frameworks.of_array(leaf)) and not owner.is_sharded(leaf):
+                    state = with_item(
+                        state, path, fresh[path]() if path in fresh else copy.deepcopy(leaf)
+                    )
             self._load(state)
 
     def back_up(self) -> None:

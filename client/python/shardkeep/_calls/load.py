@@ -48,8 +48,7 @@ def load(
     )
     for glob in unmatched:
         claims.miss(glob, "matches no key of the state")
-    if incoming.differences.mismatches:
-        raise incoming.mismatch_error(incoming.differences.mismatches | problems)
+    incoming.raise_mismatches()
 
     with contextlib.ExitStack() as trials:
         if doubtful:

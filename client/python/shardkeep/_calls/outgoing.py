@@ -70,8 +70,10 @@ class Outgoing:
         for sources in self._sources.values():
             sources.follow_caller()
 
-    def pinned_allocator(self) -> Callable[[int], StagingBuffer] | None:
-        return next(filter(None, (it.pinned_allocator() for it in self._sources.values())), None)
+    def pinned(self, buffer: StagingBuffer) -> StagingBuffer:
+        for sources in self._sources.values():
+            buffer = sources.pinned(buffer)
+        return buffer
 
     def stage(self, buffer: StagingBuffer) -> None:
         """Copies every array into a buffer of `state.staging_bytes()`, and lets go of it."""

@@ -13,10 +13,10 @@ from shardkeep._calls.receiver import Leeway, Receiver, Site
 from shardkeep._core import StoredEntry
 from shardkeep._per_rank import PerRank, adopt
 from shardkeep._state import configs, frameworks, numpy_values
-from shardkeep._state.edits import ABSENT, reorder, updated
+from shardkeep._state.edits import ABSENT, as_saved, leaves_in, updated
 from shardkeep._state.flatten import children, is_container, is_mapping, is_plain_data, is_stateful
 from shardkeep._state.frameworks import Differences, Framework, Views
-from shardkeep._state.listing import Stored, child, entries_in
+from shardkeep._state.listing import Stored, entries_in
 from shardkeep._state.metadata import is_metadata
 from shardkeep._state.nesting import SEQUENCE_KINDS, Branch, Path
 
@@ -45,6 +45,7 @@ class Walk:
         self._views = views
         self._cast = cast
         self._plain_arrays = frameworks.of_plain_arrays()
+        self._short_cuts: dict[type, Callable[[StoredEntry, Any], bool]] = {}
         self._handovers: dict[Path, Handover] = {}
         self._inside: list[Handover] = []
         self._refilled: set[int] = set()
@@ -53,6 +54,11 @@ class Walk:
         self._later_misses: list[Callable[[], None]] = []
 
     def run(self, node: Any, key: str = "", path: Path = ()) -> Finish:
+        if self._selection.is_everything:
+            self._short_cuts = {
+                cls: self._incoming.targets(framework.targets).fill_if_ordinary
+                for cls, framework in self._plain_arrays.items()
+            }
         finish = self._visit(node, key, path, Leeway.NONE)
         for step in (*self._later_fills, *self._later_misses):
             step()
@@ -118,7 +124,8 @@ class Walk:
         if not found.check(entry, node.shape, stored_dtype, node.dtype, self._cast, True):
             only_dtype = entry if entry.shape == node.shape else None
             self._doubt(path, node, leeway, found.mismatches[entry.key], only_dtype)
-            return self._claims.take(entry, like=node)
+            is_same_kind = frameworks.for_new_array(entry) is framework
+            return self._claims.take(entry, like=node if is_same_kind else None)
         if not self._claims.claim(entry):
             return None
         handover = self._inside[-1] if self._inside else None
@@ -148,7 +155,7 @@ class Walk:
                 self._claims.miss(key)
             else:
                 result[0] = ABSENT
-                if handover and leeway is Leeway.TRIAL:
+                if handover:
                     handover.doubt(path, node, "is missing")
 
         self._later_misses.append(decide)
@@ -274,7 +281,14 @@ class Walk:
         """What was saved in a container's place, if that is another kind of thing."""
         if isinstance(stored, Branch):
             is_other_kind = is_mapping(node) == (stored.kind in SEQUENCE_KINDS)
-            if not is_other_kind or any(child(stored, name) for name, _ in children(node)):
+            # Dotted keys make no difference between the item 0 of a list and "0" of a dict.
+            names = node if is_mapping(node) else stored
+            is_numbered = any(isinstance(name, str) and name.isdecimal() for name in names)
+            if (
+                not is_other_kind
+                or is_numbered
+                or any(_is_sharded(it) for _, it in leaves_in(node))
+            ):
                 return None
         elif self._listing.has_keys_below(key):
             return None
@@ -285,8 +299,20 @@ class Walk:
     ) -> Finish:
         prefix = _prefix(key, path)
         changes: _Changes = {}
+        short_cuts, entry_at, used = (
+            self._short_cuts,
+            self._listing.unambiguous.get,
+            self._claims.used,
+        )
         for name, item in children(node):
-            leeway, inner_key, inner_path = leeway_of(name), prefix + str(name), (*path, name)
+            leeway, inner_key = leeway_of(name), prefix + str(name)
+            # A state may have tens of thousands of arrays that are just as they were stored.
+            if leeway is Leeway.NONE and (fill := short_cuts.get(type(item))):
+                entry = entry_at(inner_key)
+                if entry and inner_key not in used and fill(entry, item):
+                    used.add(inner_key)
+                    continue
+            inner_path = (*path, name)
             if leeway is not Leeway.NONE and self._is_gone(item, inner_key, inner_path, leeway):
                 finish = self._remove(item, inner_key, inner_path, leeway)
             else:
@@ -299,8 +325,8 @@ class Walk:
         if not changes:
             return None
         stored = self._listing.own_branch(path) if leeway is not Leeway.NONE else None
-        if stored and isinstance(node, dict):
-            return lambda: reorder(updated(node, changes), list(map(str, stored)))
+        if stored:
+            return lambda: as_saved(updated(node, changes), stored)
         return lambda: updated(node, changes)
 
     def _is_gone(self, node: Any, key: str, path: Path, leeway: Leeway) -> bool:
@@ -316,7 +342,11 @@ class Walk:
         return is_whole and not _is_dropped_by_dcp(node)
 
     def _remove(self, node: Any, key: str, path: Path, leeway: Leeway) -> Finish:
-        if framework := frameworks.of_array(node):
+        # Only in a module's state do two names for one array mean that they are tied for good.
+        is_of_module = leeway is Leeway.TRIAL and (
+            "." in str(path[-1]) or not self._inside[-1].receiver.is_opaque
+        )
+        if is_of_module and (framework := frameworks.of_array(node)):
             return self._miss_array(node, key, path, leeway, framework)
         if is_stateful(node):
             return self._visit(node, key, path, leeway)

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from shardkeep._state.flatten import is_mapping
 from shardkeep._state.nesting import Branch, kind_of
 from shardkeep._state.shards import LocalShardsContainer, wrap
-from shardkeep._torch.layouts import PLAIN_TENSORS, is_dense, layout_of
+from shardkeep._torch.layouts import PLAIN_TENSORS, is_dense, is_sharded, layout_of
 from shardkeep._torch.memory import address_of, is_wrapper, on_cpu
 from shardkeep._torch.subclasses import has_inner_tensors, mapped, unwrapped
 from shardkeep._torch.ties import identity_of
@@ -43,7 +43,7 @@ class _Copier:
         return self._stager.stage(node)
 
     def _copy_dense(self, key: str, node: Any) -> Any:
-        if type(node) in PLAIN_TENSORS:
+        if type(node) in PLAIN_TENSORS and not is_sharded(node):
             return self._copy_local(key, node)
         if type(node) is DTensor and not hasattr(node._local_tensor, "__create_write_items__"):
             local = self._copy_local(key, node._local_tensor)

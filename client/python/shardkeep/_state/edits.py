@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 from shardkeep._state.flatten import children, is_container
-from shardkeep._state.nesting import Path
+from shardkeep._state.nesting import SEQUENCE_KINDS, Branch, Path
 
 # In place of an item: there is none, or there is to be none.
 ABSENT: Any = object()
@@ -30,13 +30,17 @@ def updated(container: Any, changes: Mapping[Any, Callable[[], Any]]) -> Any:
     return container._make(items) if is_named else tuple(items)
 
 
-def reorder(mapping: dict[Any, Any], names: list[str]) -> dict[Any, Any]:
-    """Puts a dict's items in the order of `names`, if those are the names that it has."""
-    own = {str(name): name for name in mapping}
-    if list(own) != names and len(own) == len(mapping) and own.keys() == set(names):
-        for name in names:
-            mapping[own[name]] = mapping.pop(own[name])
-    return mapping
+def as_saved(container: Any, stored: Branch) -> Any:
+    """Gives a dict the order that was saved, and makes a list or a tuple the one that was saved."""
+    if type(container) in (list, tuple) and stored.kind in SEQUENCE_KINDS:
+        kind = list if stored.kind == "list" else tuple
+        return container if type(container) is kind else kind(container)
+    if isinstance(container, dict):
+        own, names = {str(name): name for name in container}, list(map(str, stored))
+        if list(own) != names and len(own) == len(container) and own.keys() == set(names):
+            for name in names:
+                container[own[name]] = container.pop(own[name])
+    return container
 
 
 def item_at(node: Any, path: Path) -> Any:

@@ -50,9 +50,9 @@ class Sources(ABC):
     def follow_caller(self) -> None:
         """Has the copies from accelerators start after the work that the caller has queued."""
 
-    def pinned_allocator(self) -> Callable[[int], StagingBuffer] | None:
-        """What makes a staging buffer of a given size, if ordinary memory will not do."""
-        return None
+    def pinned(self, buffer: StagingBuffer) -> StagingBuffer:
+        """The staging buffer, made fit for copies from the accelerators of this save."""
+        return buffer
 
     def copy_threads(self) -> int:
         """How many threads the program lets a copy use."""
@@ -105,6 +105,10 @@ class Targets(ABC):
     def __init__(self, wanted: LoadTargets, differences: Differences) -> None:
         self._wanted = wanted
         self._differences = differences
+
+    def fill_if_ordinary(self, entry: StoredEntry, array: Any) -> bool:
+        """The short cut for a whole, untied array that is just as it was stored."""
+        return False
 
     @abstractmethod
     def fill(self, entry: StoredEntry, array: Any, cast: bool) -> Any:

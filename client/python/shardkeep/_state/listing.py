@@ -24,24 +24,27 @@ class Listing:
 
     Args:
         rank: The reader's, if it has the world size that saved.
+
+    Attributes:
+        unambiguous: The entries, less those whose paths gave one key.
     """
 
     def __init__(self, entries: Iterable[StoredEntry], rank: int | None = None) -> None:
         self._rank = rank
         self.entries = {entry.key: entry for entry in entries if not entry.is_file}
-        self._by_key = dict(self.entries)
+        self.unambiguous = dict(self.entries)
         # Where paths collided, only the exact path tells the entries apart.
         self._collided: dict[str, dict[Path, StoredEntry]] = {}
         for key, entry in self.entries.items():
             if RENAME_MARK in key and dotted(path := path_of(key, entry.nesting)) != key:
-                self._collided.setdefault(dotted(path), {})[path] = self._by_key.pop(key)
+                self._collided.setdefault(dotted(path), {})[path] = self.unambiguous.pop(key)
         for key, by_path in self._collided.items():
-            if first := self._by_key.pop(key, None):
+            if first := self.unambiguous.pop(key, None):
                 by_path[path_of(key, first.nesting)] = first
 
     def entry(self, key: str, path: Path) -> StoredEntry | None:
         """The entry for a leaf. The dotted key decides, so flat and nested states both load."""
-        return self._by_key.get(key) or self._collided.get(key, {}).get(path)
+        return self.unambiguous.get(key) or self._collided.get(key, {}).get(path)
 
     def branch(self, path: Path) -> Branch | None:
         """The container at a path, with what every rank saved in it."""

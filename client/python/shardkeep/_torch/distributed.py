@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.tensor import DTensor, Placement, Shard
@@ -43,7 +44,10 @@ def _dtensor_shards(key: str, tensor: DTensor) -> list[LocalShard]:
         return []
     if not all(isinstance(p, Shard | _StridedShard) or p.is_replicate() for p in tensor.placements):
         raise invalid(key, f"has placements that Shardkeep does not know: {tensor.placements}")
-    held, expected = _held_runs(tensor.shape, tensor.placements, mesh.shape, tuple(coordinate))
+    place = tensor.shape, tensor.placements, mesh.shape, tuple(coordinate)
+    held, expected = _held_runs(*place, False)
+    if _chunks_once() and _held_runs(*place, True) != (held, expected) and not _is_fsdps(tensor):
+        held, expected = _held_runs(*place, True)
     if 0 in expected and local.numel() == 0:
         return []
     if local.shape != expected:
@@ -66,6 +70,7 @@ def _held_runs(
     placements: tuple[Placement, ...],
     mesh_shape: tuple[int, ...],
     coordinate: tuple[int, ...],
+    chunk_once: bool,
 ) -> tuple[tuple[Runs, ...], tuple[int, ...]]:
     """The runs that a rank holds in each dimension, and the shape that they add up to.
 
@@ -79,10 +84,33 @@ def _held_runs(
             for placement, ranks, rank in zip(placements, mesh_shape, coordinate, strict=True)
             if isinstance(placement, Shard | _StridedShard) and placement.dim % len(shape) == dim
         ]
-        for splits, ranks, rank in _in_fsdps_order(cuts):
-            parts = [_chunk(held[dim], splits, i) for i in range(splits)]
-            held[dim] = _join([run for part in parts for run in _chunk(part, ranks, rank)])
+        for splits, ranks, rank in cuts if chunk_once else _in_fsdps_order(cuts):
+            parts = [
+                _chunk(held[dim], splits * ranks, i * ranks + rank)
+                if chunk_once
+                else _chunk(_chunk(held[dim], splits, i), ranks, rank)
+                for i in range(splits)
+            ]
+            held[dim] = _join([run for part in parts for run in part])
     return tuple(held), tuple(sum(map(len, runs)) for runs in held)
+
+
+@functools.cache
+def _chunks_once() -> bool:
+    """Whether `distribute_tensor` cuts a strided shard as in PyTorch 2.9, into equal chunks."""
+    rows = torch.arange(10, device="cpu")
+    parts, _ = _StridedShard(0, split_factor=2)._split_tensor(rows, 2, with_padding=False)
+    return bool(parts[0].tolist() == [0, 1, 2, 6, 7, 8])
+
+
+def _is_fsdps(tensor: DTensor) -> bool:
+    """Whether FSDP2 has a parameter that is placed so. It cuts in its own way in every release."""
+    from torch.distributed.fsdp import FSDPModule
+
+    modules = [it for it in list(_module_state_mapping) if isinstance(it, FSDPModule)]
+    groups = filter(None, (it._get_fsdp_state()._fsdp_param_group for it in modules))
+    specs = (param._sharding_spec for group in groups for param in group.fsdp_params)
+    return any((it.shape, it.placements) == (tensor.shape, tensor.placements) for it in specs)
 
 
 class _Cut(NamedTuple):

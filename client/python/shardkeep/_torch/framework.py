@@ -42,7 +42,9 @@ class PyTorch(Framework):
         return sample(array)
 
     def fits(self, array: Any, entry: StoredEntry) -> bool:
-        if not (entry.is_tensor and type(array) in PLAIN_TENSORS and is_dense(array)):
+        if not (entry.is_tensor and type(array) in PLAIN_TENSORS and is_dense(array)) or is_sharded(
+            array
+        ):
             return False
         return bool(array.shape == entry.shape and array.dtype == torch_dtype(entry.dtype))
 

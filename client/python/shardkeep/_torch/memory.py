@@ -29,6 +29,17 @@ def torch_dtype(number: int) -> torch.dtype:
     return dtype
 
 
+# The numbers of the common dtypes. A tensor of one of these is neither quantized nor conjugated.
+ORDINARY_DTYPES = {
+    dtype: dtype_number(dtype)
+    for dtype in (
+        *(torch.float64, torch.float32, torch.bfloat16, torch.float16),
+        *(torch.float8_e4m3fn, torch.float8_e5m2),
+        *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
+    )
+}
+
+
 def is_wrapper(tensor: torch.Tensor) -> bool:
     """Whether a subclass decides what the tensor's elements are, so that only `copy_` can tell."""
     cls = type(tensor)
@@ -42,15 +53,15 @@ def ordinary_address(node: Any) -> int:
 
     A state may have tens of thousands of these, so saves and loads take a short cut for them.
     """
-    if type(node) not in PLAIN_TENSORS:
+    if type(node) not in PLAIN_TENSORS or hasattr(node, "global_shape"):
         return 0
     try:
-        if not node.is_cpu or node.is_quantized or node.is_nested or not node.is_contiguous():
+        if node.dtype not in ORDINARY_DTYPES or not node.is_cpu or node.is_nested:
             return 0
         room_bytes = node.untyped_storage().nbytes()
         if offset := node.storage_offset():
             room_bytes -= offset * node.itemsize
-        if not 0 < node.nbytes <= room_bytes or node.is_conj() or node.is_neg():
+        if not 0 < node.nbytes <= room_bytes or not node.is_contiguous() or node.is_neg():
             return 0
         address: int = node.data_ptr()
         return address
@@ -91,10 +102,14 @@ def _end_bytes(tensor: torch.Tensor) -> int:
 
 
 class SideStreams:
-    """The CUDA streams of one call. Each starts after the work already queued by the caller."""
+    """The CUDA streams of one call. Each starts after the work already queued by the caller.
+
+    Other accelerators get no stream of their own. They are waited for instead.
+    """
 
     def __init__(self) -> None:
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._other_devices: set[torch.device] = set()
 
     def __bool__(self) -> bool:
         return bool(self._streams)
@@ -102,16 +117,26 @@ class SideStreams:
     def stream_for(self, tensor: torch.Tensor) -> torch.cuda.Stream | None:
         if tensor.is_cuda and tensor.device not in self._streams:
             self._streams[tensor.device] = torch.cuda.Stream(tensor.device)
+        elif not (tensor.is_cuda or tensor.is_cpu):
+            self._other_devices.add(tensor.device)
         return self._streams.get(tensor.device)
 
     def follow_caller(self) -> None:
         """Call this in the caller's thread, after the last operation on the tensors."""
         for device, stream in self._streams.items():
             stream.wait_stream(torch.cuda.current_stream(device))
+        self._wait_for_others()
 
     def synchronize(self) -> None:
         for stream in self._streams.values():
             stream.synchronize()
+        self._wait_for_others()
+
+    def _wait_for_others(self) -> None:
+        accelerator = torch.accelerator.current_accelerator() if self._other_devices else None
+        for device in self._other_devices:
+            if accelerator and device.type == accelerator.type:
+                torch.accelerator.synchronize(device)
 
 
 class Copier:

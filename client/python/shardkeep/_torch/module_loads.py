@@ -115,7 +115,12 @@ class ModuleReceiver(Receiver):
             name.endswith("_extra_state") or is_lazy(node)
         ):
             return Leeway.FREE
-        if entry and entry.is_tensor and is_dense(node) and entry.shape == node.shape:
+        if (
+            entry
+            and entry.is_tensor
+            and is_dense(node)
+            and (is_sharded(node) or entry.shape == node.shape)
+        ):
             return Leeway.NONE
         owners = [prefix for prefix in _prefixes(name) if prefix in hooked]
         is_absent = not entry and not listing.has_keys_below(key) and key in site.claims.selection

@@ -293,7 +293,11 @@ def _blank(
     if not stored.is_tensor or is_lazy(param):
         return None
     dtype, is_packed = torch_dtype(stored.dtype), isinstance(stored, Packed)
-    has_room = isinstance(own, torch.Tensor) and is_dense(own) and own.shape == stored.shape
+    has_room = (
+        isinstance(own, torch.Tensor)
+        and is_dense(own)
+        and getattr(own, "global_shape", own.shape) == stored.shape
+    )
     if has_room and (not is_packed or has_inner_tensors(getattr(own, "_local_tensor", own))):
         return own
     is_like_param = stored.shape == param.shape and slot != "step"

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from shardkeep._state.frameworks import SAMPLE_BYTES, Snapshot
-from shardkeep._torch.layouts import is_dense, is_meta, is_sharded, layout_of
-from shardkeep._torch.memory import on_cpu, ordinary_address, same_bits
+from shardkeep._torch.layouts import PLAIN_TENSORS, is_dense, is_meta, is_sharded, layout_of
+from shardkeep._torch.memory import on_cpu, same_bits
 from shardkeep._torch.subclasses import plain_parts
 
 
@@ -40,8 +40,7 @@ class TensorSnapshot(Snapshot):
 
 
 def sample(tensor: Any) -> bytes:
-    is_simple = ordinary_address(tensor) or (tensor.is_cuda and tensor.is_contiguous())
-    if not is_simple or type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_conj():
+    if type(tensor) not in PLAIN_TENSORS or not tensor.is_contiguous() or not tensor.numel():
         return b""
     step = 1 + tensor.nbytes // SAMPLE_BYTES
     return bytes(on_cpu(tensor.detach().view(-1)[::step]).view(torch.uint8).numpy())

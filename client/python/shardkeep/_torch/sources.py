@@ -1,5 +1,6 @@
 """Tells a save where the elements of its tensors are."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from shardkeep._state.shards import Layout
 from shardkeep._torch import subclasses
 from shardkeep._torch.layouts import layout_of
 from shardkeep._torch.memory import (
+    ORDINARY_DTYPES,
     Copier,
     SideStreams,
     address_of,
@@ -23,6 +25,8 @@ from shardkeep._torch.memory import (
     ordinary_address,
 )
 from shardkeep._torch.ties import Ties
+
+_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU.
 
 
 class TensorSources(Sources):
@@ -38,7 +42,7 @@ class TensorSources(Sources):
         address = ordinary_address(array)
         if not (address and self._ties.add_if_first(address, array, len(self._state))):
             return False
-        self._add_whole(key, nesting, dtype_number(array.dtype), array.shape, address)
+        self._add_whole(key, nesting, ORDINARY_DTYPES[array.dtype], array.shape, address)
         return True
 
     def add(self, key: str, nesting: bytes, array: Any, per_rank: bool) -> None:
@@ -85,22 +89,30 @@ class TensorSources(Sources):
     def follow_caller(self) -> None:
         self._streams.follow_caller()
 
-    def pinned_allocator(self) -> Callable[[int], StagingBuffer] | None:
-        return _allocate_pinned if self._streams else None
+    def pinned(self, buffer: StagingBuffer) -> StagingBuffer:
+        if buffer.is_pinned or not self._streams:
+            return buffer
+        return buffer._replace(owner=_Pinned(buffer), is_pinned=True)
 
     def copy_threads(self) -> int:
         return torch.get_num_threads()
 
     def stage(self, buffer: StagingBuffer, offsets: list[int]) -> None:
-        # PyTorch copies without blocking only to a tensor that it has pinned.
-        whole = (
-            buffer.owner if buffer.is_pinned else torch.frombuffer(buffer.owner, dtype=torch.uint8)
-        )
+        memory = buffer.owner.memory if buffer.is_pinned else buffer.owner
+        whole = torch.frombuffer(memory, dtype=torch.uint8)
         for number, copier in self._copiers.items():
             copier.stage(whole[offsets[number] :])
         self._streams.synchronize()
 
 
-def _allocate_pinned(size_bytes: int) -> StagingBuffer:
-    memory = torch.empty(size_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
-    return StagingBuffer(memory, memory.data_ptr(), size_bytes, is_pinned=True)
+class _Pinned:
+    """Pins memory where it lies. PyTorch's allocator would round it up to a power of two."""
+
+    def __init__(self, buffer: StagingBuffer) -> None:
+        self.memory = buffer.owner
+        runtime = torch.cuda.cudart()
+        torch.cuda.check_error(
+            runtime.cudaHostRegister(buffer.address, buffer.size_bytes, _PORTABLE)
+        )
+        # This runs before the memory is unmapped. At exit there is nothing left to do.
+        weakref.finalize(self, runtime.cudaHostUnregister, buffer.address).atexit = False

@@ -21,10 +21,10 @@ from shardkeep._torch.layouts import (
     with_local,
 )
 from shardkeep._torch.memory import (
+    ORDINARY_DTYPES,
     Copier,
     SideStreams,
     address_of,
-    dtype_number,
     is_wrapper,
     on_cpu,
     ordinary_address,
@@ -107,14 +107,15 @@ class TensorTargets(Targets):
             for step in self._afterwards:
                 step()
 
-    def fill_if_ordinary(self, entry: StoredEntry, node: Any) -> bool:
-        """The short cut for a whole, untied tensor that is just as it was stored."""
-        address = ordinary_address(node)
-        if not (address and entry.is_tensor_of(dtype_number(node.dtype), node.shape)):
+    def fill_if_ordinary(self, entry: StoredEntry, array: Any) -> bool:
+        address = ordinary_address(array)
+        if not (address and entry.is_tensor_of(ORDINARY_DTYPES[array.dtype], array.shape)):
             return False
-        if not self._ties.add_if_first(address, node, entry):
+        if entry.per_rank:  # Whose copy it is must be checked.
             return False
-        self._destinations.append(node)
+        if not self._ties.add_if_first(address, array, entry):
+            return False
+        self._destinations.append(array)
         self._wanted.add_whole(entry, address)
         return True
 

@@ -5,6 +5,7 @@ its parameters. So the checkpoint is that of a plain optimizer, and loads on any
 """
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ class ZeroShare:
         share = self.state_dict()
         if self._zero._all_state_dicts:
             whole: dict[str, Any] = self._zero.state_dict()
-            if all(_are_equal(whole["state"].get(i), it) for i, it in share["state"].items()):
+            if _is_current(whole["state"], share["state"]):
                 return whole
         if world_size < self._zero.world_size:
             raise InvalidArgumentError(
@@ -58,6 +59,18 @@ class ZeroShare:
         zero.state.clear()
         zero._sync_param_groups(zero.param_groups, zero.optim.param_groups)
         zero._all_state_dicts = []
+
+
+def _is_current(whole: dict[int, Any], own: dict[int, Any]) -> bool:
+    """On the CPU, the copy of this rank's own share is no copy, so only step counts can tell."""
+
+    def last_step(numbers: Iterable[int]) -> float | None:
+        return max((float(whole[i]["step"]) for i in numbers if "step" in whole[i]), default=None)
+
+    if not all(_are_equal(whole.get(i), slots) for i, slots in own.items()):
+        return False
+    ours, theirs = last_step(own), last_step(whole.keys() - own.keys())
+    return ours is None or theirs is None or ours <= theirs
 
 
 def _are_equal(a: Any, b: dict[str, Any]) -> bool:
