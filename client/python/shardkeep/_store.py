@@ -178,7 +178,8 @@ class Store(Operations):
         """Loads RUN/NAME or RUN/latest into `state` in place, resharding as needed.
 
         It waits for no other rank, yet all the ranks of the call read the same checkpoint. Missing
-        keys and wrong shapes or dtypes raise one StateMismatchError before anything is changed.
+        keys and wrong shapes or dtypes raise StateMismatchError and leave the state as it was,
+        unless a Stateful object's own `load_state_dict` deals with them.
         After a failure in mid-transfer, the tensors' contents are undefined.
 
         Args:

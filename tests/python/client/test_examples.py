@@ -48,10 +48,8 @@ def test_the_drop_in_resumes_under_torchrun(server, store, run):
     assert store.read(f"{run}/latest")["optimizer"]["state"]["head.bias"]["step"] == 6
 
 
-def readme_block(language, containing):
-    blocks = re.findall(
-        rf"```{language}\n(.*?)```", (EXAMPLES.parent / "README.md").read_text(), re.S
-    )
+def readme_block(language, containing, page="README.md"):
+    blocks = re.findall(rf"```{language}\n(.*?)```", (EXAMPLES.parent / page).read_text(), re.S)
     return next(block for block in blocks if containing in block)
 
 
@@ -65,3 +63,8 @@ def test_the_readme_runs_twice_and_exports_only_the_model(tmp_path, monkeypatch)
         cli(*shlex.split(command)[1:])
     (weights,) = tmp_path.glob("out/*.safetensors")
     assert sorted(load_file(weights)) == ["bias", "weight"]
+
+
+def test_the_numpy_page_runs(tmp_path):
+    program = readme_block("python", "shardkeep.connect", "docs/numpy.md")
+    assert python("-c", program + "print(rows.sum())", cwd=tmp_path) == "6.0\n"
