@@ -126,6 +126,7 @@ bool Expand(Bytes encoded, MutableBytes elements) {
 }  // namespace
 
 int WordBytes(DType dtype) {
+  if (dtype == DType::kBcomplex32) return 2;
   if (dtype < DType::kFloat16 || dtype > DType::kComplex128) return 1;
   return static_cast<int>(ElementBytes(dtype)) / (dtype >= DType::kComplex32 ? 2 : 1);
 }

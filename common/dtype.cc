@@ -39,8 +39,9 @@ constexpr auto kTraits = std::to_array<Traits>({
     {"int7", 1},           {"qint8", 1},
     {"qint32", 4},         {"quint8", 1},
     {"quint4x2", 1},       {"quint2x4", 1},
+    {"bcomplex32", 4},
 });
-static_assert(kTraits.size() == static_cast<size_t>(DType::kQuint2x4));
+static_assert(kTraits.size() == static_cast<size_t>(DType::kBcomplex32));
 
 const Traits& TraitsOf(DType dtype) { return kTraits.at(static_cast<size_t>(dtype) - 1); }
 

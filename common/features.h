@@ -8,7 +8,9 @@ namespace shardkeep {
 
 // Entry::from_numpy and Entry::may_differ.
 inline constexpr std::string_view kNumpyFeature = "numpy";
+// DType::kBcomplex32.
+inline constexpr std::string_view kBcomplex32Feature = "bcomplex32";
 
-inline constexpr std::array kFeatures = {kNumpyFeature};
+inline constexpr std::array kFeatures = {kNumpyFeature, kBcomplex32Feature};
 
 }  // namespace shardkeep

@@ -59,6 +59,8 @@ std::optional<Scalar> ScalarAt(DType dtype, Bytes bytes, size_t index) {
       return Read<double>(element);
     case DType::kComplex32:
       return ReadFloats<2>(DType::kFloat16, element);
+    case DType::kBcomplex32:
+      return ReadFloats<2>(DType::kBfloat16, element);
     case DType::kComplex64:
       return ReadFloats<2>(DType::kFloat32, element);
     case DType::kComplex128:
@@ -94,7 +96,8 @@ void Tally::Add(DType dtype, Bytes bytes) {
     for (auto block = blocks.Next(); !block.empty(); block = blocks.Next()) AddBlock(block);
     return;
   }
-  const bool is_complex = dtype >= DType::kComplex32 && dtype <= DType::kComplex128;
+  const bool is_complex =
+      (dtype >= DType::kComplex32 && dtype <= DType::kComplex128) || dtype == DType::kBcomplex32;
   for (size_t i = 0; i < bytes.size() / ElementBytes(dtype); ++i) {
     const std::optional<Scalar> number = ScalarAt(dtype, bytes, i);
     if (!number) return;

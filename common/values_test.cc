@@ -10,7 +10,7 @@ namespace {
 using absl::StatusCode;
 
 TEST(DType, NamesRoundTripAndAnUnknownOneIsAnError) {
-  const int last = static_cast<int>(DType::kQuint2x4);
+  const int last = static_cast<int>(DType::kBcomplex32);
   for (int number = 1; number <= last; ++number) {
     const DType dtype = Must(DTypeFromNumber(number));
     EXPECT_EQ(Must(DTypeFromName(DTypeName(dtype))), dtype);

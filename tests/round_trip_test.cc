@@ -26,7 +26,7 @@ Tensor Weights(Random& random, DType dtype, const Dims& shape) {
 State RandomState(Random& random) {
   State state;
   for (int i = random.Between(1, 8); i > 0; --i) {
-    const DType dtype = *DTypeFromNumber(random.Between(1, static_cast<int>(DType::kQuint2x4)));
+    const DType dtype = *DTypeFromNumber(random.Between(1, static_cast<int>(DType::kBcomplex32)));
     // Now and then, one of several pieces.
     state[fmt::format("key {}", i)] = random.OneIn(60)
                                           ? Weights(random, DType::kComplex128, {2, 400, 400})

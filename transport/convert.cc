@@ -14,7 +14,7 @@ constexpr size_t kMaxKeysText = 1000;
 
 constexpr char kDetailType[] = "type.googleapis.com/shardkeep.v1.ErrorDetail";
 
-static_assert(static_cast<int>(DType::kQuint2x4) == v1::Dtype_MAX);
+static_assert(static_cast<int>(DType::kBcomplex32) == v1::Dtype_MAX);
 static_assert(static_cast<int>(EntryKind::kFile) == v1::EntryKind_MAX);
 static_assert(static_cast<int>(Reason::kObjectStore) == v1::Reason_MAX);
 

@@ -49,17 +49,25 @@ absl::Status AddOptions(const SaveOptions& options, v1::JoinSave& join) {
   return absl::OkStatus();
 }
 
+// Empty if every release can store the entry.
+std::string_view FeatureFor(const Entry& entry) {
+  if (entry.dtype == DType::kBcomplex32) return kBcomplex32Feature;
+  return entry.from_numpy || entry.may_differ ? kNumpyFeature : "";
+}
+
 // An older server would drop the fields that it does not know, without a word.
 absl::Status CheckFeatures(const Client& client, std::span<const SaveEntry> state,
                            const CallOptions& call) {
-  const auto needy = std::ranges::find_if(
-      state, [](const SaveEntry& it) { return it.entry.from_numpy || it.entry.may_differ; });
-  if (needy == state.end()) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const bool supported, client.Supports(kNumpyFeature, call));
-  if (supported) return absl::OkStatus();
-  return Error(absl::StatusCode::kFailedPrecondition,
-               "{} is a NumPy array, and the server lacks the feature {}; upgrade the server",
-               Quote(needy->entry.key), Quote(kNumpyFeature));
+  for (const SaveEntry& it : state) {
+    const std::string_view feature = FeatureFor(it.entry);
+    if (feature.empty()) continue;
+    ASSIGN_OR_RETURN(const bool supported, client.Supports(feature, call));
+    if (supported) continue;
+    return Error(absl::StatusCode::kFailedPrecondition,
+                 "cannot save {}, because the server lacks the feature {}; upgrade the server",
+                 Quote(it.entry.key), Quote(feature));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Abandon(Connection& connection, v1::SaveRequest request, std::string_view why,

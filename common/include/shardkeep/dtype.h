@@ -60,6 +60,8 @@ enum class DType : uint8_t {
   kQuint8,
   kQuint4x2,
   kQuint2x4,
+  // Two bfloat16 numbers.
+  kBcomplex32,
 };
 
 int64_t ElementBytes(DType dtype);

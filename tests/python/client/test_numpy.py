@@ -306,8 +306,8 @@ def test_a_server_without_the_feature_gets_values_and_refuses_shards(server, sto
             old.save(name, {"x": shardkeep.Shard(MATRIX, (5, 7), (0, 0))}, overwrite=True)
     proxy.close()
     assert kinds(store, name) == {"x": "value"}
-    store.load(name, {"x": (target := np.zeros((5, 7)))})
-    assert_same(target, MATRIX)
+    store.load(name, state := {"x": np.zeros((5, 7))})
+    assert_same(state, {"x": MATRIX})
 
 
 def test_arrays_are_exported_as_tensors_or_as_arrays(store, name, tmp_path):

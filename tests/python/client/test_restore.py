@@ -12,21 +12,8 @@ from torch.nn.utils import parametrizations
 
 import shardkeep
 from compare import assert_same
-from oracles import contents, through_torch_save
+from oracles import Bag, contents, through_torch_save
 from ranks import load_as_ranks, results, save_as_ranks
-
-
-class Bag:
-    """Takes whatever it is given."""
-
-    def __init__(self, state):
-        self.state = state
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.state = state
 
 
 class Copying(Bag):

@@ -11,6 +11,7 @@ from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 
 import shardkeep
 from compare import assert_same
+from oracles import contents, through_torch_save
 from ranks import load_as_ranks, results, save_as_ranks
 
 OPTIMIZERS = {
@@ -50,10 +51,6 @@ def train(job, steps=2):
         job["optimizer"].step(loss)
         job["scheduler"].step()
     return job
-
-
-def contents(job):
-    return {name: part.state_dict() for name, part in job.items()}
 
 
 @pytest.mark.parametrize("make_optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS)
@@ -326,7 +323,9 @@ def test_chained_schedulers_with_a_tensor_for_a_rate_carry_on(store, name):
     original, resumed = train(job(0), steps=3), job(1)
     store.save(name, original)
     store.load(name, resumed)
-    assert_same(contents(train(resumed)), contents(train(original)))
+    expected = through_torch_save(original, job(1))
+    assert_same(contents(resumed), contents(expected))
+    assert_same(train(resumed)["model"].state_dict(), train(original)["model"].state_dict())
 
 
 class App:

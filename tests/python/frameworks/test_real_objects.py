@@ -105,6 +105,16 @@ def test_the_dense_form_still_loads_into_a_subclass_and_the_other_way_round(stor
     assert_same(values, expected.dequantize())
 
 
+def test_a_fresh_optimizer_quantizes_moments_that_were_stored_dense(store, name):
+    old, new = train(build("torchao AdamW8bit", 0), 2), build("torchao AdamW8bit", 1)
+    dense = tree_map_only(
+        torch.Tensor, lambda it: it.dequantize() if hasattr(it, "codes") else it, contents(old)
+    )
+    store.save(name, dense)
+    store.load(name, new)
+    assert_same(*(contents(job)["optimizer"]["state"][0]["exp_avg_sq"] for job in (new, old)))
+
+
 def test_a_weight_that_is_only_wrapped_is_stored_as_a_plain_one(store, name):
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 

@@ -5,6 +5,19 @@ import io
 import torch
 
 
+class Bag:
+    """Takes whatever it is given."""
+
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
 def through_torch_save(old, new):
     """Restores each Stateful object of the dict `new` from that of `old`."""
     torch.save({name: part.state_dict() for name, part in old.items()}, file := io.BytesIO())

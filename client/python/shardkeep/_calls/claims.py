@@ -13,6 +13,8 @@ from shardkeep._state.nesting import Branch
 # Gives the object to put in a node's place, after the transfer. None if the node stays.
 Finish = Callable[[], Any] | None
 
+MISSING = "is missing"
+
 
 class Claims:
     """One rank's view of an open checkpoint, during one load."""
@@ -43,7 +45,7 @@ class Claims:
         self.used.add(key)
         return True
 
-    def miss(self, key: str, problem: str = "is missing") -> None:
+    def miss(self, key: str, problem: str = MISSING) -> None:
         self.missing.append(key)
         if not self.allow_missing:
             self.incoming.mismatch(key, problem)

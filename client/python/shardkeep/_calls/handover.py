@@ -3,7 +3,7 @@
 import copy
 from typing import Any, NamedTuple
 
-from shardkeep._calls.claims import Claims
+from shardkeep._calls.claims import MISSING, Claims
 from shardkeep._calls.receiver import Receiver, Site
 from shardkeep._core import StoredEntry
 from shardkeep._errors import first_few, warn
@@ -14,9 +14,6 @@ from shardkeep._state.frameworks import Framework, Snapshot
 from shardkeep._state.listing import Stored, child, entries_in
 from shardkeep._state.nesting import Path, dotted
 from shardkeep._state.statefuls import copy_containers
-
-# Sampling more would slow the load of a whole model through a wrapper.
-_MOST_WATCHED = 1000
 
 
 class Doubt(NamedTuple):
@@ -57,7 +54,7 @@ class Handover:
 
     def watch(self, path: Path, entry: StoredEntry, array: Any, framework: Framework) -> None:
         """Notes an array that is filled in place, and that the object may clear as it loads."""
-        if self.receiver.is_opaque and len(self._watched) < _MOST_WATCHED:
+        if self.receiver.is_opaque:
             self._watched.append((path[len(self.site.path) :], entry, array, framework))
 
     def problems(self) -> dict[str, str]:
@@ -67,7 +64,6 @@ class Handover:
         if not self._extras and not self._watched:
             self._load(state)
             return
-        samples = [framework.sample(array) for _, _, array, framework in self._watched]
         try:
             self._load(copy_containers(state))
         except Exception as error:
@@ -77,22 +73,26 @@ class Handover:
             self._load(copy_containers(state))
             keys = first_few([repr(self._key(path)) for path in self._extras])
             warn(f"load_state_dict raised {type(error).__name__} until {keys} were left out")
-        spoilt = [
-            (path, entry, array, framework)
-            for (path, entry, array, framework), sample in zip(self._watched, samples, strict=True)
-            if framework.sample(array) != sample
-        ]
-        if spoilt:  # It cleared its memory before it copied from what it took to be other memory.
-            incoming = self._claims.incoming
-            fresh = {path: incoming.fetch(entry, array) for path, entry, array, _ in spoilt}
-            incoming.transfer()
+            self._extras = []
+        if wiped := self._wiped():
             # It may have kept the other arrays by now, and would clear those too.
             for path, leaf in list(leaves_in(state)):
                 if (owner := frameworks.of_array(leaf)) and not owner.is_sharded(leaf):
                     state = with_item(
-                        state, path, fresh[path]() if path in fresh else copy.deepcopy(leaf)
+                        state, path, wiped[path] if path in wiped else copy.deepcopy(leaf)
                     )
             self._load(state)
+
+    def _wiped(self) -> dict[Path, Any]:
+        """New arrays for those that it cleared, before it copied from what it took for others."""
+        incoming = self._claims.incoming
+        suspects = [
+            (path, array, incoming.fetch(entry, array))
+            for path, entry, array, framework in self._watched
+            if framework.looks_cleared(array) and framework.fits(array, entry)
+        ]
+        incoming.transfer()
+        return {path: result() for path, array, result in suspects if not (result() == array).all()}
 
     def back_up(self) -> None:
         self._backup = copy_containers(self.receiver.state_dict())
@@ -122,14 +122,26 @@ class Handover:
                 if now is node or (type(now) in SCALAR_TYPES and now == node):
                     kept.append(self._key(path))
             elif frameworks.of_array(now) is framework and path in self._snapshots:
-                has_dtype = entry is None or now.dtype == framework.dtype(entry.dtype)
-                if not (has_dtype and self._snapshots[path].was_written(now, node)):
+                snapshot = self._snapshots[path]
+                took_it = snapshot.was_written(now, node) or self._is_excused(
+                    node, problem, snapshot
+                )
+                if not took_it or (entry and now.dtype != framework.dtype(entry.dtype)):
                     problems[self._key(path)] = problem
         if kept and not problems:
             self._claims.missing += kept
             name = self._claims.incoming.info.name
             warn(f"{name} lacks {first_few(list(map(repr, kept)))}, which stay as they were")
         return problems
+
+    def _is_excused(self, node: Any, problem: str, snapshot: Snapshot) -> bool:
+        """For an array that has its old contents. Were those what the object meant it to have?
+
+        So it seems if it wrote them, and had something else to take them from. Otherwise it only
+        copied the array onto itself, which is how a module gives a buffer its default.
+        """
+        is_buffer = not self.receiver.is_opaque and not getattr(node, "requires_grad", False)
+        return snapshot.was_touched() and bool(self._extras or problem != MISSING or is_buffer)
 
     @property
     def _claims(self) -> Claims:

@@ -50,6 +50,9 @@ class Incoming:
             self._targets[cls] = cls(self._wanted, self.differences)
         return self._targets[cls]  # type: ignore[return-value]
 
+    def addresses(self) -> list[int]:
+        return sorted(address for it in self._targets.values() for address in it.addresses())
+
     def fetch(self, entry: StoredEntry, like: Any = None) -> Callable[[], Any]:
         """Asks for a whole entry as a new object, which the result gives after the transfer.
 
@@ -105,7 +108,11 @@ class Incoming:
             slot.append(value)
         for targets in self._targets.values():
             targets.begin()
-        self._load(self._wanted)
+        try:
+            self._load(self._wanted)
+        finally:
+            for targets in self._targets.values():
+                targets.wait()
         for targets in self._targets.values():
             targets.finish()
         self.raise_mismatches()

@@ -4,20 +4,21 @@ The walk changes nothing. It returns a `Finish`, which after the transfer puts t
 belong and calls `load_state_dict`. docs/values.md has the rules.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
-from shardkeep._calls.claims import Claims, Finish
+from shardkeep._calls.additions import gained, holds_shards, was_loose
+from shardkeep._calls.claims import MISSING, Claims, Finish
 from shardkeep._calls.handover import Handover
 from shardkeep._calls.receiver import Leeway, Receiver, Site
 from shardkeep._core import StoredEntry
 from shardkeep._per_rank import PerRank, adopt
 from shardkeep._state import configs, frameworks, numpy_values
-from shardkeep._state.edits import ABSENT, as_saved, leaves_in, updated
+from shardkeep._state.edits import ABSENT, as_saved, updated
 from shardkeep._state.flatten import children, is_container, is_mapping, is_plain_data, is_stateful
-from shardkeep._state.frameworks import Differences, Framework, Views
-from shardkeep._state.listing import Stored, entries_in
-from shardkeep._state.metadata import is_metadata
+from shardkeep._state.frameworks import Differences, Framework, Taken, Views
+from shardkeep._state.listing import Stored
 from shardkeep._state.nesting import SEQUENCE_KINDS, Branch, Path
 
 _Changes = dict[Hashable, Callable[[], Any]]
@@ -49,20 +50,25 @@ class Walk:
         self._handovers: dict[Path, Handover] = {}
         self._inside: list[Handover] = []
         self._refilled: set[int] = set()
+        # The keys whose arrays share memory with another's. Only a walk of everything can tell.
+        self._shared: set[str] = set()
+        self._taken: Taken = tuple
         # What can be decided only once every array that must be filled in place is known.
         self._later_fills: list[Callable[[], None]] = []
+        self._later_loose: list[Callable[[], None]] = []
         self._later_misses: list[Callable[[], None]] = []
 
     def run(self, node: Any, key: str = "", path: Path = ()) -> Finish:
+        self._taken = functools.cache(self._incoming.addresses)
         if self._selection.is_everything:
             self._short_cuts = {
                 cls: self._incoming.targets(framework.targets).fill_if_ordinary
                 for cls, framework in self._plain_arrays.items()
             }
         finish = self._visit(node, key, path, Leeway.NONE)
-        for step in (*self._later_fills, *self._later_misses):
+        for step in (*self._later_fills, *self._later_loose, *self._later_misses):
             step()
-        self._later_fills, self._later_misses = [], []
+        self._later_fills, self._later_loose, self._later_misses = [], [], []
         return finish
 
     def _visit(self, node: Any, key: str, path: Path, leeway: Leeway) -> Finish:
@@ -83,7 +89,7 @@ class Walk:
         if entry and not stored and self._stands_for(entry, node):
             return self._take_into(node, entry)
         if self._may_change(leeway) and (other := self._unlike(node, key, stored or entry)):
-            self._doubt(path, node, leeway, "is missing")
+            self._doubt(path, node, leeway, MISSING)
             return self._claims.take(other)
         return self._visit_container(node, key, path, lambda _: leeway)
 
@@ -95,12 +101,12 @@ class Walk:
         if key not in self._selection:
             return None
         entry = self._listing.entry(key, path)
-        if framework.is_loose(node) and (not entry or _was_loose(entry) or not node.size):
+        if framework.is_loose(node) and (not entry or was_loose(entry) or not node.size):
             stored = entry or self._listing.own_branch(path)
             leeway = Leeway.FREE if stored else leeway
         if entry is None:
             if leeway is not Leeway.NONE and (branch := self._listing.own_branch(path)):
-                self._doubt(path, node, leeway, "is missing")
+                self._doubt(path, node, leeway, MISSING)
                 return self._claims.take(branch)
             return self._miss_array(node, key, path, Leeway.NONE, framework)
         if not framework.is_dense(node) and (not entry.is_tensor or leeway is not Leeway.NONE):
@@ -121,7 +127,8 @@ class Walk:
             return self._take_into(node, entry)
         found = Differences()
         stored_dtype = framework.dtype(entry.dtype)
-        if not found.check(entry, node.shape, stored_dtype, node.dtype, self._cast, True):
+        cast = self._cast and not (framework.is_loose(node) and was_loose(entry))
+        if not found.check(entry, node.shape, stored_dtype, node.dtype, cast, True):
             only_dtype = entry if entry.shape == node.shape else None
             self._doubt(path, node, leeway, found.mismatches[entry.key], only_dtype)
             is_same_kind = frameworks.for_new_array(entry) is framework
@@ -133,12 +140,15 @@ class Walk:
 
         def decide() -> None:
             targets = self._incoming.targets(framework.targets)
-            real = targets.fill_if_free(entry, node, self._cast)
+            is_free = entry.key not in self._shared
+            real = targets.fill_if_free(entry, node, cast, self._taken) if is_free else None
+            if real is None:
+                self._shared.add(entry.key)
             result.append(self._incoming.fetch(entry, node) if real is None else lambda: real)
             if handover and real is node:
                 handover.watch(path, entry, node, framework)
 
-        self._later_fills.append(decide)
+        (self._later_loose if framework.is_loose(node) else self._later_fills).append(decide)
         return lambda: result[0]()
 
     def _miss_array(
@@ -156,7 +166,7 @@ class Walk:
             else:
                 result[0] = ABSENT
                 if handover:
-                    handover.doubt(path, node, "is missing")
+                    handover.doubt(path, node, MISSING)
 
         self._later_misses.append(decide)
         return lambda: result[0]
@@ -242,7 +252,7 @@ class Walk:
         """Plain data, which is replaced by whatever was saved in its place."""
         if stored := self._listing.own_branch(path) or entry:
             finish = self._claims.take(stored)
-            return (lambda: self._refill(node, finish())) if finish else None
+            return (lambda: self._refill(node, finish(), key)) if finish else None
         if key not in self._selection:
             return None
         if self._listing.has_keys_below(key):
@@ -255,16 +265,18 @@ class Walk:
 
     def _take_into(self, node: Any, entry: StoredEntry) -> Finish:
         finish = self._claims.take(entry)
-        return (lambda: self._refill(node, adopt(node, finish()))) if finish else None
+        return (lambda: self._refill(node, adopt(node, finish()), entry.key)) if finish else None
 
-    def _refill(self, old: Any, new: Any) -> Any:
+    def _refill(self, old: Any, new: Any, key: str) -> Any:
         """Keeps the caller's own object where it can: it may have other names, or be a subclass."""
         if new is old or type(old) in (int, float, str) or id(old) in self._refilled:
             return new
         if any(isinstance(old, kind) and isinstance(new, kind) for kind in (list, set, dict)):
             old.clear()
             (old.extend if isinstance(old, list) else old.update)(new)
-        elif not (numpy_values.refill(old, new) or configs.refill(old, new)):
+        elif (kept := configs.refill(old, new, self._claims.allow_missing)) is not None:
+            self._claims.missing += [f"{key}.{name}" for name in kept]
+        elif not numpy_values.refill(old, new):
             return new
         self._refilled.add(id(old))
         return old
@@ -284,11 +296,7 @@ class Walk:
             # Dotted keys make no difference between the item 0 of a list and "0" of a dict.
             names = node if is_mapping(node) else stored
             is_numbered = any(isinstance(name, str) and name.isdecimal() for name in names)
-            if (
-                not is_other_kind
-                or is_numbered
-                or any(_is_sharded(it) for _, it in leaves_in(node))
-            ):
+            if not is_other_kind or is_numbered or holds_shards(node):
                 return None
         elif self._listing.has_keys_below(key):
             return None
@@ -338,7 +346,7 @@ class Walk:
                 return not _is_dropped_by_dcp(node)
         if self._listing.entry(key, path) or self._listing.has_keys_below(key):
             return False
-        is_whole = self._may_change(leeway) and key in self._selection
+        is_whole = not self._claims.allow_missing and key in self._selection
         return is_whole and not _is_dropped_by_dcp(node)
 
     def _remove(self, node: Any, key: str, path: Path, leeway: Leeway) -> Finish:
@@ -350,63 +358,19 @@ class Walk:
             return self._miss_array(node, key, path, leeway, framework)
         if is_stateful(node):
             return self._visit(node, key, path, leeway)
-        self._doubt(path, node, leeway, "is missing")
+        self._doubt(path, node, leeway, MISSING)
         return lambda: ABSENT
 
     def _additions(self, node: Any, path: Path, leeway: Leeway) -> _Changes:
-        """What a container has gained.
-
-        The caller's own dict of tensors, and any dict of shards, names all that its rank wants.
-        """
-        is_dict = is_mapping(node)
-        has_tensors = is_dict and not is_plain_data(node, loose_arrays=True)
-        if has_tensors and leeway is Leeway.NONE:
-            return {}
-        stored = self._listing.own_branch(path)
-        if stored is None or is_dict == (stored.kind in SEQUENCE_KINDS):
-            return {}
-        present = {str(name) for name, _ in children(node)}
-        only_values = is_dict and leeway is Leeway.NONE
-        gained = {
-            name: item
-            for name, item in stored.items()
-            if str(name) not in present
-            and not is_metadata(name)
-            and not any(
-                it.key in self._claims.used or (only_values and not _was_loose(it))
-                for it in entries_in(item)
-            )
-        }
-        if gained and has_tensors:
-            if any(map(_is_sharded, node.values())):
-                return {}
-            if (
-                len({entry.holder for entry in entries_in(stored)}) > 1
-                and not self._claims.same_world
-            ):
-                gained = {n: it for n, it in gained.items() if _every_rank_held(it)}
-        added = {name: f for name, item in gained.items() if (f := self._claims.take(item))}
-        for name in added if has_tensors and leeway is Leeway.TRIAL else ():
+        names, are_extras = gained(node, path, leeway, self._claims)
+        added = {name: f for name, item in names.items() if (f := self._claims.take(item))}
+        for name in added if are_extras else ():
             self._inside[-1].note_extra((*path, name))
         return added
 
 
 def _prefix(key: str, path: Path) -> str:
     return f"{key}." if path else ""
-
-
-def _was_loose(entry: StoredEntry) -> bool:
-    """Whether an entry is a value, or an array that was saved on the same terms."""
-    return not entry.is_tensor or entry.may_differ or (entry.from_numpy and entry.per_rank)
-
-
-def _is_sharded(node: Any) -> bool:
-    framework = frameworks.of_array(node)
-    return framework is not None and framework.is_sharded(node)
-
-
-def _every_rank_held(stored: Stored) -> bool:
-    return all(entry.holder is None for entry in entries_in(stored))
 
 
 def _is_dropped_by_dcp(node: Any) -> bool:

@@ -171,6 +171,10 @@ class _Load:
             entry = self._entries.get(key)
             if entry and entry.from_numpy and not entry.per_rank:
                 described[key] = describe(entry, as_value=not is_tensor_like(node))
+                if not entry.may_differ and not is_tensor_like(node):
+                    self._incoming.mismatch(
+                        key, "is sharded, and DCP cannot fill NumPy's shards; use Store.load"
+                    )
             elif not entry and not is_tensor_like(node):
                 path = getattr(planner, "mappings", {}).get(key, (key,))
                 if branch := self._claims.listing.own_branch(path):

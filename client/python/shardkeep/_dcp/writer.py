@@ -215,7 +215,7 @@ def _describe(
         if parts[0].tensor_data is not None:
             layout = _resolve_layout(key, parts, planner)
             sources = outgoing.sources(TensorSources)
-            packs = key in packed_keys or is_packed(None, layout)
+            packs = key in packed_keys or is_packed(key, None, layout)
             (sources.add_packed if packs else sources.add_layout)(key, nesting(key), layout)
         elif overrides(planner, DefaultSavePlanner, *_DATA_STEPS):
             encoded = _encode_resolved(key, planner.resolve_data(parts[0]))

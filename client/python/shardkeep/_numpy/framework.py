@@ -8,7 +8,7 @@ from shardkeep._core import StoredEntry
 from shardkeep._numpy.memory import PLAIN_ARRAYS, Array, dtype_number, layout_of, numpy_dtype
 from shardkeep._numpy.sources import ArraySources
 from shardkeep._numpy.targets import ArrayTargets
-from shardkeep._state.frameworks import SAMPLE_BYTES, Framework, Snapshot
+from shardkeep._state.frameworks import Framework, Snapshot
 from shardkeep._state.shards import LocalShardsContainer
 
 
@@ -55,8 +55,9 @@ class NumPy(Framework):
     def snapshot(self, array: Any) -> Snapshot:
         return _Snapshot(array)
 
-    def sample(self, array: Any) -> bytes:
-        return bytes(array.flat[:: 1 + array.nbytes // SAMPLE_BYTES].tobytes())
+    def looks_cleared(self, array: Any) -> bool:
+        first = array.flat[0] if array.size > 1 else 0
+        return bool(array.size and array.flat[-1] == first and (array == first).all())
 
     def fits(self, array: Any, entry: StoredEntry) -> bool:
         if type(array) not in PLAIN_ARRAYS or not array.flags.writeable:
@@ -64,12 +65,7 @@ class NumPy(Framework):
         return entry.is_tensor_of(dtype_number(array.dtype) or 0, array.shape)
 
     def adopt(self, old: Any, new: Any) -> Any:
-        if type(old) not in PLAIN_ARRAYS or type(new) is not np.ndarray or not old.flags.writeable:
-            return new
-        if (old.dtype, old.shape) != (new.dtype, new.shape):
-            return new
-        old[...] = new
-        return old
+        return new  # Inside a value, one placeholder may stand for several arrays.
 
     def as_shard(self, array: Any) -> "Array | None":
         return array if type(array) in PLAIN_ARRAYS else None

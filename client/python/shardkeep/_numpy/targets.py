@@ -18,7 +18,8 @@ from shardkeep._numpy.memory import (
     region_of,
     strides_of,
 )
-from shardkeep._state.frameworks import Differences, Targets
+from shardkeep._numpy.occupied import Occupied
+from shardkeep._state.frameworks import Differences, Taken, Targets
 from shardkeep._state.packed import Packed
 from shardkeep._state.shards import overlaps_itself
 
@@ -28,7 +29,7 @@ _PACKED = "is one of PyTorch's tensor subclasses, which an array cannot hold"
 class ArrayTargets(Targets):
     def __init__(self, wanted: LoadTargets, differences: Differences) -> None:
         super().__init__(wanted, differences)
-        self._destinations: dict[int, list[Array]] = {}  # By the id of the memory's owner.
+        self._destinations = Occupied()
 
     def fill(self, entry: StoredEntry, array: Any, cast: bool) -> Any:
         if isinstance(entry, Packed):
@@ -45,9 +46,8 @@ class ArrayTargets(Targets):
                 self._fill_box(entry, offsets, local)
         return array
 
-    def fill_if_free(self, entry: StoredEntry, array: Any, cast: bool) -> Any:
-        neighbours = self._destinations.get(_owner(array), ())
-        if not _is_fillable(array) or any(np.shares_memory(array, it) for it in neighbours):
+    def fill_if_free(self, entry: StoredEntry, array: Any, cast: bool, taken: Taken) -> Any:
+        if not _is_fillable(array) or (array.size and self._destinations.overlaps(array, taken())):
             return None
         return self.fill(entry, array, cast)
 
@@ -67,17 +67,13 @@ class ArrayTargets(Targets):
         return lambda: array
 
     def _fill_box(self, entry: StoredEntry, offsets: tuple[int, ...], local: Array) -> None:
-        self._destinations.setdefault(_owner(local), []).append(local)
+        self._destinations.add(local)
         stored_dtype, strides = numpy_dtype(entry.dtype), strides_of(local)
         if strides is not None and local.dtype == stored_dtype:
             self._wanted.add(entry, offsets, local.shape, address_of(local), strides)
         else:
             deliver = functools.partial(_deliver, entry.key, stored_dtype, local)
             self._wanted.add_delivered(entry, offsets, local.shape, deliver)
-
-
-def _owner(array: Array) -> int:
-    return id(array if array.base is None else array.base)
 
 
 def _is_fillable(array: Array) -> bool:

@@ -6,6 +6,7 @@ That can fail, or replace `${...}` with what it meant on one day. So each is sto
 import importlib
 import importlib.util
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 _FLAGS = ("struct", "readonly")
@@ -33,13 +34,17 @@ def from_description(content: list[Any]) -> Any:
     return importlib.import_module("omegaconf").OmegaConf.create(items, flags=known or None)
 
 
-def refill(old: Any, new: Any) -> bool:
-    """Puts what was loaded in the caller's own configuration, if they are alike."""
+def refill(old: Any, new: Any, keep_others: bool) -> list[str] | None:
+    """Puts what was loaded in the caller's own configuration, or returns None if they are unlike.
+
+    With `keep_others` it keeps the fields that were not saved, and returns their dotted names.
+    """
     if not is_config(old):
-        return False
+        return None
     items = _unresolved(new) if is_config(new) else new
     if type(items) is not type(_unresolved(old)):
-        return False
+        return None
+    kept = list(_add_defaults(items, _unresolved(old))) if keep_others else []
     with sys.modules["omegaconf"].flag_override(old, list(_FLAGS), False):
         if type(items) is list:
             del old[:]
@@ -49,7 +54,17 @@ def refill(old: Any, new: Any) -> bool:
                 del old[name]
             for name, item in items.items():
                 old[name] = item
-    return True
+    return kept
+
+
+def _add_defaults(items: Any, defaults: Any) -> Iterator[str]:
+    if type(items) is dict and type(defaults) is dict:
+        for name, default in defaults.items():
+            if name in items:
+                yield from (f"{name}.{rest}" for rest in _add_defaults(items[name], default))
+            else:
+                items[name] = default
+                yield str(name)
 
 
 def _unresolved(config: Any) -> Any:

@@ -88,7 +88,11 @@ def is_container(node: object) -> bool:
     """Whether `node` is taken apart, as opposed to being stored as one entry."""
     if is_mapping(node):
         return bool(node)
-    return isinstance(node, list | tuple) and (_lists_a_dict(node) or not is_plain_data(node))
+    if not isinstance(node, list | tuple):
+        return False
+    # Taking a subclass apart loses its class, which is worth it only for a framework's tensors.
+    is_subclass = type(node) not in (list, tuple)
+    return _lists_a_dict(node) or not is_plain_data(node, loose_arrays=is_subclass)
 
 
 def _lists_a_dict(node: object) -> bool:

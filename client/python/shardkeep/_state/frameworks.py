@@ -9,7 +9,7 @@ import importlib
 import importlib.util
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -20,7 +20,8 @@ from shardkeep._errors import FailedPreconditionError
 # For each framework's own module, the module that has our `FRAMEWORK` for it.
 _SUPPORT = {"torch": "shardkeep._torch.framework", "numpy": "shardkeep._numpy.framework"}
 
-SAMPLE_BYTES = 4096
+# Gives the ascending addresses at which the arrays of other frameworks are being filled.
+Taken = Callable[[], Sequence[int]]
 
 
 class StagingBuffer(NamedTuple):
@@ -115,7 +116,7 @@ class Targets(ABC):
         """Asks for the boxes that an array holds. Returns it, or what must take its place."""
 
     @abstractmethod
-    def fill_if_free(self, entry: StoredEntry, array: Any, cast: bool) -> Any:
+    def fill_if_free(self, entry: StoredEntry, array: Any, cast: bool, taken: Taken) -> Any:
         """Like `fill`, for an unsharded array. None if its memory cannot be used for this entry."""
 
     @abstractmethod
@@ -129,8 +130,15 @@ class Targets(ABC):
         """What `fill` returned for another name of the same array, or None if there was none."""
         return None
 
+    def addresses(self) -> Iterable[int]:
+        """Where the arrays that are being filled start, if another framework's can share them."""
+        return ()
+
     def begin(self) -> None:
         """Called just before the first byte is written."""
+
+    def wait(self) -> None:
+        """Returns once nothing is being written, whether the transfer succeeded or not."""
 
     def finish(self) -> None:
         """Called after the last byte has arrived."""
@@ -161,6 +169,10 @@ class Snapshot(ABC):
 
         `earlier` is what its state had there before the snapshot, which shows if it gives copies.
         """
+
+    def was_touched(self) -> bool:
+        """Whether the array has been written to since, if only with what it held."""
+        return False
 
 
 class Ranks(NamedTuple):
@@ -213,8 +225,8 @@ class Framework(ABC):
     def snapshot(self, array: Any) -> Snapshot: ...
 
     @abstractmethod
-    def sample(self, array: Any) -> bytes:
-        """Up to `SAMPLE_BYTES` or so, from all over an unsharded array."""
+    def looks_cleared(self, array: Any) -> bool:
+        """Whether an unsharded array is zero, or has several elements that are all the same."""
 
     @abstractmethod
     def adopt(self, old: Any, new: Any) -> Any:

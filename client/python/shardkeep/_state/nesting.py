@@ -126,6 +126,13 @@ def path_of(key: str, nesting: bytes) -> Path:
     return (*(name for name, _ in containers), *(last_name or [key.removeprefix(prefix)]))
 
 
+def outermost_sequence(key: str, nesting: bytes) -> str:
+    """The key of the outermost list or tuple that an entry is in, or else its own key."""
+    containers = _parse(key, nesting).containers
+    depths = (i for i, (_, kind) in enumerate(containers, 1) if kind in SEQUENCE_KINDS)
+    return dotted(name for name, _ in containers[:depth]) if (depth := next(depths, 0)) else key
+
+
 def place_below(key: str, nesting: bytes) -> Place:
     """The place of a dict that is stored instead of a leaf."""
     _, prefix, last_name = _parse(key, nesting)

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from shardkeep._core import StoredEntry
+from shardkeep._core import StoredEntry, dtype_name
 from shardkeep._state.frameworks import Framework, Ranks, Snapshot, Views
 from shardkeep._torch.groups import ranks_of
 from shardkeep._torch.layouts import PLAIN_TENSORS, is_dense, is_sharded, is_tensor_like
 from shardkeep._torch.memory import torch_dtype
 from shardkeep._torch.shards import new_container
-from shardkeep._torch.snapshots import TensorSnapshot, sample
+from shardkeep._torch.snapshots import TensorSnapshot, looks_cleared
 from shardkeep._torch.sources import TensorSources
 from shardkeep._torch.targets import TensorTargets
 from shardkeep._torch.views import TorchViews
@@ -23,8 +23,8 @@ class PyTorch(Framework):
     targets = TensorTargets
     dtype_class = torch.dtype
 
-    def dtype(self, number: int) -> torch.dtype:
-        return torch_dtype(number)
+    def dtype(self, number: int) -> torch.dtype | None:
+        return getattr(torch, dtype_name(number), None)
 
     def is_array(self, node: object) -> bool:
         return is_tensor_like(node)
@@ -38,8 +38,8 @@ class PyTorch(Framework):
     def snapshot(self, array: Any) -> Snapshot:
         return TensorSnapshot(array)
 
-    def sample(self, array: Any) -> bytes:
-        return sample(array)
+    def looks_cleared(self, array: Any) -> bool:
+        return looks_cleared(array)
 
     def fits(self, array: Any, entry: StoredEntry) -> bool:
         if not (entry.is_tensor and type(array) in PLAIN_TENSORS and is_dense(array)) or is_sharded(

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from shardkeep import _core
-from shardkeep._errors import invalid
+from shardkeep._errors import FailedPreconditionError, invalid
 from shardkeep._torch.casts import convert
 from shardkeep._torch.layouts import PLAIN_TENSORS
 
@@ -25,7 +25,12 @@ def dtype_number(dtype: torch.dtype) -> int:
 
 @functools.cache
 def torch_dtype(number: int) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, _core.dtype_name(number))
+    name = _core.dtype_name(number)
+    if not hasattr(torch, name):
+        raise FailedPreconditionError(
+            f"the dtype {name} needs a later PyTorch than {torch.__version__}"
+        )
+    dtype: torch.dtype = getattr(torch, name)
     return dtype
 
 

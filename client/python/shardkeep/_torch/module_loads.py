@@ -126,7 +126,8 @@ class ModuleReceiver(Receiver):
         is_absent = not entry and not listing.has_keys_below(key) and key in site.claims.selection
         if is_absent and name not in self._tied_to_stored:
             # Unless the checkpoint says otherwise, it is from before these parts had a version.
-            self._versions |= {prefix[:-1]: {} for prefix in owners}
+            if not site.claims.allow_missing:
+                self._versions |= {prefix[:-1]: {} for prefix in owners}
             self._lacks_keys |= bool(owners)
         return Leeway.TRIAL if owners else Leeway.NONE
 

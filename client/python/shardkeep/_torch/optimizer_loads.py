@@ -15,14 +15,15 @@ from shardkeep._calls.incoming import Incoming
 from shardkeep._calls.receiver import Leeway, Receiver, Site
 from shardkeep._core import StoredEntry
 from shardkeep._errors import invalid
-from shardkeep._state.flatten import children, is_container
+from shardkeep._state.edits import leaves_in
+from shardkeep._state.flatten import children, is_container, is_stateful
 from shardkeep._state.keys import MEMBER_LISTS, Selection
 from shardkeep._state.listing import Stored, child, entries_in
 from shardkeep._state.nesting import Branch
 from shardkeep._state.packed import Packed
 from shardkeep._state.statefuls import copy_containers
 from shardkeep._torch.layouts import is_dense, is_lazy, is_sharded
-from shardkeep._torch.memory import torch_dtype
+from shardkeep._torch.memory import dtype_number, torch_dtype
 from shardkeep._torch.modules import ModuleState
 from shardkeep._torch.optimizers import (
     OTHER_STATE,
@@ -39,9 +40,8 @@ from shardkeep._torch.zero import ZeroShare
 _Members = dict[Hashable, list[Hashable]]
 
 
-def has_usual_state(optimizer: Optimizer) -> bool:
+def is_usual_state(state: Any, optimizer: Optimizer) -> bool:
     """Whether an optimizer with a `state_dict` of its own keeps to PyTorch's structure."""
-    state = optimizer.state_dict()
     try:
         numbers = [i for group in state["param_groups"] for i in group["params"]]
         return isinstance(state["state"], dict) and numbers == list(
@@ -56,8 +56,16 @@ class OptimizerReceiver(Receiver):
 
     is_opaque = False
 
-    def __init__(self, optimizer: Any, modules: list[tuple[str, ModuleState]], cast: bool) -> None:
+    def __init__(
+        self,
+        optimizer: Any,
+        current: dict[str, Any],
+        modules: list[tuple[str, ModuleState]],
+        cast: bool,
+    ) -> None:
+        """`current` is its `state_dict()`. That may be a collective, so it is called only once."""
         super().__init__(optimizer)
+        self._current = current
         self._optimizer = optimizer
         self._params = parameters_of(optimizer)
         self._names = name_parameters(self._params, modules)
@@ -73,13 +81,13 @@ class OptimizerReceiver(Receiver):
         return Leeway.NONE if is_known else Leeway.TRIAL
 
     def state_dict(self) -> dict[str, Any]:
-        return named_state(self._optimizer, self._names)
+        return named_state(copy_containers(self._optimizer.state_dict()), self._names)
 
     def template(self, site: Site) -> dict[str, Any]:
         prefix, stored, selection = site.prefix, site.stored, site.claims.selection
         if any(not is_lazy(param) and param.is_meta for param in self._params):
             raise invalid(prefix[:-1], "optimizes parameters on the meta device; load those first")
-        current = self._optimizer.state_dict()
+        current = self._current
         groups = child(stored, "param_groups")
         if not stored or not isinstance(groups, Branch):
             return self._template_by_keys(site)
@@ -109,7 +117,7 @@ class OptimizerReceiver(Receiver):
         """For a checkpoint of flat keys, which the optimizer's own state must then name."""
         if not is_stock_optimizer(self._optimizer):
             self._names = list(range(len(self._params)))
-        return self.state_dict()
+        return named_state(copy_containers(self._current), self._names)
 
     def _state_template(
         self, site: Site, current: dict[str, Any], members: _Members
@@ -134,14 +142,16 @@ class OptimizerReceiver(Receiver):
                 if f"{prefix}{name}" not in selection:
                     self._partly_loaded.add(name)
                 if isinstance(slots, Branch):
-                    own = current["state"].get(i)
+                    own = current["state"].get(i) or _quantized_slots(
+                        self._optimizer, self._params[i], slots
+                    )
                     template[name] = _blank_slots(self._params[i], slots, own, selection) or None
                 elif slots or name not in group_of or name in self._partly_loaded:
                     template[name] = None
         return template
 
     def load_state_dict(self, loaded: dict[str, Any]) -> Collection[Hashable]:
-        state = copy_containers(self._optimizer.state_dict())
+        state = copy_containers(self._current)
         if (others := loaded.pop(OTHER_STATE, None)) is not None:
             for name in other_state(state, len(self._params)):
                 del state["state"][name]
@@ -201,16 +211,20 @@ class OptimizerReceiver(Receiver):
 class HolderReceiver(Receiver):
     """Any other Stateful object. It may hold optimizers, and pass their states on in its own."""
 
-    def __init__(self, stateful: Any, optimizers: list[Optimizer]) -> None:
+    def __init__(self, stateful: Any, marked: Any) -> None:
         super().__init__(stateful)
-        self._optimizers = optimizers
+        self._marked = marked
 
     def template(self, site: Site) -> Any:
-        with contextlib.ExitStack() as hooks:
-            for optimizer in self._optimizers:
-                hooks.enter_context(optimizer.register_state_dict_post_hook(_mark_slots))
-            state = copy_containers(self.state_dict())
-        return _with_blank_slots(state, site.stored, site.claims.selection)
+        return _with_blank_slots(copy_containers(self._marked), site.stored, site.claims.selection)
+
+
+def marked_state(stateful: Any, optimizers: list[Optimizer]) -> Any:
+    """Its `state_dict()`, in which the slots of these optimizers can be recognised."""
+    with contextlib.ExitStack() as hooks:
+        for optimizer in optimizers:
+            hooks.enter_context(optimizer.register_state_dict_post_hook(_mark_slots))
+        return stateful.state_dict()
 
 
 class _Slots(dict[Hashable, Any]):
@@ -255,6 +269,19 @@ def _stored_members(groups: Branch, incoming: Incoming) -> _Members:
     return dict(zip(lists, incoming.read_values(list(lists.values())), strict=True))
 
 
+def _quantized_slots(optimizer: Any, param: torch.Tensor, stored: Branch) -> dict[Hashable, Any]:
+    """A fresh torchao optimizer would otherwise never quantize moments that were stored dense."""
+    if not hasattr(optimizer, "_subclass_zeros"):
+        return {}
+    return {
+        slot: optimizer._new_buffer(param, slot == "exp_avg")
+        for slot, it in stored.items()
+        if isinstance(it, StoredEntry)
+        and it.is_tensor_of(dtype_number(param.dtype), param.shape)
+        and "exp_avg" in str(slot)
+    }
+
+
 def _is_selected(stored: Stored, selection: Selection) -> bool:
     return any(entry.key in selection for entry in entries_in(stored))
 
@@ -285,6 +312,9 @@ def _blank(
     param: torch.Tensor, slot: Hashable, stored: Stored, own: Any, selection: Selection
 ) -> Any:
     """A tensor for one slot, sharded as the optimizer would. None takes whatever was saved."""
+    leaves = [leaf for _, leaf in leaves_in(own)] if not isinstance(own, torch.Tensor) else ()
+    if any(is_stateful(it) or is_sharded(it) for it in leaves):
+        return copy_containers(own)
     if isinstance(stored, Branch):
         if not is_sharded(param):
             return None

@@ -66,9 +66,8 @@ class Fsdp1OptimizerState:
         set_optimizer_state_dict(self._module, self._optimizer, state)
 
 
-def named_state(optimizer: Any, names: list[Hashable]) -> dict[str, Any]:
-    """Its `state_dict()`, with names in place of the parameters' numbers."""
-    state: dict[str, Any] = optimizer.state_dict()
+def named_state(state: dict[str, Any], names: list[Hashable]) -> dict[str, Any]:
+    """Changes an optimizer's `state_dict()` to have names in place of the parameters' numbers."""
     if others := other_state(state, len(names)):
         state[OTHER_STATE] = others
     # An empty dict tells a parameter that has no state from one that was not there.

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from shardkeep._state.frameworks import SAMPLE_BYTES, Snapshot
+from shardkeep._state.frameworks import Snapshot
 from shardkeep._torch.layouts import PLAIN_TENSORS, is_dense, is_meta, is_sharded, layout_of
-from shardkeep._torch.memory import on_cpu, same_bits
+from shardkeep._torch.memory import ORDINARY_DTYPES, on_cpu, same_bits
 from shardkeep._torch.subclasses import plain_parts
 
 
@@ -34,16 +34,23 @@ class TensorSnapshot(Snapshot):
             return True
         if not parts:  # A rank that holds none of a sharded tensor cannot tell, but the others can.
             return is_sharded(now) or now.shape != self._shape or _version_of(now) != self._version
-        if _addresses(parts) == _addresses(self._parts):
-            return _version_of(self._tensor) != self._version
-        return _addresses(_parts_of(earlier)) == _addresses(self._parts)
+        before = _addresses(self._parts)
+        return _addresses(parts) != before and _addresses(_parts_of(earlier)) == before
+
+    def was_touched(self) -> bool:
+        return _version_of(self._tensor) != self._version
 
 
-def sample(tensor: Any) -> bytes:
-    if type(tensor) not in PLAIN_TENSORS or not tensor.is_contiguous() or not tensor.numel():
-        return b""
-    step = 1 + tensor.nbytes // SAMPLE_BYTES
-    return bytes(on_cpu(tensor.detach().view(-1)[::step]).view(torch.uint8).numpy())
+def looks_cleared(tensor: Any) -> bool:
+    if (
+        type(tensor) not in PLAIN_TENSORS
+        or tensor.dtype not in ORDINARY_DTYPES
+        or not tensor.numel()
+    ):
+        return False
+    tensor = tensor.detach()
+    first, last = (tensor[(index,) * tensor.ndim].item() for index in (0, -1))
+    return bool(first == last and (tensor == first).all() if tensor.numel() > 1 else first == 0)
 
 
 def _parts_of(tensor: Any) -> list[torch.Tensor]:

@@ -49,7 +49,7 @@ class TensorSources(Sources):
         layout = layout_of(key, array)
         if per_rank and (layout is None or any(local is not array for _, local in layout.shards)):
             raise invalid(key, "is both sharded and PerRank; wrap its local tensor instead")
-        if layout and subclasses.is_packed(array, layout):
+        if layout and subclasses.is_packed(key, array, layout):
             self.add_packed(key, nesting, layout, per_rank)
         elif layout:
             self.add_layout(key, nesting, layout, per_rank)
@@ -60,7 +60,7 @@ class TensorSources(Sources):
             whole = layout.shards[0][1] if layout.shards else torch.empty(layout.shape)
             return self._state.add_value(key, nesting, values.encode(key, whole.detach()), True)
         place = place_below(key, nesting)
-        for name, part in subclasses.entries_of(key, layout).items():
+        for name, part in subclasses.entries_of(layout).items():
             part_key, part_nesting = place.prefix + name, place.spell_out(name)
             if isinstance(part, torch.Tensor):
                 self.add(part_key, part_nesting, part, False)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardkeep._errors import invalid
+from shardkeep._errors import warn
 from shardkeep._state.packed import MARKER
 from shardkeep._state.shards import Layout
 from shardkeep._state.values import NotPlainError
@@ -25,7 +25,8 @@ _PLAIN = "data"
 # A shard's offsets and sizes.
 Box = tuple[tuple[int, ...], tuple[int, ...]]
 
-_transparent: dict[tuple[type, tuple[str, ...]], str | None] = {}
+_MOST_REMEMBERED = 1024
+_passes_on: dict[object, bool] = {}
 _kept_in_shards: Any = WeakIdKeyDictionary()
 
 
@@ -47,22 +48,23 @@ def unwrapped(tensor: Any) -> Any:
             tensor = tensor.trigger_wait()
             continue
         inner = inner_tensors(tensor)
-        kind = type(tensor), tuple(inner)
-        if kind not in _transparent and tensor.numel() > 1:
-            _transparent[kind] = _name_passed_on(tensor, inner)
-        name = _transparent[kind] if kind in _transparent else _name_passed_on(tensor, inner)
-        if name is None:
+        first, *others = inner.values()
+        is_alike = (first.shape, first.dtype) == (tensor.shape, tensor.dtype)
+        if not is_alike or any(it.numel() > 1 for it in others):
             break
-        tensor = inner[name]
+        kind = type(tensor), tuple(inner), tensor.dtype, repr(tensor.__tensor_flatten__()[1])
+        if kind not in _passes_on:
+            if len(_passes_on) == _MOST_REMEMBERED:
+                _passes_on.clear()
+            _passes_on[kind] = _shows_its_first(tensor, inner)
+        if not _passes_on[kind]:
+            break
+        tensor = first
     return tensor
 
 
-def _name_passed_on(tensor: Any, inner: dict[str, torch.Tensor]) -> str | None:
+def _shows_its_first(tensor: Any, inner: dict[str, torch.Tensor]) -> bool:
     """Asks a made-up instance, so that the answer does not depend on a rank's data."""
-    first, *others = inner
-    alike = (inner[first].shape, inner[first].dtype) == (tensor.shape, tensor.dtype)
-    if not alike or any(inner[name].numel() > 1 for name in others):
-        return None
     made_up = {
         name: torch.full((), 3 + i, dtype=it.dtype, device="cpu").expand(it.shape)
         for i, (name, it) in enumerate(inner.items())
@@ -71,9 +73,9 @@ def _name_passed_on(tensor: Any, inner: dict[str, torch.Tensor]) -> str | None:
     try:
         seen = rewrapped(tensor, made_up).detach()[corner]
         plain = torch.empty(seen.shape, dtype=tensor.dtype, device="cpu").copy_(seen)
-        return first if torch.equal(plain, made_up[first][corner]) else None
+        return torch.equal(plain, next(iter(made_up.values()))[corner])
     except Exception:  # A subclass supports only the operations that its author needed.
-        return None
+        return False
 
 
 def rewrapped(tensor: Any, inner: dict[str, torch.Tensor]) -> Any:
@@ -129,27 +131,31 @@ def keep_in_shards(tensor: Any) -> None:
     _kept_in_shards[tensor] = True
 
 
-def is_packed(tensor: Any, layout: Layout) -> bool:
+def is_packed(key: str, tensor: Any, layout: Layout) -> bool:
     """Whether a tensor with this layout is stored as several entries."""
-    locals_ = [local for _, local in layout.shards] or [getattr(tensor, "_local_tensor", tensor)]
-    return any(has_inner_tensors(unwrapped(it)) for it in locals_) or (
-        bool(_kept_in_shards) and tensor is not None and tensor in _kept_in_shards
-    )
+    held = [local for _, local in layout.shards] or [getattr(tensor, "_local_tensor", tensor)]
+    wrappers = [it for it in held if has_inner_tensors(unwrapped(it))]
+    try:
+        for wrapper in wrappers:
+            form_of(wrapper)
+    except NotPlainError as error:
+        warn(
+            f"{key!r} is stored as the values that it stands for, because its class describes "
+            f"itself with a {error}, which is not plain data, an enum or a record"
+        )
+        return False
+    return bool(wrappers) or (tensor is not None and tensor in _kept_in_shards)
 
 
-def entries_of(key: str, layout: Layout) -> dict[str, Any]:
-    """The values and plain tensors to store, by their names below `key`."""
+def entries_of(layout: Layout) -> dict[str, Any]:
+    """The values and plain tensors to store, by their names below the tensor's key."""
     dtype, shape, shards = layout
     entries: dict[str, Any] = {
         MARKER: {"dtype": str(dtype).removeprefix("torch."), "shape": list(shape)}
     }
     for offsets, local in shards:
         prefix = _prefix_of((offsets, tuple(local.shape)), shape)
-        try:
-            entries[prefix + FORM] = form_of(local)
-        except NotPlainError as error:
-            why = f"is a {type(local).__name__} that describes itself with a {error}"
-            raise invalid(key, f"{why}, which is not plain data, an enum or a record") from None
+        entries[prefix + FORM] = form_of(local)
         entries |= {prefix + name: part for name, part in plain_parts(local)}
     return entries
 

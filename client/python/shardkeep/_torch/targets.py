@@ -1,13 +1,13 @@
 """Tells a load where to put the elements of its tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from shardkeep._core import LoadTargets, StoredEntry
 from shardkeep._errors import invalid
-from shardkeep._state.frameworks import Differences, Targets
+from shardkeep._state.frameworks import Differences, Taken, Targets
 from shardkeep._state.packed import Packed
 from shardkeep._state.shards import Layout, overlaps_itself, whole
 from shardkeep._torch.casts import can_convert
@@ -62,7 +62,7 @@ class TensorTargets(Targets):
                 self._empty[id(real)] = real
         return real
 
-    def fill_if_free(self, entry: StoredEntry, array: Any, cast: bool) -> Any:
+    def fill_if_free(self, entry: StoredEntry, array: Any, cast: bool, taken: Taken) -> Any:
         if self.fill_if_ordinary(entry, array):
             return array
         if not is_dense(array) or (isinstance(entry, Packed) and not has_inner_tensors(array)):
@@ -96,13 +96,18 @@ class TensorTargets(Targets):
             return array if id(array) in self._empty else None
         return array if layout and self._ties.find(layout) else None
 
+    def addresses(self) -> Iterable[int]:
+        return self._ties.addresses()
+
     def begin(self) -> None:
         # Autograd cannot see writes by address, and would trust what it saved before them.
         torch.autograd.graph.increment_version(self._destinations)
         self._streams.follow_caller()
 
-    def finish(self) -> None:
+    def wait(self) -> None:
         self._streams.synchronize()  # A copy to a strided tensor ends in a kernel of its own.
+
+    def finish(self) -> None:
         with torch.no_grad():
             for step in self._afterwards:
                 step()

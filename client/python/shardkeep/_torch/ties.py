@@ -1,6 +1,6 @@
 """Finds the tensors of a state that are one tensor under two names."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Generic, TypeVar
 
 import torch
@@ -27,6 +27,9 @@ class Ties(Generic[_Tag]):
         self._first[address] = tensor
         self._first_tags[address] = tag
         return True
+
+    def addresses(self) -> Iterable[int]:
+        return self._first.keys()
 
     def find(self, layout: Layout) -> _Tag | None:
         """The tag of an earlier tensor with the same shards in the same memory, if there is one."""

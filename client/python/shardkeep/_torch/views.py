@@ -12,7 +12,12 @@ from shardkeep._state.frameworks import Views
 from shardkeep._torch.layouts import is_sharded
 from shardkeep._torch.module_loads import FixedReceiver, Fsdp1Receiver, ModuleReceiver
 from shardkeep._torch.modules import ModuleState, modules_in
-from shardkeep._torch.optimizer_loads import HolderReceiver, OptimizerReceiver, has_usual_state
+from shardkeep._torch.optimizer_loads import (
+    HolderReceiver,
+    OptimizerReceiver,
+    is_usual_state,
+    marked_state,
+)
 from shardkeep._torch.optimizers import (
     Fsdp1OptimizerState,
     is_stock_optimizer,
@@ -40,20 +45,29 @@ class TorchViews(Views):
             return node.state_dict()
         if view := self._fsdp1_view(node):
             return view.state_dict()
-        return named_state(node, name_parameters(parameters_of(node), self._named_modules))
+        return named_state(
+            node.state_dict(), name_parameters(parameters_of(node), self._named_modules)
+        )
 
     def receiver(self, node: Any, cast: bool) -> Receiver:
         if isinstance(node, Module):
             view = ModuleState(node)
             return Fsdp1Receiver(view) if view.is_fsdp1 else ModuleReceiver(view)
         if is_zero(node):
-            return OptimizerReceiver(ZeroShare(node), self._named_modules, cast)
+            share = ZeroShare(node)
+            return OptimizerReceiver(share, share.state_dict(), self._named_modules, cast)
         if is_stock_optimizer(node) and (fsdp1_view := self._fsdp1_view(node)):
             return FixedReceiver(fsdp1_view)
-        if is_stock_optimizer(node) or (isinstance(node, Optimizer) and has_usual_state(node)):
-            return OptimizerReceiver(node, self._named_modules, cast)
         optimizers = list({id(it): it for it in optimizers_in(node)}.values())
-        return HolderReceiver(node, optimizers) if optimizers else Receiver(node)
+        if not optimizers and not isinstance(node, Optimizer):
+            return Receiver(node)
+        state = marked_state(node, optimizers)
+        if isinstance(node, Optimizer) and (
+            is_stock_optimizer(node) or is_usual_state(state, node)
+        ):
+            unmarked = {**state, "state": dict(state["state"])}
+            return OptimizerReceiver(node, unmarked, self._named_modules, cast)
+        return HolderReceiver(node, state)
 
     def _fsdp1_view(self, optimizer: Optimizer) -> Fsdp1OptimizerState | None:
         params = set(map(id, parameters_of(optimizer)))
