@@ -53,7 +53,10 @@ std::string_view DTypeName(DType dtype) { return TraitsOf(dtype).name; }
 
 absl::StatusOr<DType> DTypeFromName(std::string_view name) {
   const auto* found = std::ranges::find(kTraits, name, &Traits::name);
-  if (found == kTraits.end()) return InvalidArgument("unknown dtype {}", Quote(name));
+  if (found == kTraits.end()) {
+    return InvalidArgument("unknown dtype {}; to store such a tensor, view it as integers",
+                           Quote(name));
+  }
   return static_cast<DType>(found - kTraits.begin() + 1);
 }
 

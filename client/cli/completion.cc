@@ -65,11 +65,15 @@ struct Position {
   std::vector<std::string> global_words;
 };
 
+// Any word may be the last, so a positional that follows a repeated one is offered once, as second.
 const Parameter* Positional(const Command& command, size_t index) {
+  const Parameter* repeated = nullptr;
   for (const Parameter& parameter : command.parameters) {
-    if (!parameter.is_option() && (parameter.repeats() || index-- == 0)) return &parameter;
+    if (parameter.is_option()) continue;
+    if (index-- == 0) return &parameter;
+    if (parameter.repeats()) repeated = &parameter;
   }
-  return nullptr;
+  return repeated;
 }
 
 Position Follow(const Command& root, std::span<const std::string> words) {

@@ -1,4 +1,4 @@
-#include "client/formats/export.h"
+#include "client/formats/export/export.h"
 
 #include "client/cli/commands.h"
 #include "client/cli/context.h"
@@ -83,10 +83,10 @@ Outcome RunExport(const Arguments& arguments, Context& context) {
   const std::string path = arguments.Text("PATH");
   ASSIGN_OR_RETURN(const ExportOptions options, ExportOptionsFrom(arguments, context));
   ProgressBar bar;
+  ASSIGN_OR_RETURN(const std::optional<ExportReport> done,
+                   Export(context.client(), name, path, options, bar.Callback()));
   ASSIGN_OR_RETURN(const ExportReport report,
-                   IsLeftToPython(options.format)
-                       ? ExportInPython(arguments, context, options, bar.Callback())
-                       : Export(context.client(), name, path, options, bar.Callback()));
+                   done ? *done : ExportInPython(arguments, context, options, bar.Callback()));
   bar.Clear();
   context.Print([&] { return ReportJson(report, options.format); },
                 [&] { return ReportText(report, path); });
@@ -102,18 +102,18 @@ Command ExportCommand() {
       .parameters =
           {CheckpointParameter("CHECKPOINT", "RUN/NAME or RUN/latest"),
            {.name = "PATH",
-            .help = "A file for safetensors and torch, a folder for hf and dcp",
+            .help = "A file for safetensors and torch, a folder for the others",
             .arity = Arity::kRequired,
             .suggest = Suggest::kPath},
            {.name = "--format",
             .value = "FORMAT",
             .help = "Needed unless PATH ends in .safetensors, .pt, .pth or .bin",
-            .choices = {"safetensors", "hf", "torch", "dcp"}},
+            .choices = {"safetensors", "hf", "torch", "dcp", "files"}},
            KeysParameter(),
            {.name = "--strip-prefix", .value = "TEXT", .help = "Remove this from the keys' start"},
            {.name = "--dtype",
             .value = "DTYPE",
-            .help = "Convert floating-point tensors to bf16, fp16, fp32 or fp64"},
+            .help = "Convert unquantized floats to bf16, fp16, fp32 or fp64"},
            {.name = "--max-shard-size",
             .value = "SIZE",
             .help = "hf: the most tensor bytes in a file; 5GB by default"},
@@ -128,7 +128,8 @@ Command ExportCommand() {
       .examples = {"export llama/latest ./llama --format hf --keys 'model.*' --strip-prefix model. "
                    "--dtype bf16",
                    "export llama/step-900 weights.safetensors",
-                   "export llama/step-900 ./step-900 --format dcp"},
+                   "export llama/step-900 ./step-900 --format dcp",
+                   "export llama/global_step900 ./global_step900 --format files"},
       .run = RunExport};
 }
 

@@ -19,6 +19,30 @@ constexpr char kExitCodes[] =
 
 constexpr char kSeeGlobalOptions[] = "\n'shardkeep --help' lists --server, --json and the like.";
 
+// The positional that takes the last word, after one that repeats, as in "PATH... CHECKPOINT".
+const Parameter* TrailingPositional(const Command& command) {
+  const auto& parameters = command.parameters;
+  const auto many = std::ranges::adjacent_find(parameters, [](const auto& a, const auto& b) {
+    return a.repeats() && !a.is_option() && !b.is_option();
+  });
+  return many == parameters.end() ? nullptr : &*std::next(many);
+}
+
+// CLI11 gives every word to the positional that repeats.
+absl::Status TakeTrailingWord(const Command& command, Arguments& arguments) {
+  const Parameter* last = TrailingPositional(command);
+  if (last == nullptr) return absl::OkStatus();
+  const std::string& many = std::prev(last)->name;
+  std::vector<std::string> words = arguments.List(many);
+  if (words.size() < 2) {
+    return InvalidArgument("{} is required; see 'shardkeep {} --help'", last->name, command.name);
+  }
+  arguments.Set(last->name, {words.back()});
+  words.pop_back();
+  arguments.Set(many, std::move(words));
+  return absl::OkStatus();
+}
+
 void Declare(const Parameter& parameter, CLI::App& app) {
   if (parameter.is_flag()) {
     app.add_flag(parameter.name, parameter.help)->disable_flag_override();
@@ -35,6 +59,9 @@ void Declare(const Parameter& parameter, CLI::App& app) {
 
 void Declare(const Command& command, CLI::App& app) {
   for (const Parameter& parameter : command.parameters) Declare(parameter, app);
+  if (const Parameter* last = TrailingPositional(command)) {
+    app.get_option(last->name)->required(false);
+  }
   std::string footer = "Examples:\n";
   for (const std::string& example : command.examples) footer += "  shardkeep " + example + "\n";
   app.footer(app.get_parent() == nullptr ? footer + kExitCodes : footer + kSeeGlobalOptions);
@@ -49,6 +76,7 @@ absl::StatusOr<Invocation> Collect(const Command& command, const CLI::App& app,
   for (const Parameter& parameter : command.parameters) {
     arguments.Set(parameter.name, app.get_option(parameter.name)->results());
   }
+  RETURN_IF_ERROR(TakeTrailingWord(command, arguments));
   if (command.run != nullptr) return Invocation{&command, std::move(arguments)};
   for (const Command& subcommand : command.subcommands) {
     const CLI::App& chosen = *app.get_subcommand(subcommand.name);

@@ -27,16 +27,20 @@ absl::Status Changed(const Path& path) {
 }  // namespace
 
 absl::StatusOr<InputFile> InputFile::Open(const Path& path) {
+  ASSIGN_OR_RETURN(InputFile file, OpenAsItIs(path));
+  if (!file.is_lfs_pointer()) return file;
+  return InFile(path, InvalidArgument("a Git LFS pointer is in place of the file's contents; "
+                                      "fetch them with 'git lfs pull'"));
+}
+
+absl::StatusOr<InputFile> InputFile::OpenAsItIs(const Path& path) {
   Opened opened{.path = path, .status = {}};
   if (stat(path.c_str(), &opened.status) != 0) return FileError(path, "open", errno);
   if (!S_ISREG(opened.status.st_mode)) return InFile(path, InvalidArgument("not a regular file"));
 
   InputFile file(std::move(opened));
   ASSIGN_OR_RETURN(const std::string start, file.ReadText(0, std::ssize(kLfsPointer)));
-  if (start == kLfsPointer) {
-    return InFile(path, InvalidArgument("a Git LFS pointer is in place of the file's contents; "
-                                        "fetch them with 'git lfs pull'"));
-  }
+  file.is_lfs_pointer_ = start == kLfsPointer;
   return file;
 }
 
@@ -73,10 +77,13 @@ absl::StatusOr<std::string> InputFile::ReadText(int64_t offset_bytes, int64_t ma
   return text;
 }
 
-SaveShard InputFile::Shard(const Box& box, DType dtype, int64_t offset_bytes,
-                           const Dims& strides_bytes) const {
-  const Strides strides(box.sizes, ElementBytes(dtype), strides_bytes);
-  auto fetch = [file = *this, strides, offset_bytes](const Box& region, MutableBytes bytes) {
+// A class and not a lambda, so that PlaceOf can recognise it.
+struct InputFile::Fetcher {
+  InputFile file;
+  Strides strides;
+  int64_t offset_bytes;
+
+  absl::Status operator()(const Box& region, MutableBytes bytes) const {
     if (const auto dense = strides.DenseOffset(region)) {
       return file.Read(offset_bytes + *dense, bytes);
     }
@@ -89,8 +96,21 @@ SaveShard InputFile::Shard(const Box& box, DType dtype, int64_t offset_bytes,
       munmap(start, file.size_bytes());
       return absl::OkStatus();
     });
-  };
-  return {.box = box, .fetch = std::move(fetch)};
+  }
+};
+
+SaveShard InputFile::Shard(const Box& box, DType dtype, int64_t offset_bytes,
+                           const Dims& strides_bytes) const {
+  const Strides strides(box.sizes, ElementBytes(dtype), strides_bytes);
+  return {.box = box, .fetch = Fetcher{*this, strides, offset_bytes}};
+}
+
+std::optional<InputFile::Place> InputFile::PlaceOf(const SaveShard& shard) {
+  const auto* fetcher = shard.fetch.target<Fetcher>();
+  if (fetcher == nullptr || !fetcher->strides.DenseOffset(Box::Whole(shard.box.sizes))) {
+    return std::nullopt;
+  }
+  return Place{fetcher->file, fetcher->offset_bytes};
 }
 
 }  // namespace shardkeep::internal

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -21,9 +22,13 @@ class InputFile {
  public:
   // Follows symbolic links. Refuses a Git LFS pointer.
   static absl::StatusOr<InputFile> Open(const Path& path);
+  // The same, whatever the file holds.
+  static absl::StatusOr<InputFile> OpenAsItIs(const Path& path);
 
   const Path& path() const { return opened_->path; }
   int64_t size_bytes() const { return opened_->status.st_size; }
+  bool is_executable() const { return (opened_->status.st_mode & S_IXUSR) != 0; }
+  bool is_lfs_pointer() const { return is_lfs_pointer_; }
 
   absl::Status Read(int64_t offset_bytes, MutableBytes bytes) const;
   // Shorter than `max_bytes` if the file ends first.
@@ -34,7 +39,12 @@ class InputFile {
   SaveShard Shard(const Box& box, DType dtype, int64_t offset_bytes,
                   const Dims& strides_bytes = {}) const;
 
+  // Where a shard's bytes lie, if Shard made it and they are there in row-major order with no gaps.
+  struct Place;
+  static std::optional<Place> PlaceOf(const SaveShard& shard);
+
  private:
+  struct Fetcher;
   struct Opened {
     Path path;
     struct stat status;
@@ -46,6 +56,12 @@ class InputFile {
   absl::Status WhileUnchanged(const auto& read) const;
 
   std::shared_ptr<const Opened> opened_;
+  bool is_lfs_pointer_ = false;
+};
+
+struct InputFile::Place {
+  InputFile file;
+  int64_t offset_bytes;
 };
 
 }  // namespace shardkeep::internal

@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <charconv>
 #include <clocale>
 #include <system_error>
 
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -51,11 +53,19 @@ absl::Status ValidateFileName(std::string_view name) {
 absl::Status CheckLocal(const Path& path) {
   // Not by its two slashes, of which pathlib leaves one.
   const Path first = path.empty() ? path : *path.begin();
-  std::error_code ignored;
-  if (!first.native().ends_with(':') || std::filesystem::exists(first, ignored))
-    return absl::OkStatus();
+  if (!first.native().ends_with(':') || IsPresent(first)) return absl::OkStatus();
   return InFile(
       path, InvalidArgument("a URL is not a local path; 'shardkeep cp' copies between servers"));
+}
+
+bool IsPresent(const Path& path) {
+  std::error_code ignored;
+  return std::filesystem::exists(path, ignored);
+}
+
+bool IsFolder(const Path& path) {
+  std::error_code ignored;
+  return std::filesystem::is_directory(path, ignored);
 }
 
 absl::StatusOr<std::vector<std::string>> ListFolder(const Path& folder) {
@@ -88,13 +98,25 @@ bool MatchesGlob(const std::string& glob, const std::string& text) {
   return matches;
 }
 
-std::string QuoteSome(std::span<const std::string> names) {
-  constexpr size_t kMaxQuoted = 8;
+std::string EscapeGlob(const std::string& text) {
+  return absl::StrReplaceAll(text, {{"*", "[*]"}, {"?", "[?]"}, {"[", "[[]"}});
+}
+
+std::optional<int64_t> NumberAfter(std::string_view name, std::string_view marker) {
+  const size_t at = name.find(marker);
+  if (at == std::string_view::npos) return std::nullopt;
+  const std::string_view rest = name.substr(at + marker.size());
+  int64_t number = 0;
+  const bool parsed = std::from_chars(rest.begin(), rest.end(), number).ec == std::errc();
+  return parsed && !rest.starts_with('-') ? std::optional(number) : std::nullopt;
+}
+
+std::string QuoteSome(std::span<const std::string> names, size_t max_quoted) {
   std::string out;
-  for (const std::string& name : names.first(std::min(names.size(), kMaxQuoted))) {
+  for (const std::string& name : names.first(std::min(names.size(), max_quoted))) {
     out += (out.empty() ? "" : ", ") + Quote(name);
   }
-  if (names.size() > kMaxQuoted) out += fmt::format(" and {} more", names.size() - kMaxQuoted);
+  if (names.size() > max_quoted) out += fmt::format(" and {} more", names.size() - max_quoted);
   return out;
 }
 

@@ -1,11 +1,45 @@
 #include "client/formats/portions.h"
 
+#include <utility>
+
 #include "client/formats/paths.h"
 #include "common/cast.h"
 #include "common/status.h"
 #include "common/strided.h"
 
 namespace shardkeep::internal {
+namespace {
+
+// Slices that follow each other in an attached file, but have tensors between them in the output.
+// They are loaded as one, because the server checks a whole piece for each box that it is asked
+// for.
+struct Scraps {
+  Slice whole;
+  std::vector<MutableBytes> places = {};
+  std::vector<std::byte> loaded = {};
+
+  bool IsContinuedBy(const Slice& slice) const {
+    return slice.stored == whole.stored && slice.box.offsets[0] == whole.box.end(0);
+  }
+
+  // Where to load `whole`.
+  std::byte* Destination() {
+    if (places.size() == 1) return places.front().data();
+    loaded.resize(whole.bytes());
+    return loaded.data();
+  }
+
+  void Distribute() const {
+    if (loaded.empty()) return;
+    Bytes left = loaded;
+    for (const MutableBytes place : places) {
+      CopyBytes(left.first(place.size()), place.data());
+      left = left.subspan(place.size());
+    }
+  }
+};
+
+}  // namespace
 
 int64_t BytesOf(std::span<const Slice> slices) {
   int64_t bytes = 0;
@@ -28,14 +62,34 @@ absl::StatusOr<Bytes> PortionReader::Load(std::span<const Slice> slices) {
   return Bytes(out);
 }
 
+absl::StatusOr<std::string> PortionReader::LoadText(const StoredEntry& stored) {
+  const Slice whole = Slice::Whole(stored);
+  std::string text(whole.bytes(), '\0');
+  RETURN_IF_ERROR(LoadInto({&whole, 1}, AsMutableBytes(text)));
+  return text;
+}
+
 absl::Status PortionReader::LoadInto(std::span<const Slice> slices, MutableBytes out) {
   std::vector<LoadTarget> targets;
-  std::byte* place = out.data();
+  std::vector<Scraps> scraps;
+  std::byte* next = out.data();
   for (const Slice& slice : slices) {
-    if (!slice.box.empty()) targets.push_back(TargetFor(slice, place));
-    place += slice.bytes();
+    if (slice.box.empty()) continue;
+    std::byte* const place = std::exchange(next, next + slice.bytes());
+    if (slice.stored->entry.kind != EntryKind::kFile) {
+      targets.push_back(TargetFor(slice, place));
+      continue;
+    }
+    if (scraps.empty() || !scraps.back().IsContinuedBy(slice)) {
+      scraps.push_back({slice});
+    } else {
+      scraps.back().whole.box.sizes[0] += slice.bytes();
+    }
+    scraps.back().places.emplace_back(place, slice.bytes());
   }
+  for (Scraps& run : scraps) targets.push_back(TargetFor(run.whole, run.Destination()));
   if (!targets.empty()) RETURN_IF_ERROR(checkpoint_.Load(targets, call_).status());
+  for (const Scraps& run : scraps) run.Distribute();
 
   done_bytes_ += std::ssize(out);
   if (progress_) progress_(done_bytes_, total_bytes_);

@@ -68,7 +68,10 @@ class PortionReader {
   // The bytes of `slices`, one after another. They last until the next call.
   absl::StatusOr<Bytes> Load(std::span<const Slice> slices);
 
-  // The same into `out`, which has their size.
+  // All of a value or a file.
+  absl::StatusOr<std::string> LoadText(const StoredEntry& stored);
+
+  // Like Load, but into `out`, which has the slices' size.
   absl::Status LoadInto(std::span<const Slice> slices, MutableBytes out);
 
   // A note for the user if conversion turned any finite number into an infinity.

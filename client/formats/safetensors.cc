@@ -67,6 +67,12 @@ absl::StatusOr<Claim> ParseClaim(const std::string& key, const Json& json) {
   }
 
   const auto* named = std::ranges::find(kDTypes, *name, &NamedDType::name);
+  if (name->starts_with("F6_")) {
+    return InvalidArgument(
+        "{} packs four numbers in three bytes, which no dtype of PyTorch's or Shardkeep's does; to "
+        "store the file as it is, pass --format files",
+        Quote(*name));
+  }
   if (named == kDTypes.end()) return InvalidArgument("unknown dtype {}", Quote(*name));
   if (named->dtype == DType::kFloat4E2m1fnX2) {
     if (shape->empty() || shape->back() % 2 != 0) {

@@ -23,7 +23,8 @@ namespace shardkeep::internal {
 
 using Metadata = std::map<std::string, std::string>;
 
-// A checkpoint keeps the metadata that it was imported with as an attached file of this name.
+// A checkpoint keeps the metadata that it was imported with as an attached file of this name, in
+// the model's folder.
 inline constexpr char kMetadataFile[] = ".safetensors-metadata.json";
 
 struct HeaderTensor {

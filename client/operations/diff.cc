@@ -6,6 +6,7 @@
 #include <set>
 
 #include "client/formats/key_filter.h"
+#include "client/formats/original.h"
 #include "client/formats/paths.h"
 #include "client/formats/portions.h"
 #include "client/operations/distance.h"
@@ -50,6 +51,7 @@ std::vector<Pair> PairUp(const Checkpoint& before, const Checkpoint& after,
   std::map<std::string_view, std::pair<Copies, Copies>> by_key;
   for (const StoredEntry& e : before.entries()) by_key[e.entry.key].first[e.owner] = &e;
   for (const StoredEntry& e : after.entries()) by_key[e.entry.key].second[e.owner] = &e;
+  for (const char* record : {kOriginalFile, kRestFile}) by_key.erase(record);
 
   std::vector<Pair> pairs;
   for (const auto& [key, sides] : by_key) {

@@ -14,7 +14,8 @@ STACKS = [
         "load", "upkeep", "store", "cluster", "rpc",
     ]] + ["server"],
     SHARED + [f"client/{it}" for it in ["include/shardkeep", "rpc", "save", "load"]] + ["client"]
-    + [f"client/{it}" for it in ["formats", "operations", "cli", "python/binding"]],
+    + [f"client/formats{it}" for it in ["", "/import", "/export"]]
+    + [f"client/{it}" for it in ["operations", "cli", "python/binding"]],
 ]  # fmt: skip
 
 PACKAGE = ROOT / "client/python/shardkeep"

@@ -8,6 +8,7 @@
 
 #include "call.h"
 #include "client/formats/key_filter.h"
+#include "client/formats/original.h"
 
 namespace shardkeep::internal::python {
 namespace {
@@ -101,7 +102,7 @@ void BindKeyFilter(nb::module_& module) {
 nb::list ListEntries(OpenCheckpoint& self) {
   nb::list entries;
   for (const StoredEntry& entry : self.get().entries()) {
-    entries.append(nb::cast(entry, nb::rv_policy::copy));
+    if (!IsImportRecord(entry.entry)) entries.append(nb::cast(entry, nb::rv_policy::copy));
   }
   return entries;
 }

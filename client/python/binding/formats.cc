@@ -9,8 +9,9 @@
 
 #include "call.h"
 #include "checkpoint.h"
-#include "client/formats/export.h"
-#include "client/formats/import.h"
+#include "client/formats/export/export.h"
+#include "client/formats/export/model_config.h"
+#include "client/formats/import/import.h"
 #include "client/formats/input_file.h"
 #include "client/formats/portions.h"
 #include "common/cast.h"
@@ -25,12 +26,16 @@ using namespace nb::literals;  // NOLINT(google-build-using-namespace)
 
 nb::bytes ToBytes(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 
-nb::object ImportFiles(const Client& client, const Located& located, std::string_view name,
-                       SaveOptions options, double timeout, nb::handle progress) {
+nb::object ImportFiles(const Client& client, const Survey& survey, std::string_view name,
+                       SaveOptions save, std::string add_prefix,
+                       const std::vector<SaveState*>& unpickled, double timeout,
+                       nb::handle progress) {
   Call call(timeout);
-  options.call = call.options();
+  ImportOptions options{std::move(save), std::move(add_prefix)};
+  options.save.call = call.options();
+  for (SaveState* state : unpickled) options.unpickled.push_back(state->Prepare(call));
   const ImportReport report =
-      call.Run([&] { return Import(client, located, name, options, call.ProgressTo(progress)); });
+      call.Run([&] { return Import(client, survey, name, options, call.ProgressTo(progress)); });
   return nb::make_tuple(ToPython(report.checkpoint), report.notes);
 }
 
@@ -38,11 +43,12 @@ nb::object ExportFiles(const Client& client, std::string_view name, const Path& 
                        ExportOptions options, double timeout, nb::handle progress) {
   Call call(timeout);
   options.call = call.options();
-  const ExportReport report =
+  const std::optional<ExportReport> report =
       call.Run([&] { return Export(client, name, path, options, call.ProgressTo(progress)); });
+  if (!report) return nb::none();
   nb::dict left_out;
-  for (const LeftOut& item : report.left_out) left_out[nb::cast(item.key)] = item.reason;
-  return nb::make_tuple(report.checkpoint, report.files, report.bytes, left_out, report.notes);
+  for (const LeftOut& item : report->left_out) left_out[nb::cast(item.key)] = item.reason;
+  return nb::make_tuple(report->checkpoint, report->files, report->bytes, left_out, report->notes);
 }
 
 ExportOptions MakeExportOptions(const Path& path, const std::optional<std::string>& format,
@@ -70,6 +76,17 @@ nb::object SelectEntries(const std::vector<StoredEntry>& entries, const ExportOp
     selected.append(nb::make_tuple(item.stored->entry.key, item.key, static_cast<int>(item.dtype)));
   }
   return nb::make_tuple(selected, selection.notes);
+}
+
+nb::object CorrectConfig(const nb::bytes& config, const std::vector<StoredEntry>& entries,
+                         const ExportOptions& options) {
+  const std::string text(config.c_str(), config.size());
+  const bool is_asked = options.select.dtype.has_value();
+  const std::string corrected = WithRealDType(text, Unwrap(Select(entries, options.select)).entries,
+                                              {.is_only_model = false, .add_if_absent = is_asked});
+  std::vector<std::string> notes;
+  if (corrected != text && !is_asked) notes.push_back(CorrectionNote(kConfigFile));
+  return nb::make_tuple(ToBytes(corrected), notes);
 }
 
 std::vector<std::string> Stream(OpenCheckpoint& open,
@@ -124,25 +141,27 @@ void Unmap(SaveState& state, const InputFile& file, uintptr_t address) {
 }
 
 void BindInput(nb::module_& module) {
-  nb::class_<Located>(module, "Located")
-      .def(nb::new_([](const Path& path) { return Unwrap(Locate(path)); }))
-      .def_prop_ro("format", [](const Located& self) { return FormatName(self.format); })
-      .def_ro("weights", &Located::weights);
-  nb::class_<FolderSurvey>(module, "FolderSurvey")
-      .def(nb::new_([](const Located& located) { return Unwrap(SurveyFolder(located)); }))
-      .def_ro("weight_files", &FolderSurvey::weight_files)
-      .def_ro("notes", &FolderSurvey::notes)
-      .def_prop_ro("attachments",
-                   [](const FolderSurvey& self) {
-                     nb::dict files;
-                     for (const auto& [name, data] : self.attachments) {
-                       files[nb::cast(name)] = ToBytes(data);
-                     }
-                     return files;
-                   })
-      .def("check_index", [](FolderSurvey& self, const Located& located,
-                             const std::map<std::string, Path>& file_of) {
-        Unwrap(CheckAgainstIndex(located, self.weight_map, file_of, self.notes));
+  nb::class_<Model>(module, "Model")
+      .def_prop_ro("packing", [](const Model& self) { return PackingName(self.packing); })
+      .def_prop_ro("is_left_to_python",
+                   [](const Model& self) { return IsLeftToPython(self.packing); })
+      .def_ro("path", &Model::path)
+      .def_ro("weight_files", &Model::weight_files)
+      .def_ro("subfolder", &Model::subfolder)
+      .def("check_index", [](const Model& self, const std::map<std::string, Path>& file_of) {
+        std::vector<std::string> notes;
+        Unwrap(CheckAgainstIndex(self, file_of, notes));
+        return notes;
+      });
+  nb::class_<Survey>(module, "Survey")
+      .def(nb::new_(
+          [](const Path& path, bool as_files) { return Unwrap(SurveyPath(path, as_files)); }))
+      .def_prop_ro("format", [](const Survey& self) { return FormatName(self.format); })
+      .def_prop_ro("models", [](const Survey& self) { return self.models; })
+      .def_prop_ro("attachments", [](const Survey& self) {
+        std::map<std::string, int64_t> sizes;
+        for (const auto& [name, file] : self.attachments) sizes[name] = file.size_bytes();
+        return sizes;
       });
   nb::class_<InputFile>(module, "InputFile")
       .def(nb::new_([](const Path& path) { return Unwrap(InputFile::Open(path)); }))
@@ -155,7 +174,7 @@ void BindInput(nb::module_& module) {
   module.def("add_file_shard", AddFileShard);
   module.def("unmap", Unmap);
   module.def("import_files", ImportFiles, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-             nb::arg().none());
+             nb::arg(), nb::arg(), nb::arg().none());
 }
 
 // A StagedOutput that Python can drop without waiting for the garbage collector.
@@ -190,6 +209,7 @@ void BindOutput(nb::module_& module) {
            })
       .def("close", [](Staging& self) { self.output.reset(); });
   module.def("select", SelectEntries);
+  module.def("correct_config", CorrectConfig);
   module.def("stream", Stream, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   module.def("export_files", ExportFiles, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
              nb::arg().none());

@@ -165,24 +165,33 @@ _Path: TypeAlias = str | PathLike[str]
 # Takes the bytes done and the bytes in all.
 _Progress: TypeAlias = Callable[[int, int], None] | None
 
-class Located:
-    """The weights that a path stands for."""
+class Model:
+    """One set of weights on disk."""
 
-    def __init__(self, path: _Path, /) -> None: ...
     @property
-    def format(self) -> str: ...
+    def packing(self) -> str: ...
     @property
-    def weights(self) -> Path: ...
-
-class FolderSurvey:
-    def __init__(self, located: Located, /) -> None: ...
+    def is_left_to_python(self) -> bool: ...
+    @property
+    def path(self) -> Path: ...
     @property
     def weight_files(self) -> list[Path]: ...
     @property
-    def attachments(self) -> dict[str, bytes]: ...
+    def subfolder(self) -> str: ...
+    def check_index(self, file_of: dict[str, Path], /) -> list[str]:
+        """Returns the notes."""
+
+class Survey:
+    """All that an import of a path would store."""
+
+    def __init__(self, path: _Path, as_files: bool, /) -> None: ...
     @property
-    def notes(self) -> list[str]: ...
-    def check_index(self, located: Located, file_of: dict[str, Path], /) -> None: ...
+    def format(self) -> str: ...
+    @property
+    def models(self) -> list[Model]: ...
+    @property
+    def attachments(self) -> dict[str, int]:
+        """Their sizes, by name."""
 
 class InputFile:
     """A file whose reads fail once it has changed."""
@@ -203,9 +212,11 @@ def unmap(state: SaveState, file: InputFile, address: int, /) -> None:
 
 def import_files(
     client: Client,
-    located: Located,
+    survey: Survey,
     name: str,
     options: SaveOptions,
+    add_prefix: str,
+    unpickled: list[SaveState],
     timeout: float,
     progress: _Progress,
     /,
@@ -245,6 +256,11 @@ def select(
 ) -> tuple[list[tuple[str, str, int]], list[str]]:
     """Returns each selected entry's key, new key and new dtype; and the notes."""
 
+def correct_config(
+    config: bytes, entries: list[StoredEntry], options: ExportOptions, /
+) -> tuple[bytes, list[str]]:
+    """Returns a config.json that states a dtype which the export has, and the notes."""
+
 def stream(
     checkpoint: Checkpoint,
     items: list[tuple[StoredEntry, int]],
@@ -263,8 +279,11 @@ def export_files(
     timeout: float,
     progress: _Progress,
     /,
-) -> tuple[str, list[str], int, dict[str, str], list[str]]:
-    """Returns the checkpoint's name, the files, their size, what was left out, and the notes."""
+) -> tuple[str, list[str], int, dict[str, str], list[str]] | None:
+    """Returns the checkpoint's name, the files, their size, what was left out, and the notes.
+
+    None means that nothing was written, because the export needs new pickles.
+    """
 
 class PrivateServer:
     """A hold on the server of a directory, until it is released or dropped."""

@@ -1,4 +1,4 @@
-"""Import, export and conversion. C++ does safetensors and hf, and `_pickles` the others."""
+"""Import, export and conversion. `_pickles` reads and makes pickles, and C++ does the rest."""
 
 import contextlib
 import errno
@@ -16,16 +16,18 @@ from shardkeep import _core
 from shardkeep._calls.connection import DEFAULT_TIMEOUT, Connection
 from shardkeep._calls.outgoing import Outgoing
 from shardkeep._errors import Error, InvalidArgumentError, ResourceExhaustedError, first_few, warn
-from shardkeep._pickles.source import Progress, Source
+from shardkeep._pickles.files import AS_FILES
+from shardkeep._pickles.source import Progress, Source, TwoPasses
 from shardkeep._results import CheckpointInfo
 from shardkeep._state.frameworks import import_torch
+from shardkeep._state.keys import as_utf8
 
 if TYPE_CHECKING:
     import torch
 
     from shardkeep._pickles.outline import Outline
 
-Format: TypeAlias = Literal["safetensors", "hf", "torch", "dcp"]
+Format: TypeAlias = Literal["safetensors", "hf", "torch", "dcp", "files"]
 StrPath: TypeAlias = str | os.PathLike[str]
 
 
@@ -35,7 +37,8 @@ class ExportArguments(TypedDict, total=False):
     Attributes:
         keys: Only the keys that these globs name, and those below them.
         strip_prefix: Removed from the keys that start with it.
-        dtype: For floating-point tensors: bfloat16, float16, float32 or float64.
+        dtype: For floating-point tensors: bfloat16, float16, float32 or float64. Scaled or
+            quantized weights, and their scales, are left as they are.
         max_shard_size: For hf, the most tensor bytes in a file, such as "5GB", the default.
         index: For hf, an index that says which file each key goes in.
         sharded: For hf, write DCP's per-rank files without consolidating.
@@ -94,7 +97,7 @@ def convert(
     It is `Store.import_` and then `Store.export`, through a temporary store beside `dst`. So that
     disk needs room for two copies, and memory for none.
     """
-    located = _core.Located(src)
+    found = survey(src, "files" if format == "files" else None)
     options = export_options(dst, format, **arguments)
     _core.Staging(dst, [], options).close()  # Refuses an earlier export now, not after the import.
     beside = Path(dst) if Path(dst).is_dir() else Path(dst).parent
@@ -105,7 +108,7 @@ def convert(
     ):
         client = connection.client
         imported = import_(
-            client, located, name, _core.SaveOptions(), allow_pickle, DEFAULT_TIMEOUT
+            client, found, name, _core.SaveOptions(), "", allow_pickle, DEFAULT_TIMEOUT
         )
         report = export(client, name, dst, options, allow_pickle, DEFAULT_TIMEOUT)
     report.notes[:0] = imported.notes
@@ -121,34 +124,50 @@ def warn_about(report: ImportReport | ExportReport) -> None:
         warn(f"format {report.format} has no place for {first_few(keys)}")
 
 
+def survey(path: StrPath, format: Literal["files"] | None) -> _core.Survey:
+    if format not in (None, "files"):
+        raise InvalidArgumentError(
+            f"an import recognises formats, and takes only 'files': {format!r}"
+        )
+    return _core.Survey(path, format == "files")
+
+
 def import_(
     client: _core.Client,
-    located: _core.Located,
+    found: _core.Survey,
     name: str,
     options: _core.SaveOptions,
+    add_prefix: str,
     allow_pickle: bool,
     timeout: float,
     progress: Progress | None = None,
 ) -> ImportReport:
-    format = cast(Format | Literal["npz"], located.format)
-    if format in ("safetensors", "hf"):
-        return ImportReport(
-            format, *_core.import_files(client, located, name, options, timeout, progress)
-        )
+    if not isinstance(add_prefix, str) or as_utf8(add_prefix) != add_prefix:
+        raise InvalidArgumentError(f"add_prefix must be text, not {add_prefix!r}")
+    passes = TwoPasses(found, progress)
+    sources = []
+    for model in found.models:
+        if not model.is_left_to_python:
+            continue
+        if model.packing != "npz":
+            import_torch(f"the format {found.format}")
+        reserved = () if add_prefix or model.subfolder else found.attachments
+        source = Source(model, Outgoing(client, timeout), allow_pickle, reserved, passes.on_checked)
+        importlib.import_module(f"shardkeep._pickles.{model.packing}_import").describe(source)
+        sources.append(source)
 
-    if format != "npz":
-        import_torch(f"the format {format}")
-    outgoing = Outgoing(client, timeout)
-    source = Source(located, outgoing, allow_pickle, progress or (lambda _done, _total: None))
-    importlib.import_module(f"shardkeep._pickles.{format}_import").describe(source)
-    source.outgoing.add_files(source.attachments)
+    states = [source.outgoing.state for source in sources]
     try:
-        saved = client.save(name, source.outgoing.state, options, timeout, source.on_saved)
+        checkpoint, notes = _core.import_files(
+            client, found, name, options, add_prefix, states, timeout, passes.on_saved
+        )
     except InvalidArgumentError as error:
         if error.reason == "bad_tiling":
-            error.args = (f"{located.weights}: {error}",)
+            path = found.models[0].path
+            error.args = (f"{path}: {error}" + (f"; {AS_FILES}" if path.is_dir() else ""),)
         raise
-    return ImportReport(format, saved.checkpoint, source.survey.notes + source.notes)
+    notes += [note for source in sources for note in dict.fromkeys(source.notes)]
+    return ImportReport(cast(Format | Literal["npz"], found.format), checkpoint, notes)
 
 
 def export_options(
@@ -196,10 +215,8 @@ def export(
     progress: Progress | None = None,
 ) -> ExportReport:
     format = cast(Format, options.format)
-    if format in ("safetensors", "hf"):
-        name, files, size, left_out, notes = _core.export_files(
-            client, name, path, options, timeout, progress
-        )
+    if done := _core.export_files(client, name, path, options, timeout, progress):
+        name, files, size, left_out, notes = done
         return ExportReport(name, format, files, size, left_out, notes)
 
     import_torch(f"the format {format}")

@@ -81,13 +81,16 @@ def _import(
     name: str,
     allow_pickle: bool,
     timeout: float,
+    add_prefix: str = "",
     **save_options: Any,
 ) -> dict[str, Any]:
     options = _core.SaveOptions()
     for field, value in save_options.items():
         setattr(options, field, value)
-    located = _core.Located(_decode_path(path))
-    report = _formats.import_(client, located, name, options, allow_pickle, timeout, progress)
+    found = _formats.survey(_decode_path(path), None)
+    report = _formats.import_(
+        client, found, name, options, add_prefix, allow_pickle, timeout, progress
+    )
     return {"notes": report.notes}
 
 

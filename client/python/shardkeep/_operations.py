@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from datetime import timedelta
+from typing import Literal
 
 from typing_extensions import Unpack
 
@@ -123,6 +124,8 @@ class Operations:
         path: StrPath,
         name: str,
         *,
+        format: Literal["files"] | None = None,
+        add_prefix: str = "",
         overwrite: bool = False,
         step: int | None = None,
         labels: Labels | None = None,
@@ -130,14 +133,19 @@ class Operations:
     ) -> ImportReport:
         """Makes RUN/NAME from safetensors, Hugging Face, torch.save or DCP files.
 
-        `allow_pickle` unpickles anything, which runs any code in the files.
+        A folder's other files are attached, so that an export gives the folder back.
+
+        Args:
+            format: "files" stores every file as it is, and reads no weights.
+            add_prefix: Goes before every key. "model." gives what saving {"model": state} would.
+            allow_pickle: Unpickle anything, which runs any code in the files.
         """
         options = _core.SaveOptions()
         fill_options(options, overwrite=overwrite, step=step, base=None, labels=labels)
-        located = _core.Located(path)
+        found = _formats.survey(path, format)
         with warning_of_address(self._client, checked_name(name), self._timeout):
             report = _formats.import_(
-                self._client, located, name, options, allow_pickle, self._timeout
+                self._client, found, name, options, add_prefix, allow_pickle, self._timeout
             )
         _formats.warn_about(report)
         return report

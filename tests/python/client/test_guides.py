@@ -217,9 +217,8 @@ def test_old_checkpoints_are_imported_whole_and_in_order(own_server, store, rank
         return [info.step for info in store.list("llama")]
 
     guide = Guide("existing-checkpoints.md", own_server)
-    for _ in range(2):
-        guide.execute("store.import_")
-        assert steps() == [80, 900, 1000]
+    guide.run("import old/*")
+    assert steps() == [80, 900, 1000]
     assert "no damage" in guide.run("shardkeep verify")
     guide.execute("dcp_to_torch_save")
 

@@ -1,7 +1,10 @@
 """Folders of DCP's FileSystemWriter, judged by stock DCP."""
 
+import argparse
 import os
 import pickle
+import sys
+import types
 
 import pytest
 import torch
@@ -9,7 +12,15 @@ import torch.distributed.checkpoint as dcp
 
 import shardkeep
 from compare import assert_same
-from weight_files import assert_same_tensors, random_bits, sharded, weights, zeros_like
+from weight_files import (
+    assert_same_tensors,
+    contents,
+    names_in,
+    random_bits,
+    sharded,
+    weights,
+    zeros_like,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -46,6 +57,11 @@ def test_command_imports_tiles_and_stock_dcp_reshards_the_export(cli, store, ran
     assert cli.json("import", tmp_path / "in", f"{run}/a")["format"] == "dcp"
     assert_whole(store.read(f"{run}/a"))
     cli("export", f"{run}/a", tmp_path / "out", "--format", "dcp")
+    assert contents(tmp_path / "out") == contents(tmp_path / "in")
+
+    store.save(f"{run}/b", store.read(f"{run}/a"))
+    cli("export", f"{run}/b", tmp_path / "out", "--format", "dcp", "--force")
+    assert names_in(tmp_path / "out") == [".metadata", "__0_0.distcp"]
     ranks.run(3, _load, tmp_path / "out")
 
 
@@ -87,6 +103,64 @@ def test_export_holds_large_tied_and_nested_tensors(store, run, tmp_path):
     loaded = state(torch.zeros_like(large), torch.zeros(2)) | {"b": torch.zeros_like(large)}
     dcp.load(loaded, checkpoint_id=tmp_path)
     assert_same(loaded, state(large, torch.ones(2)))
+
+
+MEGATRON = "megatron.core.dist_checkpointing.strategies.torch"
+
+
+@pytest.fixture
+def megatron_folder(tmp_path, monkeypatch):
+    """As Megatron-Core writes one. Its classes exist only while they are being pickled."""
+    with monkeypatch.context() as patch:
+        names = MEGATRON.split(".")
+        for depth in range(len(names)):
+            name = ".".join(names[: depth + 1])
+            patch.setitem(sys.modules, name, module := types.ModuleType(name))
+        module.MCoreMetadata = type("MCoreMetadata", (dcp.Metadata,), {"__module__": MEGATRON})
+        module.Mode = type("Mode", (), {"__module__": MEGATRON})
+
+        folder = tmp_path / "iter_0000007"
+        state = {"decoder.layers.w": weights()["layers.1.w"], "rerun/shard_0_1": [module.Mode()]}
+        planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
+        dcp.save(state, checkpoint_id=folder, planner=planner)
+        metadata = dcp.FileSystemReader(folder).read_metadata()
+        metadata.__class__ = module.MCoreMetadata
+        metadata.mcore_data = {"decoder.layers.w": {"nd_reformulated_orig_global_shape": (7, 30)}}
+        metadata.all_local_plans = [
+            dcp.FileSystemWriter(folder).prepare_global_plan([planner.plan])[0]
+        ]
+        (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+    torch.save({"args": argparse.Namespace(lr=0.1), "iteration": 7}, folder / "common.pt")
+    (folder / "metadata.json").write_text('{"sharded_backend": "torch_dist"}')
+    return folder
+
+
+def test_megatron_folder_comes_back_whole_without_megatron(cli, store, run, megatron_folder):
+    with pytest.warns(shardkeep.CheckpointWarning, match="pickled.*'rerun/shard_0_1'"):
+        store.import_(megatron_folder, f"{run}/a", allow_pickle=True)
+    assert_same(
+        store.read(f"{run}/a", keys="decoder"), {"decoder.layers.w": weights()["layers.1.w"]}
+    )
+    out = megatron_folder.with_name("out")
+    cli("export", f"{run}/a", out, "--format", "dcp")
+    assert contents(out) == contents(megatron_folder)
+
+
+def test_megatron_metadata_needs_no_allow_pickle(store, run, megatron_folder):
+    with pytest.raises(shardkeep.UnsafeValueError, match=r"distcp.*Mode"):  # And not .metadata.
+        store.import_(megatron_folder, f"{run}/a")
+
+
+def test_converted_export_streams_the_files_and_corrects_the_configuration(store, run, folder):
+    (folder / "extra").mkdir()
+    (folder / "extra/large").write_bytes(large := os.urandom(40 << 20))
+    (folder / "config.json").write_text('{"dtype": "float32"}')
+    store.import_(folder, f"{run}/a")
+    store.export(f"{run}/a", out := folder.with_name("out"), "dcp", dtype="bf16")
+    assert (out / "extra/large").read_bytes() == large
+    assert (out / "config.json").read_text() == '{"dtype": "bfloat16"}'
+    described = dcp.FileSystemReader(out).read_metadata().state_dict_metadata
+    assert described["model.layers.0.w"].properties.dtype == torch.bfloat16
 
 
 def edit_places(folder, **fields):

@@ -104,11 +104,6 @@ def test_index_that_outlived_its_shards_gives_way_to_the_one_file(cli, store, ru
     assert "config.json" in store.read_files(f"{run}/a")
 
 
-def test_weights_under_another_name_get_a_note(cli, run, tmp_path):
-    save_file(weights(), tmp_path / "adapter_model.safetensors")
-    assert "and not 'adapter_model.safetensors'" in cli("import", tmp_path, f"{run}/a")
-
-
 def test_index_saved_on_windows_reads_the_same(cli, store, run, model):
     (model / INDEX).write_text((model / INDEX).read_text(), "utf-8-sig", newline="\r\n")
     cli("import", model, f"{run}/a")

@@ -177,6 +177,9 @@ BAD_FILES = {
     "'a': ": raw_safetensors({"a": u8(0, 0, shape=[2**32, 2**32])}),
     "duplicate key 'a'": raw_safetensors(ONE[:-1] + b"," + ONE[1:], b"xy"),
     "unknown dtype 'F7'": raw_safetensors({"a": u8(0, 2, dtype="F7")}, b"xy"),
+    "'F6_E2M3' packs four numbers in three bytes": raw_safetensors(
+        {"a": u8(0, 3, dtype="F6_E2M3", shape=[4])}, b"xyz"
+    ),
     "not valid UTF-8 JSON": raw_safetensors(ONE.replace(b'"a"', b'"\xff"'), b"xy"),
     "not a JSON object": raw_safetensors([]),
     "Git LFS pointer": LFS_POINTER,

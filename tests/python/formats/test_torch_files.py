@@ -139,6 +139,94 @@ def test_format_from_before_zip_files(store, run, tmp_path):
     assert_same(store.read(f"{run}/a"), weights())
 
 
+@pytest.mark.parametrize("protocol", [3, 4, 5])
+def test_later_pickle_protocols_need_no_allow_pickle(store, run, tmp_path, protocol):
+    text = "x" * 2000
+    state = training_state() | {"bytes": [b"\0\xff", bytearray(b"\x80")], "texts": [text, text]}
+    torch.save(state, tmp_path / "in.pt", pickle_protocol=protocol)
+    store.import_(tmp_path / "in.pt", f"{run}/a")
+    assert_same(store.read(f"{run}/a"), state)
+
+
+def test_what_the_safe_reader_lacks_is_not_blamed_on_the_contents(store, run, tmp_path):
+    torch.save({"seen": {1, 2}}, tmp_path / "set.pt", pickle_protocol=4)
+    with pytest.raises(shardkeep.UnsafeValueError, match="needs a part of pickle protocol 4"):
+        store.import_(tmp_path / "set.pt", f"{run}/a")
+    store.import_(tmp_path / "set.pt", f"{run}/a", allow_pickle=True)
+    assert store.read(f"{run}/a") == {"seen": {1, 2}}
+
+
+def test_dtype_of_a_newer_pytorch_is_named(store, run, tmp_path):
+    torch.save({"w": torch.ones(2, dtype=torch.uint16)}, tmp_path / "old.pt")
+    with (
+        zipfile.ZipFile(tmp_path / "old.pt") as old,
+        zipfile.ZipFile(tmp_path / "in.pt", "w") as new,
+    ):
+        for name in old.namelist():
+            new.writestr(name, old.read(name).replace(b"\nuint16\n", b"\nbcomplex99\n"))
+    with pytest.raises(shardkeep.InvalidArgumentError, match=r"torch\.bcomplex99, which PyTorch"):
+        store.import_(tmp_path / "in.pt", f"{run}/a")
+
+
+@pytest.mark.filterwarnings("ignore:.*[Ss]parse")
+@pytest.mark.parametrize("zipped", [True, False])
+def test_sparse_index_outside_its_tensor_is_refused(store, run, tmp_path, zipped):
+    bad = torch.sparse_coo_tensor([[900]], [1.0], (3,), check_invariants=False)
+    torch.save({"w": bad}, tmp_path / "in.pt", _use_new_zipfile_serialization=zipped)
+    with pytest.raises(shardkeep.InvalidArgumentError, match="inconsistent with indices"):
+        store.import_(tmp_path / "in.pt", f"{run}/a")
+    assert not torch.sparse.check_sparse_tensor_invariants.is_enabled()
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize(
+    ("outer", "options"),
+    [
+        (lambda state: state, {}),
+        (lambda state: state, {"keys": "net", "strip_prefix": "net."}),
+        (lambda state: {"model": state}, {"strip_prefix": "model."}),
+        (lambda state: {"model": state, "n": 1}, {"keys": "*.net", "strip_prefix": "model.net."}),
+    ],
+)
+def test_module_versions_survive(store, run, tmp_path, outer, options):
+    """A quantized module reads other keys if `_metadata` does not give its version."""
+
+    def quantized():
+        parts = OrderedDict(net=torch.nn.Sequential(torch.nn.Linear(2, 2)))
+        return torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(parts))
+
+    old, new = quantized(), quantized()
+    torch.save(outer(old.state_dict()), tmp_path / "in.pt")
+    store.import_(tmp_path / "in.pt", f"{run}/a")
+    store.export(f"{run}/a", tmp_path / "out.pt", **options)
+    part = new.net if "keys" in options else new
+    exported = torch.load(tmp_path / "out.pt")
+    assert exported._metadata == part.state_dict()._metadata
+    part.load_state_dict(exported)
+    assert torch.equal(new(torch.ones(1, 2)), old(torch.ones(1, 2)))
+
+
+def test_safetensors_pass_over_module_versions_silently(store, run, tmp_path):
+    torch.save(state := torch.nn.BatchNorm1d(2).state_dict(), tmp_path / "in.pt")
+    store.import_(tmp_path / "in.pt", f"{run}/a")
+    assert store.export(f"{run}/a", tmp_path / "out.safetensors").left_out == {}
+    assert_same_tensors(load_file(tmp_path / "out.safetensors"), state)
+
+
+def test_configuration_is_imported_unresolved(store, run, tmp_path):
+    from omegaconf import OmegaConf
+
+    items = {"out": "${hydra:runtime.cwd}", "seed": "???"}
+    torch.save({"config": OmegaConf.create(items), "w": torch.ones(2)}, tmp_path / "in.ckpt")
+    store.import_(tmp_path / "in.ckpt", f"{run}/a", allow_pickle=True)
+    assert OmegaConf.to_container(store.read(f"{run}/a")["config"]) == items
+    store.export(f"{run}/a", tmp_path / "out.pt")
+    assert (
+        OmegaConf.to_container(torch.load(tmp_path / "out.pt", weights_only=False)["config"])
+        == items
+    )
+
+
 class MakesFolder:
     def __init__(self, path):
         self.path = str(path)
@@ -147,10 +235,12 @@ class MakesFolder:
         return os.mkdir, (self.path,)
 
 
-@pytest.mark.parametrize("zipped", [True, False])
-def test_code_in_a_file_does_not_run(store, run, tmp_path, zipped):
+@pytest.mark.parametrize(("zipped", "protocol"), [(True, 2), (True, 4), (False, 2)])
+def test_code_in_a_file_does_not_run(store, run, tmp_path, zipped, protocol):
     state = {"x": MakesFolder(tmp_path / "ran")}
-    torch.save(state, tmp_path / "in.pt", _use_new_zipfile_serialization=zipped)
+    torch.save(
+        state, tmp_path / "in.pt", pickle_protocol=protocol, _use_new_zipfile_serialization=zipped
+    )
     with pytest.raises(shardkeep.UnsafeValueError, match=r"in\.pt: .*--allow-pickle"):
         store.import_(tmp_path / "in.pt", f"{run}/a")
     assert names_in(tmp_path) == ["in.pt"]

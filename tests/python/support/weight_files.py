@@ -1,5 +1,6 @@
 """Makes and reads model files for tests, without Shardkeep's help."""
 
+import hashlib
 import json
 import math
 import struct
@@ -87,3 +88,25 @@ def read_model(folder):
 
 def names_in(folder):
     return sorted(path.name for path in folder.iterdir())
+
+
+def contents(folder):
+    """The digest of every file at any depth, by its path in the folder."""
+    return {
+        str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest()
+        for path in folder.rglob("*")
+        if path.is_file()
+    }
+
+
+def write_files(folder, files):
+    """Makes a folder from bytes or text, and from dicts, which become safetensors or pickles."""
+    for name, content in files.items():
+        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if not isinstance(content, dict):
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        elif name.endswith(".safetensors"):
+            safetensors.torch.save_file(content, path)
+        else:
+            torch.save(content, path)
+    return folder

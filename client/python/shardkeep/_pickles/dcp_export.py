@@ -16,6 +16,8 @@ from shardkeep._pickles.dcp_metadata import METADATA_FILE
 from shardkeep._pickles.outline import Outline
 from shardkeep._pickles.source import Progress
 from shardkeep._state import values
+from shardkeep._torch.subclass_loads import read_box, whole_box
+from shardkeep._torch.subclasses import boxes_in
 
 _DATA_FILE = "__0_0.distcp"
 
@@ -26,8 +28,9 @@ def file_names(outline: Outline, _folder: Path) -> list[str]:
 
 
 def write(outline: Outline, files: dict[str, Path], progress: Progress | None) -> None:
-    for entry, contents in zip(outline.files, outline.read_bytes(outline.files), strict=True):
-        files[entry.key].write_bytes(contents)
+    for entry in outline.files:
+        with files[entry.key].open("xb") as file:
+            outline.copy_file(entry, file)
     try:  # DCP's own flattening gives the keys that dcp.load will ask for.
         leaves, paths = flatten_state_dict(outline.state)
     except ValueError as error:
@@ -79,7 +82,14 @@ class _Writer:
             if leaf.numel() == 0:
                 self._add_chunk([key], [0] * leaf.ndim, torch.empty_like(leaf, device="cpu"))
 
-        groups = list(keys_of.values())
+        groups = []
+        for keys in keys_of.values():
+            if entry := self._outline.subclass_of(leaves[keys[0]]):
+                # In the shards that were saved: a subclass may not allow any others.
+                for box in boxes_in(list(entry.parts), entry.shape):
+                    self._add_chunk(keys, list(box[0]), read_box(entry, box))
+            else:
+                groups.append(keys)
         placeholders = [leaves[keys[0]] for keys in groups]
 
         def add(index: int, offsets: list[int], sizes: list[int], data: bytearray) -> None:
@@ -108,6 +118,8 @@ class _Writer:
     def _filled(self, node: Any) -> Any:
         """`node` with real tensors in it. DCP pickles a tuple whole, whatever it holds."""
         if self._outline.is_placeholder(node):
+            if entry := self._outline.subclass_of(node):
+                return read_box(entry, whole_box(entry))
             data = bytearray()
             self._outline.stream([node], lambda _i, _o, _s, part: data.extend(part), None)
             if not data:

@@ -16,7 +16,9 @@ import torch
 
 from shardkeep import _core
 from shardkeep._errors import InvalidArgumentError
+from shardkeep._pickles.archive_reader import missing_from_torch
 from shardkeep._pickles.files import reading, unsafe
+from shardkeep._pickles.stand_ins import Inert
 from shardkeep._state.nesting import dotted
 
 METADATA_FILE = ".metadata"
@@ -41,24 +43,14 @@ class Item(NamedTuple):
     chunks: dict[tuple[tuple[int, ...], tuple[int, ...]], Stored]
 
 
-class _Inert:
-    state: Any = None
-
-    def __init__(self, *_: object) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
-_DCP = "torch.distributed.checkpoint"
-_INERT_MODULES = {
-    f"{_DCP}.metadata",
-    "torch.distributed._shard.sharded_tensor.metadata",  # Where older releases kept some.
-    "pathlib",
-    "pathlib._local",
-}
-_INERT_NAMES = {(f"{_DCP}.filesystem", "_StorageInfo"), ("torch.serialization", "_get_layout")}
+# Megatron adds classes of its own, and DCP's plans.
+_INERT_PACKAGES = (
+    "torch.distributed.checkpoint.",
+    "torch.distributed._shard.sharded_tensor.metadata.",  # Where older releases kept some.
+    "megatron.core.dist_checkpointing.",
+    "pathlib.",
+)
+_GET_LAYOUT = ("torch.serialization", "_get_layout")
 
 
 class _Unpickler(pickle.Unpickler):
@@ -68,11 +60,15 @@ class _Unpickler(pickle.Unpickler):
         self._allow_pickle = allow_pickle
 
     def find_class(self, module: str, name: str) -> Any:
-        if module in _INERT_MODULES or (module, name) in _INERT_NAMES:
-            return _Inert
+        # A dotted name would reach whatever the module imports, for whoever loads an export.
+        is_inert = f"{module}.".startswith(_INERT_PACKAGES) and "." not in name
+        if is_inert or (module, name) == _GET_LAYOUT:
+            return Inert
         found = vars(torch).get(name) if module == "torch" else None
         if found is torch.Size or isinstance(found, torch.dtype):
             return found
+        if module == "torch" and found is None and "." not in name:
+            raise missing_from_torch(self._path, name)
         if not self._allow_pickle:
             raise unsafe(self._path, f"it names {module}.{name}")
         return super().find_class(module, name)

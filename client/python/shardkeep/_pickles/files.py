@@ -10,6 +10,8 @@ from typing import Any
 from shardkeep import _core
 from shardkeep._errors import Error, InvalidArgumentError, UnsafeValueError
 
+AS_FILES = "to store the folder as it is, pass --format files"
+
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # A signature, and the lengths of the two last fields.
 
 
@@ -24,9 +26,11 @@ def reading(where: object) -> Iterator[None]:
         raise InvalidArgumentError(f"{where}: cannot be read: {error}") from error
 
 
-def unsafe(where: object, why: object) -> UnsafeValueError:
+def unsafe(
+    where: object, why: object, problem: str = "holds more than tensors and plain data"
+) -> UnsafeValueError:
     return UnsafeValueError(
-        f"{where}: holds more than tensors and plain data, and unpickling that can run any code. "
+        f"{where}: {problem}, and unpickling that can run any code. "
         f"If you trust it, pass --allow-pickle, or allow_pickle=True in Python. ({why})"
     )
 

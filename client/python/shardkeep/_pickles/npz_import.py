@@ -18,7 +18,7 @@ _CHECK_BYTES = 1 << 20
 
 
 def describe(source: Source) -> None:
-    (path,) = source.survey.weight_files
+    (path,) = source.model.weight_files
     with reading(path):
         archive = _Archive(source, _core.InputFile(path))
     for key, nesting, member in flatten(archive.members):

@@ -1,7 +1,8 @@
-"""Writes a file that `torch.load` opens, without ever holding a whole tensor.
+"""Writes a file that `torch.load` opens, without holding whole tensors.
 
 `torch.save` needs every tensor in memory, so this writes its layout directly: a zip archive of
-uncompressed, aligned records, first the pickle and then one for each storage that it names.
+uncompressed, aligned records, one for the pickle and one for each storage that it names. Only a
+tensor subclass is held whole, one at a time, because its class has to say how it is pickled.
 """
 
 import codecs
@@ -19,6 +20,9 @@ import torch
 from shardkeep._pickles.outline import Outline
 from shardkeep._pickles.source import Progress
 from shardkeep._state import values
+from shardkeep._state.packed import Packed
+from shardkeep._torch.subclass_loads import read_box, whole_box
+from shardkeep._torch.subclasses import plain_parts
 
 _ALIGNMENT = 64
 # A local header, the zip64 field, and the start of the field that pads.
@@ -48,16 +52,12 @@ def file_names(_outline: Outline, path: Path) -> list[str]:
 def write(outline: Outline, paths: dict[str, Path], progress: Progress | None) -> None:
     (path,) = paths.values()
     outline.left_out.update({entry.key: "an attached file" for entry in outline.files})
-    pickled = io.BytesIO()
-    pickler = _Pickler(pickled, outline)
-    pickler.dump(outline.state)
-
     with path.open("xb") as file, _ArchiveWriter(file) as archive:
+        pickled = io.BytesIO()
+        pickler = _Pickler(pickled, outline, archive)
+        pickler.dump(outline.state)
         archive.add("data.pkl", pickled.getvalue())
         archive.add("byteorder", b"little")
-        for key, storage in pickler.storages.values():
-            contents = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr() or 1)
-            archive.add(f"data/{key}", bytes(contents))
         for index, placeholder in enumerate(pickler.placeholders):
             if placeholder.numel() == 0:
                 archive.add(f"data/{index}", b"")
@@ -77,18 +77,22 @@ class _Reference:
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: IO[bytes], outline: Outline) -> None:
+    def __init__(self, file: IO[bytes], outline: Outline, archive: "_ArchiveWriter") -> None:
         super().__init__(file, protocol=2)
         self._outline = outline
+        self._archive = archive
         self.placeholders: list[torch.Tensor] = []
-        # Those of tensors inside values, such as sparse ones, with their records' keys.
-        self.storages: dict[int, tuple[str, torch.UntypedStorage]] = {}
+        # Those of real tensors, such as sparse ones, with the keys of the records that hold them.
+        self._storages: dict[int, tuple[str, torch.UntypedStorage]] = {}
+        self._last_subclass: torch.Tensor | None = None
 
     def reducer_override(self, node: Any) -> Any:
         if isinstance(node, values.PlannerBytes):
             return codecs.encode, (node.decode("latin1"), "latin1")  # As plain bytes are pickled.
         if not self._outline.is_placeholder(node):
             return NotImplemented
+        if entry := self._outline.subclass_of(node):
+            return self._reduce_subclass(entry)
         key = str(len(self.placeholders))
         self.placeholders.append(node)
         view: tuple[Any, ...] = (0, tuple(node.shape), node.stride(), False, OrderedDict())
@@ -96,6 +100,14 @@ class _Pickler(pickle.Pickler):
             return torch._utils._rebuild_tensor_v2, (_Reference(kind, key, node.numel()), *view)
         untyped = _Reference(torch.UntypedStorage, key, node.nbytes)
         return torch._utils._rebuild_tensor_v3, (untyped, *view, node.dtype)
+
+    def _reduce_subclass(self, entry: Packed) -> Any:
+        # The last one has been written by now, but the pickler's memo will not let go of its parts.
+        if self._last_subclass is not None:
+            for _, part in plain_parts(self._last_subclass):
+                part.untyped_storage().resize_(0)
+        self._last_subclass = tensor = read_box(entry, whole_box(entry))
+        return tensor.__reduce_ex__(2)
 
     def persistent_id(self, node: Any) -> Any:
         if isinstance(node, _Reference):
@@ -107,8 +119,12 @@ class _Pickler(pickle.Pickler):
             kind, storage, count = torch.UntypedStorage, node, node.nbytes()
         else:
             return None
-        key, _ = self.storages.setdefault(storage._cdata, (f"value{len(self.storages)}", storage))
-        return ("storage", kind, key, "cpu", count)
+        if storage._cdata not in self._storages:
+            key = f"value{len(self._storages)}"
+            self._storages[storage._cdata] = key, storage
+            contents = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr() or 1)
+            self._archive.add(f"data/{key}", memoryview(contents).cast("B") if contents else b"")
+        return ("storage", kind, self._storages[storage._cdata][0], "cpu", count)
 
 
 class _ArchiveWriter:
@@ -125,7 +141,7 @@ class _ArchiveWriter:
         with self._zip:
             self._record.close()
 
-    def add(self, name: str, data: bytes | bytearray) -> None:
+    def add(self, name: str, data: bytes | bytearray | memoryview) -> None:
         """Extends the last record if it has this name, and otherwise starts one."""
         if name != self._name:
             self._record.close()
