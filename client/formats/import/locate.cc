@@ -53,7 +53,7 @@ absl::StatusOr<Model> ModelOfIndex(const Path& index) {
   return model;
 }
 
-// When transformers saves one file over a sharded model, it deletes the shards but not their index.
+// A library that saves one file over a sharded model deletes the shards, but not their index.
 bool IsOrphan(const Path& index) {
   const absl::StatusOr<WeightMap> weight_map = ReadIndex(index);
   return weight_map.ok() && std::ranges::none_of(*weight_map, [&](const auto& item) {
@@ -106,14 +106,16 @@ class Shelf {
     return path.extension() == ".json" ? ModelOfIndex(path) : ModelInFile(path);
   }
 
-  // The index or the one file that has `name`.
+  // The index or the one file that has `name`. A save can leave the other form of an earlier one
+  // behind. Then transformers loads the file and diffusers the index, so an import does the same.
   std::optional<Path> Under(const WeightsName& name) const {
     const bool has_single = std::ranges::binary_search(names_, name.Single());
     const Path index = folder_ / name.Index();
-    if (std::ranges::binary_search(names_, name.Index()) && !(has_single && IsOrphan(index))) {
-      return index;
+    const bool has_index = std::ranges::binary_search(names_, name.Index());
+    if (has_single && (!has_index || name.Family() == "model" || IsOrphan(index))) {
+      return folder_ / name.Single();
     }
-    return has_single ? std::optional(folder_ / name.Single()) : std::nullopt;
+    return has_index ? std::optional(index) : std::nullopt;
   }
 
   // Weights under another library's name, such as an adapter's, if there is no doubt. An index

@@ -104,6 +104,19 @@ def test_index_that_outlived_its_shards_gives_way_to_the_one_file(cli, store, ru
     assert "config.json" in store.read_files(f"{run}/a")
 
 
+@pytest.mark.parametrize(
+    ("stem", "takes_file"), [("model", True), ("diffusion_pytorch_model", False)]
+)
+def test_of_a_file_and_an_index_the_one_that_the_library_loads_is_taken(
+    cli, store, run, model, stem, takes_file
+):
+    (model / INDEX).rename(model / f"{stem}.safetensors.index.json")
+    save_file(zeros_like(weights()), model / f"{stem}.safetensors")
+    ignored = f"{stem}.safetensors.index.json" if takes_file else f"{stem}.safetensors"
+    assert repr(ignored) in cli("import", model, f"{run}/a")
+    assert_same_tensors(store.read(f"{run}/a"), zeros_like(weights()) if takes_file else weights())
+
+
 def test_index_saved_on_windows_reads_the_same(cli, store, run, model):
     (model / INDEX).write_text((model / INDEX).read_text(), "utf-8-sig", newline="\r\n")
     cli("import", model, f"{run}/a")
