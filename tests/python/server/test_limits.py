@@ -121,16 +121,36 @@ HEAVY = {
 }
 
 
+# The client enforces these. Each has a file name, and the start of such a file of a given size.
+FILES = {
+    "bytes in an index": ("model.safetensors.index.json", lambda n: b"{"),
+    "bytes in one safetensors header": (
+        "model.safetensors",
+        lambda n: n.to_bytes(8, "little") + b"{",
+    ),
+}
+
+
 def test_every_limit_is_documented_and_tried():
-    sources = [
-        it for name in ("common", "transport", "server") for it in ROOT.glob(f"{name}/**/*.cc")
-    ]
+    folders = ("common", "transport", "server", "client/formats")
+    sources = [it for name in folders for it in ROOT.glob(f"{name}/**/*.cc")]
     text = "".join(it.read_text() for it in sources if not it.stem.endswith("_test"))
     enforced = set(re.findall(r'CheckLimit\(\s*"([^"]+)"', text))
     enforced = {
         it for it in enforced if not re.search("steps|token|data servers|address|bucket", it)
     }
-    assert enforced == set(LIMITS) == {*QUICK, *HEAVY}
+    assert enforced == set(LIMITS) == {*QUICK, *HEAVY, *FILES}
+
+
+@pytest.mark.parametrize("what", FILES)
+def test_a_file_one_past_a_limit_is_not_imported(store, name, tmp_path, what):
+    (file_name, start), size = FILES[what], LIMITS[what] + 1
+    with (tmp_path / file_name).open("wb") as file:
+        file.write(start(size))
+        file.truncate(len(start(size)) - 1 + size)
+    message = rf"{file_name}: .* {size}\b.*, and the limit is {LIMITS[what]}$"
+    with pytest.raises(shardkeep.InvalidArgumentError, match=message):
+        store.import_(tmp_path, name)
 
 
 @pytest.mark.parametrize(
