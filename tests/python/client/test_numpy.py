@@ -230,6 +230,22 @@ def test_scalars_and_arrays_that_are_not_tensors_need_no_pickle(store, name, val
     assert_same(store.read(name), {"x": value})
 
 
+RECORDS = {
+    "out of order": np.array([(1, 2)], [("a", "u2"), ("b", "u4")])[["b", "a"]],
+    "bfloat16": np.ones(2, [("a", ml_dtypes.bfloat16)]),
+    "nested": np.ones(2, [("a", [("b", ml_dtypes.float8_e5m2, (2,))])]),
+}
+
+
+@pytest.mark.parametrize("kind", RECORDS)
+def test_records_that_no_header_describes_keep_their_fields(store, name, kind):
+    with pytest.warns(shardkeep.CheckpointWarning, match="pickled"):
+        store.save(name, {"x": RECORDS[kind]})
+    loaded = store.read(name, allow_pickle=True)["x"]
+    assert loaded.dtype == RECORDS[kind].dtype
+    assert (loaded == RECORDS[kind]).all()
+
+
 def test_a_subclass_keeps_what_it_adds_to_an_array(store, name):
     with pytest.warns(shardkeep.CheckpointWarning, match="pickled"):
         store.save(name, {"x": np.ma.masked_array([1, 2], [True, False])})

@@ -42,3 +42,12 @@ def test_a_damaged_file_is_refused(store, run, tmp_path, write, damage):
     with pytest.raises(shardkeep.InvalidArgumentError, match=r"arrays\.npz.*cannot be read"):
         store.import_(path, f"{run}/a")
     assert store.list(run) == []
+
+
+def test_a_long_header_needs_allow_pickle_as_in_numpy(store, name, tmp_path):
+    wide = np.ones(2, [(f"column{i}", "i4") for i in range(900)])
+    np.savez(tmp_path / "wide.npz", table=wide)
+    with pytest.raises(shardkeep.InvalidArgumentError, match="allow_pickle"):
+        store.import_(tmp_path / "wide.npz", name)
+    store.import_(tmp_path / "wide.npz", name, allow_pickle=True)
+    assert_same(store.read(name), {"table": wide})

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 import threading
 import zipfile
 from typing import IO, Any
@@ -42,7 +43,7 @@ class _Archive:
         if not member.filename.endswith(".npy"):
             return outgoing.add_leaf(key, nesting, self._zip.read(member))
         with self._zip.open(member) as stream:
-            shape, is_fortran, dtype = _read_header(stream)
+            shape, is_fortran, dtype = _read_header(stream, self._source.allow_pickle)
             header_bytes = stream.tell()
             while stream.read(_CHECK_BYTES):  # Reaching the end checks the CRC.
                 self._source.on_checked(_CHECK_BYTES * member.compress_size // member.file_size)
@@ -78,9 +79,13 @@ class _Archive:
         at_address(address, sizes, array.dtype)[...] = region_of(array, offsets, sizes)
 
 
-def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, Any]:
+def _read_header(stream: IO[bytes], is_trusted: bool) -> tuple[tuple[int, ...], bool, Any]:
     """Later versions are only for records whose fields have names outside Latin-1: no tensors."""
     version = np.lib.format.read_magic(stream)
+    # As in `numpy.load`, a trusted file's header may be of any length.
+    options = {"max_header_size": sys.maxsize} if is_trusted else {}
     if version == (1, 0):
-        return np.lib.format.read_array_header_1_0(stream)
-    return np.lib.format.read_array_header_2_0(stream) if version == (2, 0) else ((), False, None)
+        return np.lib.format.read_array_header_1_0(stream, **options)
+    if version == (2, 0):
+        return np.lib.format.read_array_header_2_0(stream, **options)
+    return (), False, None

@@ -40,11 +40,26 @@ def _describe_array(tag: str, array: Any) -> tuple[str, object] | None:
         return tag, ["object", shape, list(array.flat)]
     if dtype.type.__module__.startswith("ml_dtypes"):
         name = dtype.name
-    elif dtype.hasobject or dtype.metadata or dtype.isbuiltin == 2 or not dtype.itemsize:
-        return None
-    else:
+    elif dtype.itemsize and _fits_a_header(dtype):
         name = np.lib.format.dtype_to_descr(dtype)
+    else:
+        return None
     return tag, [name, shape, base64.b64encode(array.tobytes()).decode()]
+
+
+def _fits_a_header(dtype: Any) -> bool:
+    """Whether a .npy header can say what a dtype is, down to each field of a record."""
+    if dtype.hasobject or dtype.metadata or dtype.isbuiltin == 2:
+        return False
+    if dtype.subdtype:
+        return _fits_a_header(dtype.base)
+    end = 0
+    for name in dtype.names or ():
+        field, offset = dtype.fields[name][:2]
+        if offset < end or not _fits_a_header(field):
+            return False
+        end = offset + field.itemsize
+    return True
 
 
 def dtype_named(name: Any) -> Any:
