@@ -354,3 +354,32 @@ def test_an_ordered_cache_comes_back_in_its_order(store, name):
     store.save(name, Bag({"cache": OrderedDict(b=torch.ones(1), a=torch.zeros(1))}))
     store.load(name, live := Bag({"cache": OrderedDict(a=torch.ones(1), b=torch.ones(1))}))
     assert_same(live.state, {"cache": OrderedDict(b=torch.ones(1), a=torch.zeros(1))})
+
+
+class Holding:
+    def __init__(self, loader, **defaults):
+        self.loader, self.defaults = loader, defaults
+
+    def state_dict(self):
+        return {"loader": self.loader.state_dict(), **self.defaults}
+
+    def load_state_dict(self, state):
+        self.loader.load_state_dict(state["loader"])
+
+
+@pytest.mark.filterwarnings("ignore::shardkeep.CheckpointWarning")
+@pytest.mark.parametrize("place", ["alone", "held", "held on trial"])
+def test_asking_a_loader_for_its_state_does_not_start_it(store, run, place):
+    from torchdata import nodes
+
+    def state(loader, **defaults):
+        return {"data": loader if place == "alone" else Holding(loader, **defaults)}
+
+    old, new, third = (nodes.Loader(nodes.IterableWrapper(range(6))) for _ in range(3))
+    items = iter(old)
+    assert [next(items), next(items)] == [0, 1]
+    store.save(f"{run}/a", state(old))
+    store.load(f"{run}/a", state(new, epoch=0) if place == "held on trial" else state(new))
+    store.save(f"{run}/b", state(new))
+    store.load(f"{run}/b", state(third))
+    assert list(new) == list(third) == [2, 3, 4, 5]

@@ -179,6 +179,46 @@ def test_wrappers_leave_no_trace_in_the_keys(store, name):
     assert_same(list(target.state_dict().values()), list(make_model(0).state_dict().values()))
 
 
+@pytest.mark.parametrize(
+    "wrap", [nn.DataParallel, functools.partial(torch.compile, backend="eager")]
+)
+def test_keys_that_name_a_wrapper_load_into_that_wrapper(store, name, wrap):
+    saved = wrap(make_model(0)).state_dict()
+    store.save(name, {"model": saved})
+    report = store.load(name, {"model": (target := wrap(make_model(1)))})
+    assert_same(target.state_dict(), saved)
+    assert (report.missing, report.unused) == ([], [])
+
+
+def stepped(model):
+    optimizer = optim.Adam(model.parameters())
+    sum((it * torch.rand_like(it)).sum() for it in model.parameters()).backward()
+    optimizer.step()
+    return {"model": model, "optimizer": optimizer}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_optimizer_state_follows_a_parameter_that_a_hook_renames(store, name):
+    old = stepped(nn.Sequential(nn.utils.weight_norm(nn.Linear(3, 2)), nn.Linear(2, 1)))
+    store.save(name, old)
+    model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(3, 2)), nn.Linear(2, 1))
+    report = store.load(
+        name, {"model": model, "optimizer": (new := optim.Adam(model.parameters()))}
+    )
+    assert_same(new.state_dict(), old["optimizer"].state_dict())
+    assert (report.missing, report.unused) == ([], [])
+
+
+def test_a_new_parameter_does_not_get_the_state_of_the_one_in_its_place(store, name):
+    store.save(name, stepped(nn.ModuleDict({"a": nn.BatchNorm1d(2), "b": nn.BatchNorm1d(2)})))
+    model = nn.ModuleDict({"a": nn.BatchNorm1d(2), "c": nn.BatchNorm1d(2)})
+    optimizer = optim.Adam(model.parameters())
+    with pytest.raises(shardkeep.StateMismatchError, match=r"optimizer\.state\.c\.weight"):
+        store.load(name, {"model": model, "optimizer": optimizer}, keys="optimizer")
+    store.load(name, {"model": model, "optimizer": optimizer}, allow_missing=True)
+    assert list(optimizer.state_dict()["state"]) == [0, 1]
+
+
 def test_a_model_on_the_meta_device_is_materialised_with_its_ties(store, name):
     def tied_model():
         model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5))

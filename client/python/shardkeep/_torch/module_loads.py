@@ -61,6 +61,9 @@ class ModuleReceiver(Receiver):
 
     def template(self, site: Site) -> Any:
         state = self._view.state_dict()
+        if self._was_saved_wrapped(site):
+            self._view.keep_wrappers()
+            state = self._view.state_dict()
         hooked = {self._view.unwrap(at) for at, part in self._view.parts if loads_its_own_way(part)}
         if hooked:
             entries = site.claims.listing.entries
@@ -107,6 +110,14 @@ class ModuleReceiver(Receiver):
             for name, tensor in itertools.chain(part._parameters.items(), part._buffers.items())
             if tensor is not None and is_meta(tensor)
         ]
+
+    def _was_saved_wrapped(self, site: Site) -> bool:
+        """Whether the stored keys name its wrappers, as those of its own `state_dict()` do."""
+        entries, prefix = site.claims.listing.entries, site.prefix
+        keys = {name: own for name, own in self._view.wrapped_keys.items() if name != own}
+        return not any(prefix + name in entries for name in keys) and any(
+            prefix + own in entries for own in keys.values()
+        )
 
     def _leeway_for(self, name: str, node: Any, site: Site, hooked: set[str]) -> Leeway:
         listing, key = site.claims.listing, site.prefix + name

@@ -70,6 +70,16 @@ class ModuleState:
                 state.update([item_for(path, {path: {"version": part._version}})])
         return state
 
+    def hooked_parameters(self) -> Iterator[torch.Tensor]:
+        """The parameters that a load hook may take from other keys than their own."""
+        for _, part in self.parts:
+            if loads_its_own_way(part):
+                yield from part.parameters()
+
+    def keep_wrappers(self) -> None:
+        """From now on, the keys are the module's own."""
+        self._wrappers = []
+
     def unwrap(self, key: str) -> str:
         for prefix, inner in self._wrappers:
             if key.startswith(prefix + inner):

@@ -23,6 +23,7 @@ from shardkeep._state.nesting import Branch
 from shardkeep._state.packed import Packed
 from shardkeep._state.statefuls import copy_containers
 from shardkeep._torch.layouts import is_dense, is_lazy, is_sharded
+from shardkeep._torch.loaders import left_unstarted
 from shardkeep._torch.memory import dtype_number, torch_dtype
 from shardkeep._torch.modules import ModuleState
 from shardkeep._torch.optimizers import (
@@ -69,6 +70,7 @@ class OptimizerReceiver(Receiver):
         self._optimizer = optimizer
         self._params = parameters_of(optimizer)
         self._names = name_parameters(self._params, modules)
+        self._modules = modules
         self._cast = cast
         self._partly_loaded: set[Hashable] = set()
 
@@ -95,6 +97,7 @@ class OptimizerReceiver(Receiver):
         if problem := self._match(groups, members, site.claims.same_world):
             site.claims.incoming.mismatch(f"{prefix}param_groups", problem)
             return {}
+        self._follow_renames(site, groups, members)
 
         template = {name: None for name in stored if f"{prefix}{name}" in selection}
         template |= {n: copy_containers(it) for n, it in current.items() if n != "state"}
@@ -207,9 +210,38 @@ class OptimizerReceiver(Receiver):
             self._names = stored_names
         return None
 
+    def _follow_renames(self, site: Site, groups: Branch, members: _Members) -> None:
+        """Gives a parameter that a load hook renames the stored name in its place in the group.
+
+        The group must be the same apart from such names. Only a load of everything shows that the
+        module has a source for each parameter. In any other, an unknown name may be a new one's.
+        """
+        states, claims = child(site.stored, "state"), site.claims
+        unknown = {i for i, name in enumerate(self._names) if child(states, name) is None}
+        is_whole = claims.selection.is_everything and not claims.allow_missing
+        if not unknown or not is_whole or _are_numbers(self._names):
+            return
+        if not claims.same_world and any(
+            it.replicas_differ for it in _member_lists(groups).values()
+        ):
+            return
+        hooked = {id(it) for _, module in self._modules for it in module.hooked_parameters()}
+        own_names = set(self._names)
+        for number, group in enumerate(self._current["param_groups"]):
+            if len(names := members.get(number, [])) != len(group["params"]):
+                continue
+            pairs = zip(group["params"], names, strict=True)
+            changed = {i: name for i, name in pairs if name != self._names[i]}
+            if all(
+                i in unknown and id(self._params[i]) in hooked and name not in own_names
+                for i, name in changed.items()
+            ):
+                for i, name in changed.items():
+                    self._names[i] = name
+
 
 class HolderReceiver(Receiver):
-    """Any other Stateful object. It may hold optimizers, and pass their states on in its own."""
+    """Any other Stateful object. It may pass on the states of optimizers and loaders in its own."""
 
     def __init__(self, stateful: Any, marked: Any) -> None:
         super().__init__(stateful)
@@ -218,10 +250,14 @@ class HolderReceiver(Receiver):
     def template(self, site: Site) -> Any:
         return _with_blank_slots(copy_containers(self._marked), site.stored, site.claims.selection)
 
+    def state_dict(self) -> Any:
+        with left_unstarted(self._stateful):
+            return super().state_dict()
+
 
 def marked_state(stateful: Any, optimizers: list[Optimizer]) -> Any:
     """Its `state_dict()`, in which the slots of these optimizers can be recognised."""
-    with contextlib.ExitStack() as hooks:
+    with left_unstarted(stateful), contextlib.ExitStack() as hooks:
         for optimizer in optimizers:
             hooks.enter_context(optimizer.register_state_dict_post_hook(_mark_slots))
         return stateful.state_dict()

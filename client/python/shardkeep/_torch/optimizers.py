@@ -13,14 +13,11 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from shardkeep._torch.holders import held_by
 from shardkeep._torch.modules import ModuleState
 
 # Holds what an optimizer keeps in its `state` under other keys than parameters, if anything.
 OTHER_STATE = "other_state"
-
-# How far into an object's attributes to look for optimizers, and through how long a list.
-_SEARCH_DEPTH = 4
-_SEARCH_WIDTH = 256
 
 
 def is_stock_optimizer(node: object) -> bool:
@@ -32,20 +29,11 @@ def parameters_of(optimizer: Any) -> list[torch.Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
-def optimizers_in(node: Any, depth: int = _SEARCH_DEPTH) -> Iterator[Optimizer]:
-    """The optimizers that an object is or holds. It runs none of the object's code."""
-    if isinstance(node, Optimizer) and "_optimizer_state_dict_post_hooks" in vars(node):
-        yield node
-    if not depth or isinstance(node, torch.Tensor | torch.nn.Module | type):
-        return
-    if type(node) is dict:
-        node = list(node.values())
-    elif type(node) not in (list, tuple):
-        is_worth_it = hasattr(type(node), "state_dict") or hasattr(type(node), "step")
-        is_first = depth == _SEARCH_DEPTH
-        node = list(getattr(node, "__dict__", {}).values()) if is_worth_it or is_first else ()
-    for item in node if len(node) <= _SEARCH_WIDTH else ():
-        yield from optimizers_in(item, depth - 1)
+def optimizers_in(node: Any) -> Iterator[Optimizer]:
+    """The optimizers that an object is or holds."""
+    for it in held_by(node):
+        if isinstance(it, Optimizer) and "_optimizer_state_dict_post_hooks" in vars(it):
+            yield it
 
 
 class Fsdp1OptimizerState:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from shardkeep._calls.receiver import Receiver
 from shardkeep._state.frameworks import Views
 from shardkeep._torch.layouts import is_sharded
+from shardkeep._torch.loaders import loaders_in
 from shardkeep._torch.module_loads import FixedReceiver, Fsdp1Receiver, ModuleReceiver
 from shardkeep._torch.modules import ModuleState, modules_in
 from shardkeep._torch.optimizer_loads import (
@@ -59,7 +60,7 @@ class TorchViews(Views):
         if is_stock_optimizer(node) and (fsdp1_view := self._fsdp1_view(node)):
             return FixedReceiver(fsdp1_view)
         optimizers = list({id(it): it for it in optimizers_in(node)}.values())
-        if not optimizers and not isinstance(node, Optimizer):
+        if not optimizers and not isinstance(node, Optimizer) and not loaders_in(node):
             return Receiver(node)
         state = marked_state(node, optimizers)
         if isinstance(node, Optimizer) and (
