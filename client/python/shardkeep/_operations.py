@@ -131,7 +131,7 @@ class Operations:
         labels: Labels | None = None,
         allow_pickle: bool = False,
     ) -> ImportReport:
-        """Makes RUN/NAME from safetensors, Hugging Face, torch.save or DCP files.
+        """Makes RUN/NAME from safetensors, Hugging Face, torch.save, DCP or .npz files.
 
         A folder's other files are attached, so that an export gives the folder back.
 

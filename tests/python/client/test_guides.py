@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -131,6 +131,23 @@ def test_a_hub_model_is_trained_with_fsdp2_and_exported(own_server, store):
         optimizer.step()
         optimizer.zero_grad()
     torch.testing.assert_close(trained, model.state_dict(), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("language", ["sh", "python"])
+def test_the_first_example_of_import_and_export_gives_the_whole_model(store, language):
+    weights = {"model.norm.weight": torch.rand(3), "lm_head.weight": torch.rand(2, 3)}
+    for folder in ("Llama-3.1-8B", "outputs/step-900"):
+        Path(folder).mkdir(parents=True)
+        save_file(weights, f"{folder}/model.safetensors")
+    page = (GUIDES.parent / "import-export.md").read_text()
+    block = re.search(rf"^```{language}\n(.*?)^```", page, re.S | re.M)[1]
+    if language == "sh":
+        path = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
+        subprocess.run(["bash", "-ec", block], env=os.environ | {"PATH": path}, check=True)
+    else:
+        exec(block, {"store": store, "shardkeep": shardkeep})
+    expected = {key: value.bfloat16() for key, value in weights.items()}
+    torch.testing.assert_close(load_file("llama-hf/model.safetensors"), expected, rtol=0, atol=0)
 
 
 # Precedes train.py, and has SIGTERM arrive at exact points. $SIGNALS lists them for each rank.

@@ -218,7 +218,7 @@ def test_configuration_is_imported_unresolved(store, run, tmp_path):
 
     items = {"out": "${hydra:runtime.cwd}", "seed": "???"}
     torch.save({"config": OmegaConf.create(items), "w": torch.ones(2)}, tmp_path / "in.ckpt")
-    store.import_(tmp_path / "in.ckpt", f"{run}/a", allow_pickle=True)
+    assert store.import_(tmp_path / "in.ckpt", f"{run}/a", allow_pickle=True).notes == []
     assert OmegaConf.to_container(store.read(f"{run}/a")["config"]) == items
     store.export(f"{run}/a", tmp_path / "out.pt")
     assert (
