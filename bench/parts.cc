@@ -29,8 +29,7 @@ std::vector<LocalPlan> Plans(int ranks) {
   }
   std::vector<LocalPlan> plans(ranks, {entries});
   for (int rank = 0; rank < ranks; ++rank) {
-    for (uint32_t i = 0; i < kTensors; ++i)
-      plans[rank].shards.push_back({i, {{4 * rank, 0}, {4, 4096}}});
+    for (uint32_t i = 0; i < kTensors; ++i) plans[rank].shards.Add(i, {{4 * rank, 0}, {4, 4096}});
   }
   return plans;
 }
@@ -48,7 +47,7 @@ v1::SaveRequest PlanMessage(const LocalPlan& plan) {
   v1::SaveRequest request;
   v1::PlanPage& page = *request.mutable_plan();
   for (const Entry& entry : *plan.entries) ToProto(entry, page.add_entries());
-  for (const LocalShard& shard : plan.shards) {
+  for (const EntryBox shard : plan.shards.All()) {
     page.add_shards()->set_entry(shard.entry);
     ToProto(shard.box, page.mutable_shards()->rbegin()->mutable_box());
   }

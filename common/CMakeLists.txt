@@ -1,6 +1,6 @@
 add_library(shardkeep_common STATIC
   box.cc bytes.cc cast.cc codec.cc digest.cc dtype.cc file_writes.cc limits.cc local_plan.cc
-  names.cc numbers.cc parallel.cc piece_cut.cc status.cc strided.cc text.cc tiling.cc validate.cc)
+  names.cc numbers.cc parallel.cc piece_cut.cc shard_list.cc status.cc strided.cc text.cc tiling.cc validate.cc)
 target_include_directories(shardkeep_common PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 target_compile_features(shardkeep_common PUBLIC cxx_std_20)

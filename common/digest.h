@@ -32,6 +32,9 @@ class Digest {
   std::array<char, kEncodedBytes> encoded_{};
 };
 
+// Small enough to stay in the CPU's cache between being copied and being hashed.
+inline constexpr size_t kHashedAtOnceBytes = 256 << 10;
+
 // Digests bytes that arrive in parts.
 class Hasher {
  public:

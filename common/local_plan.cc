@@ -78,7 +78,7 @@ absl::Status ValidatePlan(const LocalPlan& plan) {
   RETURN_IF_ERROR(ValidateEntries(entries));
   RETURN_IF_ERROR(CheckLimit("shards", plan.shards.size(), kMaxShards));
   std::vector<uint32_t> shard_counts(entries.size());
-  for (const LocalShard& shard : plan.shards) {
+  for (const EntryBox shard : plan.shards.All()) {
     if (shard.entry >= entries.size()) {
       return InvalidArgument("a shard names entry {} of {}", shard.entry, entries.size());
     }
@@ -112,7 +112,7 @@ PlanDigests DigestPlan(const LocalPlan& plan, int rank, int world_size) {
   hasher.Add(entries.encoded());
   hasher.Add(rank);
   hasher.Add(world_size);
-  for (const LocalShard& shard : plan.shards) {
+  for (const EntryBox shard : plan.shards.All()) {
     hasher.Add(shard.entry);
     hasher.Add(shard.box.offsets);
     hasher.Add(shard.box.sizes);

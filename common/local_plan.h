@@ -7,21 +7,17 @@
 
 #include "absl/status/status.h"
 #include "common/digest.h"
+#include "common/shard_list.h"
 #include "shardkeep/entry.h"
 
 namespace shardkeep {
-
-struct LocalShard {
-  uint32_t entry = 0;
-  Box box;
-};
 
 // A value's length is no part of a plan, so that it can change without changing the plan: here its
 // shape and its box have no dimensions.
 struct LocalPlan {
   // Shared, because the ranks of a job usually differ only in their boxes.
   std::shared_ptr<const std::vector<Entry>> entries;
-  std::vector<LocalShard> shards;
+  ShardList shards;
 };
 
 // Everything that can be judged without the other ranks' plans.

@@ -20,6 +20,8 @@ class OwnedFd {
 
   bool is_open() const { return number_ >= 0; }
   int number() const { return number_; }
+  // The caller then owns it.
+  int Release() { return std::exchange(number_, -1); }
   void Close() {
     if (is_open()) close(std::exchange(number_, -1));
   }

@@ -153,6 +153,7 @@ void AddServerFlags(Flags& flags, Invocation& asked) {
   flags.Group("Tuning");
   flags.Amount("max-streams", server.listen.max_streams, 1, 1, "Data streams served at once");
   flags.Switch("no-same-host", asked.no_same_host, "Never use shared memory or lend packs");
+  flags.Switch("no-direct", asked.no_direct, "Move bytes between hosts only over gRPC");
   flags.Amount("cache-mib", server.store.cache_bytes, kMiB, 1, "Memory for plans and manifests");
   flags.Amount("lease-seconds", server.store.lease, absl::Seconds(1), 0.01,
                "How long an interrupted save or load has to come back");
@@ -214,6 +215,7 @@ std::variant<Invocation, int> ParseCommandLine(int argc, char** argv) {
   }
   asked.server.store.directory = ExpandHome(asked.server.store.directory);
   asked.server.listen.same_host = !asked.no_same_host;
+  asked.server.listen.direct = !asked.no_direct;
   if (asked.role != "both") asked.server.role = asked.role == "data" ? Role::kData : Role::kCatalog;
   if (level != "info") asked.log_level = level == "error" ? Level::kError : Level::kWarning;
   if (*token) asked.command = Invocation::Command::kToken;

@@ -18,6 +18,7 @@ struct Invocation {
   bool log_json = false;
   std::string role = "both";
   bool no_same_host = false;
+  bool no_direct = false;
   absl::Duration shutdown_grace = absl::Seconds(25);
   std::string address_file;
   std::string exit_when_unused;

@@ -66,6 +66,7 @@ void AddActivity(const Metrics& counted, Scrape& scrape) {
   scrape.Total("sent_bytes", counted.sent_bytes, "Bytes of pieces sent to clients.");
   scrape.Total("window_bytes", counted.window_bytes, "Received bytes that came by shared memory.");
   scrape.Total("lent_packs", counted.lent_packs, "Packs lent to clients on this host to read.");
+  scrape.Total("direct_calls", counted.direct_calls, "Streams of pieces on the direct channel.");
   scrape.Total("reused_bytes", counted.reused_bytes, "Bytes that saves did not have to send.");
   scrape.Total("collected_bytes", counted.collected_bytes, "Bytes that collection freed.");
   scrape.Total("compacted_bytes", counted.compacted_bytes, "Live bytes that compaction rewrote.");

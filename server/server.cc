@@ -102,6 +102,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
                                               : server->BecomeCatalog(options));
   Roles& roles = *server->roles_;
   roles.same_host = options.listen.same_host;
+  roles.direct = server->listener_->has_direct_channel();
   roles.refused_connections = &server->listener_->refused_connections();
   if (server->exporter_) {
     server->exporter_->Serve(roles);
@@ -129,8 +130,8 @@ absl::Status Server::BecomeCatalog(const ServerOptions& options) {
   ASSIGN_OR_RETURN(const ClusterTerms terms, TermsOf(options, *store_->blobs));
   roster_ = std::make_unique<Roster>(terms, options.role == Role::kBoth, store_->clock);
   if (options.role == Role::kBoth) own_link_ = LinkInProcess(*store_, *roster_);
-  roles_.emplace(Roles{*store_->metrics, *store_->blobs, read_history_, store_.get(), roster_.get(),
-                       own_link_.get()});
+  roles_.emplace(Roles{*store_->metrics, *store_->blobs, read_history_, checked_pieces_,
+                       store_.get(), roster_.get(), own_link_.get()});
   return absl::OkStatus();
 }
 
@@ -143,6 +144,7 @@ absl::Status Server::BecomeDataServer(const ServerOptions& options) {
   roles_.emplace(Roles{.metrics = data_metrics_,
                        .blobs = *data_blobs_,
                        .read_history = read_history_,
+                       .checked_pieces = checked_pieces_,
                        .link = remote_link_.get()});
   return absl::OkStatus();
 }

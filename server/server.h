@@ -8,6 +8,7 @@
 #include "server/cluster/catalog_link.h"
 #include "server/exporter.h"
 #include "server/rpc/listener.h"
+#include "server/storage/checked_pieces.h"
 #include "server/storage/read_history.h"
 #include "server/store/background.h"
 #include "server/store/store_options.h"
@@ -63,6 +64,7 @@ class Server {
   std::unique_ptr<RemoteLink> remote_link_;
 
   ReadHistory read_history_;
+  CheckedPieces checked_pieces_;
   std::optional<Roles> roles_;
   std::unique_ptr<Listener> listener_;
   std::unique_ptr<Exporter> exporter_;

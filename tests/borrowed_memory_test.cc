@@ -27,11 +27,12 @@ namespace {
 
 class ServerProcess {
  public:
-  ServerProcess() {
+  explicit ServerProcess(bool direct) {
     std::filesystem::create_directory(root_);
     std::vector<std::string> words = {
         SHARDKEEP_SERVER, "--data-dir",      root_ / "data",   "--listen",    "127.0.0.1:0",
         "--address-file", root_ / "address", "--no-same-host", "--log-level", "error"};
+    if (!direct) words.emplace_back("--no-direct");
     std::vector<char*> argv(words.size() + 1);
     std::ranges::transform(words, argv.begin(), [](std::string& word) { return word.data(); });
     CHECK(posix_spawn(&pid_, argv[0], nullptr, nullptr, argv.data(), environ) == 0);
@@ -92,9 +93,13 @@ class WatchedMemory {
   const MutableBytes bytes_;
 };
 
-TEST(BorrowedMemory, ASaveToAFrozenServerLetsGoOfItsTensorBeforeItReturns) {
+// The parameter says whether there is a direct channel.
+using BorrowedMemory = testing::TestWithParam<bool>;
+INSTANTIATE_TEST_SUITE_P(Each, BorrowedMemory, testing::Bool());
+
+TEST_P(BorrowedMemory, ASaveToAFrozenServerLetsGoOfItsTensorBeforeItReturns) {
   constexpr int64_t kBytes = 32 * kMiB;
-  const ServerProcess server;
+  const ServerProcess server(GetParam());
   const Client client = Must(Client::Create({.address = server.address(), .streams = 1}));
   WatchedMemory tensor(2 * kBytes);
   std::vector<SaveEntry> state = {

@@ -142,7 +142,8 @@ TEST(Damage, SalvageKeepsWhatItCanAndNeverCollects) {
 TEST(Damage, ANewerFormatIsRefused) {
   const Specimen specimen;
   const std::string last = Must(specimen.disk->List("/simulated/log")).back().name;
-  specimen.disk->Tamper("/simulated/log/" + last, SealRecord(RecordKind::kLog, "", 2));
+  specimen.disk->Tamper("/simulated/log/" + last,
+                        SealRecord(RecordKind::kLog, "", kFormatVersion + 1));
   for (const Rebuild rebuild : {Rebuild::kNo, Rebuild::kSalvage}) {
     EXPECT_THAT(OpenedDisk::Open(*specimen.disk, {.rebuild = rebuild}),
                 Fails(StatusCode::kUnimplemented, "upgrade"));
@@ -245,8 +246,12 @@ TEST(RottenDeadPiece, IsForgottenEvenInAPackThatIsMostlyLive) {
   EXPECT_EQ(Must(server.Read("run/b")), state);
 }
 
-TEST(RottenLargePiece, FailsADirectReadAndACachedOne) {
-  TestServer server({.listen = {.same_host = false}});
+// The parameter says whether there is a direct channel.
+using RottenLargePiece = testing::TestWithParam<bool>;
+INSTANTIATE_TEST_SUITE_P(Each, RottenLargePiece, testing::Bool());
+
+TEST_P(RottenLargePiece, FailsAFirstReadAndACachedOne) {
+  TestServer server({.listen = {.same_host = false, .direct = GetParam()}});
   const State state = NoisyState({1, 2, 3}, kPieceBytes - 1);
   Must(server.Save("run/a", state));
   const std::filesystem::directory_iterator pack(server.directory() + "/packs");

@@ -1,5 +1,6 @@
 // What is loaded equals what was saved, however either side is sharded.
 #include <deque>
+#include <filesystem>
 #include <fstream>
 
 #include "server/store/store.h"
@@ -78,9 +79,13 @@ absl::Status LoadRandomBoxes(Checkpoint& checkpoint, const State& state, Random 
   return absl::OkStatus();
 }
 
+enum class Path { kSameHost, kDirect, kGrpc };
+
 class RoundTrip : public testing::Test {
  protected:
-  explicit RoundTrip(bool same_host = true) : server_({.listen = {.same_host = same_host}}) {}
+  explicit RoundTrip(Path path = Path::kSameHost)
+      : server_({.listen = {.same_host = path == Path::kSameHost, .direct = path != Path::kGrpc}}) {
+  }
 
   // Each rank's state comes from `held`.
   std::vector<SaveResult> SaveOnRanks(const std::string& name, int world_size,
@@ -103,13 +108,16 @@ class RoundTrip : public testing::Test {
   bool compress_ = false;
 };
 
-// The parameters say whether to use the same-host path, and whether to compress.
-class AnyPath : public RoundTrip, public testing::WithParamInterface<std::tuple<bool, bool>> {
+// The parameters say which way bytes travel, and whether to compress.
+class AnyPath : public RoundTrip, public testing::WithParamInterface<std::tuple<Path, bool>> {
  protected:
   AnyPath() : RoundTrip(std::get<0>(GetParam())) { compress_ = std::get<1>(GetParam()); }
 };
 
-INSTANTIATE_TEST_SUITE_P(Each, AnyPath, testing::Combine(testing::Bool(), testing::Bool()));
+INSTANTIATE_TEST_SUITE_P(Each, AnyPath,
+                         testing::Combine(testing::Values(Path::kSameHost, Path::kDirect,
+                                                          Path::kGrpc),
+                                          testing::Bool()));
 
 TEST_P(AnyPath, AnyShardingLoadsAsAnyOther) {
   ForSeeds(40, [&](Random& random) {
@@ -132,7 +140,7 @@ TEST_P(AnyPath, AnyShardingLoadsAsAnyOther) {
 }
 
 TEST_P(AnyPath, IsTheOneAskedFor) {
-  const bool same_host = std::get<0>(GetParam());
+  const bool same_host = std::get<0>(GetParam()) == Path::kSameHost;
   Random random(1);
   const State state = {{"w", Weights(random, DType::kBfloat16, {5000, 4001})},
                        {"noise", Noise(1, kMiB)}};
@@ -143,6 +151,7 @@ TEST_P(AnyPath, IsTheOneAskedFor) {
   EXPECT_EQ(Must(server_.Save("run/2", state, {.compress = !compress_})).sent_bytes, 0);
   EXPECT_EQ(Must(server_.Read("run/2")), state);
   const Metrics& metrics = *server_.store().metrics;
+  EXPECT_EQ(metrics.direct_calls > 0, std::get<0>(GetParam()) != Path::kGrpc);
   EXPECT_EQ(metrics.window_bytes, same_host ? saved.sent_bytes : 0);
   EXPECT_EQ(metrics.sent_bytes, same_host ? 0 : saved.sent_bytes);
   EXPECT_THAT(Must(server_.admin().Verify("")).damage, IsEmpty());
@@ -168,6 +177,30 @@ TEST_P(AnyPath, AFlippedBitInAPackIsAnErrorThatNamesTheKey) {
   file.seekp(20'000).put(static_cast<char>(byte ^ 1)).flush();
   EXPECT_THAT(server_.Read("run/a"), Fails(Reason::kDamaged, "'w' fails its checksum"));
   EXPECT_EQ(Must(server_.admin().Status()).damaged_pieces, 1);
+}
+
+// As when a checkpoint with two tensors is loaded into a model that has tied them.
+TEST_P(AnyPath, TargetsThatShareMemoryAreNotTakenForDamage) {
+  const State state = NoisyState({1, 2, 3, 4, 5, 6, 7, 8}, kPieceBytes);
+  Must(server_.Save("run/a", state));
+  std::string shared(kPieceBytes, '\0');
+  std::vector<LoadTarget> targets;
+  for (const auto& [key, tensor] : state) {
+    targets.push_back({.key = key,
+                       .dtype = tensor.dtype,
+                       .shape = tensor.shape,
+                       .box = Box::Whole(tensor.shape),
+                       .data = shared.data()});
+  }
+  for (int i = 0; i < 10; ++i) EXPECT_OK(Must(client_.Open("run/a"))->Load(targets));
+  EXPECT_EQ(Must(server_.admin().Status()).damaged_pieces, 0);
+}
+
+TEST_P(AnyPath, APackThatIsCutShortIsAnErrorThatNamesTheKey) {
+  Must(server_.Save("run/a", {{"w", Noise(1, 500'000)}}, {.compress = compress_}));
+  const std::string pack = Must(server_.store().blobs->List("packs"))[0].name;
+  std::filesystem::resize_file(server_.directory() + "/" + pack, 100'000);
+  EXPECT_THAT(server_.Read("run/a"), Fails(Reason::kDamaged, "'w'"));
 }
 
 TEST_F(RoundTrip, LongPlansAndListingsTravelInPages) {

@@ -2,13 +2,16 @@
 
 #include <vector>
 
+#include "common/status.h"
+
 namespace shardkeep {
 
 grpc::ByteBuffer ToByteBuffer(const Outbound& frame) {
   using Owner = std::shared_ptr<const void>;
   std::vector<grpc::Slice> slices;
   slices.reserve(frame.payload.size() + 1);
-  slices.emplace_back(frame.head);
+  CHECK(frame.files.empty());
+  slices.emplace_back(frame.head + frame.PayloadTag());
   for (const Bytes part : frame.payload) {
     // gRPC takes a mutable pointer, but only reads through it.
     slices.emplace_back(

@@ -111,4 +111,13 @@ absl::Status FromWire(const WireStatus& status) {
   return MakeError(static_cast<absl::StatusCode>(status.code), status.message, info);
 }
 
+absl::Status FromDetails(const std::string& details) {
+  if (details.empty()) return absl::OkStatus();
+  v1::ErrorStatus trailer;
+  if (!trailer.ParseFromString(details) || trailer.code() == 0) {
+    return absl::UnavailableError("the call's status is malformed");
+  }
+  return FromWire({trailer.code(), trailer.message(), details});
+}
+
 }  // namespace shardkeep

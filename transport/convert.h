@@ -28,5 +28,7 @@ struct WireStatus {
 
 WireStatus ToWire(const absl::Status& status);
 absl::Status FromWire(const WireStatus& status);
+// From WireStatus::details alone, which repeat the rest. Empty details are OK.
+absl::Status FromDetails(const std::string& details);
 
 }  // namespace shardkeep

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "common/digest.h"
 #include "common/status.h"
 
 namespace shardkeep {
@@ -72,12 +73,21 @@ size_t TotalBytes(const std::vector<Bytes>& slices) {
 
 Outbound Encode(const google::protobuf::MessageLite& message, std::vector<Bytes> payload,
                 std::shared_ptr<const void> owner) {
-  Outbound frame{message.SerializeAsString(), std::move(payload), std::move(owner)};
-  if (!frame.payload.empty()) {
-    AppendVarint(kPayloadTag, &frame.head);
-    AppendVarint(TotalBytes(frame.payload), &frame.head);
-  }
-  return frame;
+  return {message.SerializeAsString(), std::move(payload), std::move(owner)};
+}
+
+size_t Outbound::PayloadBytes() const {
+  size_t bytes = TotalBytes(payload);
+  for (const FileRange& range : files) bytes += range.length_bytes;
+  return bytes;
+}
+
+std::string Outbound::PayloadTag() const {
+  std::string tag;
+  if (payload.empty()) return tag;
+  AppendVarint(kPayloadTag, &tag);
+  AppendVarint(PayloadBytes(), &tag);
+  return tag;
 }
 
 SliceReader::SliceReader(std::vector<Bytes> slices)
@@ -98,7 +108,23 @@ void SliceReader::CopyTo(MutableBytes out) {
   Consume(out.size(), [&](Bytes part) { to = CopyBytes(part, to); });
 }
 
-absl::StatusOr<SliceReader> Decode(const Inbound& frame, google::protobuf::MessageLite* message) {
+absl::Status PayloadReader::CopyTo(MutableBytes out, Hasher* hasher) {
+  CHECK(out.size() <= remaining());
+  while (!out.empty()) {
+    MutableBytes part = out.first(std::min(out.size(), kHashedAtOnceBytes));
+    if (inflow_ != nullptr) {
+      ASSIGN_OR_RETURN(const size_t received_bytes, inflow_->ReceiveSome(part));
+      part = part.first(received_bytes);
+    } else {
+      slices_.CopyTo(part);
+    }
+    if (hasher != nullptr) hasher->Add(part);
+    out = out.subspan(part.size());
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<PayloadReader> Decode(const Inbound& frame, google::protobuf::MessageLite* message) {
   SliceReader reader(frame.slices);
   std::string head;
   std::vector<Bytes> payload;
@@ -108,7 +134,7 @@ absl::StatusOr<SliceReader> Decode(const Inbound& frame, google::protobuf::Messa
     return InvalidArgument("a {} is malformed, or has text that is not UTF-8",
                            message->GetTypeName());
   }
-  return SliceReader(std::move(payload));
+  return frame.inflow != nullptr ? PayloadReader(*frame.inflow) : PayloadReader(std::move(payload));
 }
 
 }  // namespace shardkeep

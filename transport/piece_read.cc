@@ -8,6 +8,24 @@
 #include "transport/convert.h"
 
 namespace shardkeep {
+namespace {
+
+absl::Status ReadPlain(const PieceRead& read, MutableBytes out, ReadStored read_stored) {
+  if (out.size() <= kHashedAtOnceBytes) {
+    RETURN_IF_ERROR(read_stored(read.offset_bytes, out));
+    return DecodePiece(read.form, out, out);
+  }
+  Hasher hasher;
+  for (size_t at = 0; at < out.size(); at += kHashedAtOnceBytes) {
+    const MutableBytes part = out.subspan(at, std::min(kHashedAtOnceBytes, out.size() - at));
+    RETURN_IF_ERROR(read_stored(read.offset_bytes + static_cast<int64_t>(at), part));
+    hasher.Add(part);
+  }
+  return hasher.Finish() == read.form.digest ? absl::OkStatus()
+                                             : Damaged("a piece fails its checksum");
+}
+
+}  // namespace
 
 static_assert(static_cast<int>(Codec::kSplitZstd) == v1::Codec_MAX);
 
@@ -69,11 +87,12 @@ absl::Status ElementReader::Read(const PieceRead& read, MutableBytes out, ReadSt
 absl::Status ElementReader::ReadWhole(const PieceRead& read, MutableBytes out,
                                       ReadStored read_stored) {
   kept_piece_.reset();
-  const bool encoded = read.form.codec != Codec::kNone;
-  const std::shared_ptr<std::byte[]> scratch = encoded ? TakeFrameBuffer() : nullptr;
-  const MutableBytes stored = encoded ? MutableBytes(scratch.get(), read.form.length_bytes) : out;
+  word_bytes_ = 0;
+  if (read.form.codec == Codec::kNone) return ReadPlain(read, out, read_stored);
+  const std::shared_ptr<std::byte[]> scratch = TakeFrameBuffer();
+  const MutableBytes stored(scratch.get(), read.form.length_bytes);
   RETURN_IF_ERROR(read_stored(read.offset_bytes, stored));
-  word_bytes_ = encoded ? WordBytes(stored) : 0;
+  word_bytes_ = WordBytes(stored);
   return DecodePiece(read.form, stored, out);
 }
 

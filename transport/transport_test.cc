@@ -15,7 +15,8 @@ TEST(Frame, IsOrdinaryProtobufHoweverItIsSliced) {
     const std::string payload = RandomBytes(random, random.Between(0, 300));
     v1::WriteRequest sent;
     sent.add_pieces()->set_digest(RandomBytes(random, random.Between(0, 200)));
-    const std::string wire = Encode(sent, {AsBytes(payload)}).head + payload;
+    const Outbound encoded = Encode(sent, {AsBytes(payload)});
+    const std::string wire = encoded.head + encoded.PayloadTag() + payload;
     v1::WriteRequest plain;
     ASSERT_TRUE(plain.ParseFromString(wire));
     EXPECT_EQ(plain.payload(), payload);
@@ -26,9 +27,9 @@ TEST(Frame, IsOrdinaryProtobufHoweverItIsSliced) {
       frame.slices.push_back(left.first(random.Between(0, std::ssize(left))));
     }
     v1::WriteRequest received;
-    SliceReader reader = Must(Decode(frame, &received));
+    PayloadReader reader = Must(Decode(frame, &received));
     std::string copied(reader.remaining(), '\0');
-    reader.CopyTo(AsMutableBytes(copied));
+    ASSERT_OK(reader.CopyTo(AsMutableBytes(copied)));
     EXPECT_EQ(copied, payload);
     EXPECT_EQ(received.SerializeAsString(), sent.SerializeAsString());
   });

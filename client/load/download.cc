@@ -1,56 +1,33 @@
 #include "client/load/download.h"
 
 #include <algorithm>
-#include <deque>
 
 #include "client/load/lent_packs.h"
-#include "client/rpc/stream.h"
-#include "common/digest.h"
+#include "client/load/read_turn.h"
 #include "common/limits.h"
 #include "common/names.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "transport/piece_read.h"
-#include "transport/routing.h"
 
 namespace shardkeep::internal {
 namespace {
 
-// The server checks whole pieces to send parts of them. This bounds that work for one reply.
-constexpr int64_t kBatchStoredBytes = 16 * kMiB;
-constexpr size_t kBatchesInFlight = 3;
-constexpr int64_t kBatchesPerThread = 2;
-constexpr size_t kLongestRun = 16;
-// After so many a stream gives up its turn, in case the server is busy.
-constexpr int kBatchesPerStream = 128;
-// Small enough to stay in the CPU's cache between being hashed and being copied.
-constexpr size_t kChunkBytes = 64 * kKiB;
+constexpr size_t kBatchesPerThread = 2;
 
-Digest CopyAndDigest(SliceReader& payload, MutableBytes out) {
-  if (out.size() <= kChunkBytes) {
-    std::array<std::byte, kChunkBytes> chunk;
-    const MutableBytes bytes = std::span(chunk).first(out.size());
-    payload.CopyTo(bytes);
-    CopyBytes(bytes, out.data());
-    return Digest::Of(bytes);
-  }
-  // Never from `out`: targets may share memory, and another thread may be filling it.
-  Hasher hasher;
-  for (std::byte* next = out.data(); next != std::to_address(out.end());) {
-    payload.Consume(std::min<size_t>(kChunkBytes, std::to_address(out.end()) - next),
-                    [&](Bytes part) {
-                      hasher.Add(part);
-                      next = CopyBytes(part, next);
-                    });
-  }
-  return hasher.Finish();
+// Both fill `out`, and return whether the piece matches its digest.
+absl::StatusOr<bool> ReceiveInPlace(const PieceForm& form, PayloadReader& payload, MutableBytes out,
+                                    Hasher& hasher) {
+  RETURN_IF_ERROR(payload.CopyTo(out, &hasher));
+  return hasher.Finish() == form.digest;
 }
 
-bool DecodeInto(const PieceForm& form, SliceReader& payload, MutableBytes out) {
+// Nothing is read back from `out`, so it does not matter who else writes there.
+absl::StatusOr<bool> ReceiveApart(const PieceForm& form, PayloadReader& payload, MutableBytes out) {
   const std::array buffers = {TakeFrameBuffer(), TakeFrameBuffer()};
   const MutableBytes stored(buffers[0].get(), form.length_bytes);
-  const MutableBytes elements(buffers[1].get(), out.size());
-  payload.CopyTo(stored);
+  const MutableBytes elements(buffers[form.codec == Codec::kNone ? 0 : 1].get(), out.size());
+  RETURN_IF_ERROR(payload.CopyTo(stored));
   if (!DecodePiece(form, stored, elements).ok()) return false;
   CopyBytes(elements, out.data());
   return true;
@@ -58,145 +35,123 @@ bool DecodeInto(const PieceForm& form, SliceReader& payload, MutableBytes out) {
 
 }  // namespace
 
-absl::Status Download::Fetch(std::span<const PlannedRead> reads,
-                             const std::vector<std::string>& data_servers,
-                             absl::FunctionRef<absl::Status()> supervise) {
-  if (!arrived_.empty() && arrived_.size() != reads.size()) {
-    return absl::InternalError("the server planned one load in two ways");
-  }
-  reads_ = reads;
-  arrived_.resize(reads.size());
+absl::Status Download::Fetch(ReadPlan& plan, absl::FunctionRef<absl::Status()> supervise) {
   {
     const MutexLock lock(mu_);
     for (std::string& pack : std::exchange(missed_now_, {})) missed_before_.insert(std::move(pack));
   }
-  const std::vector<std::string> servers = monitor_.connection().Usable(data_servers);
-  if (servers.size() == 1 && servers.front().empty() && monitor_.connection().may_share_host()) {
-    RETURN_IF_ERROR(Share(servers, std::bind_front(&Download::ReadLentPacks, this), supervise));
+  while (!plan.is_whole() && !plan.is_streamed()) {
+    RETURN_IF_ERROR(plan.ReceivePage(monitor_.tick()));
   }
-  return Share(servers, std::bind_front(&Download::Receive, this), supervise);
+  const bool may_borrow =
+      plan.data_servers() == std::vector<std::string>{""} && monitor_.connection().may_share_host();
+  if (may_borrow) RETURN_IF_ERROR(Run(plan, /*tries_lent_packs=*/true, supervise));
+  return Run(plan, /*tries_lent_packs=*/false, supervise);
 }
 
-std::vector<Download::Queue> Download::MakeQueues(const std::vector<std::string>& servers) const {
-  Batch left;
-  for (uint32_t i = 0; i < reads_.size(); ++i) {
-    if (arrived_[i] == 0) left.push_back(i);
+absl::Status Download::Run(ReadPlan& plan, bool tries_lent_packs,
+                           absl::FunctionRef<absl::Status()> supervise) {
+  Pass pass{BatchQueue(monitor_.connection().Usable(plan.data_servers())), plan.direct(),
+            !is_careful_, tries_lent_packs};
+  QueueNewReads(plan, pass);
+  pass.threads = monitor_.connection().options().streams;
+  if (plan.is_whole()) {
+    if (pass.queue.size() == 0) return absl::OkStatus();
+    pass.threads = std::clamp<int64_t>(pass.queue.size() / kBatchesPerThread, 1, pass.threads);
   }
-  std::ranges::stable_sort(left, {}, [&](uint32_t i) {
-    return std::pair<std::string_view, uint64_t>(reads_[i].read->pack_id(),
-                                                 reads_[i].read->offset_bytes());
-  });
-  std::vector<Queue> queues(servers.size());
-  for (size_t i = 0; i < servers.size(); ++i) queues[i].server = servers[i];
-  std::string_view pack_id;
-  std::vector<Batch>* batches = nullptr;
-  int64_t wanted_bytes = 0;
-  int64_t stored_bytes = 0;
-  for (const uint32_t i : left) {
-    const std::vector<Batch>* last = batches;
-    if (batches == nullptr || reads_[i].read->pack_id() != pack_id) {
-      pack_id = reads_[i].read->pack_id();
-      batches = &queues[ServerFor(pack_id, servers)].batches;
-    }
-    if (batches != last || wanted_bytes + reads_[i].LengthBytes() > kPieceBytes ||
-        stored_bytes >= kBatchStoredBytes || std::ssize(batches->back()) == kMaxFramePieces) {
-      batches->emplace_back();
-      wanted_bytes = stored_bytes = 0;
-    }
-    batches->back().push_back(i);
-    wanted_bytes += reads_[i].LengthBytes();
-    stored_bytes += reads_[i].read->piece().length_bytes();
-  }
-  return queues;
-}
-
-absl::Status Download::Share(const std::vector<std::string>& servers, Work work,
-                             absl::FunctionRef<absl::Status()> supervise) {
-  std::vector<Queue> queues = MakeQueues(servers);
-  int64_t batches = 0;
-  for (const Queue& queue : queues) batches += std::ssize(queue.batches);
-  if (batches == 0) return absl::OkStatus();
-  const int threads =
-      std::clamp<int64_t>(batches / kBatchesPerThread, 1, monitor_.connection().options().streams);
-  // Each thread starts at another server, and goes on to help with the rest.
-  std::atomic<size_t> next_start = RandomId() % queues.size();
-  const auto one_thread = [&](const Tick& tick) {
-    for (size_t start = next_start++, i = 0; i < queues.size(); ++i) {
-      Queue& queue = queues[(start + i) % queues.size()];
-      const size_t run = std::clamp<size_t>(queue.batches.size() / threads / 4, 1, kLongestRun);
-      size_t at = 0;
-      const auto next = [&]() -> const Batch* {
-        if (at % run == 0) at = queue.unclaimed.fetch_add(run);
-        return at < queue.batches.size() ? &queue.batches[at++] : nullptr;
-      };
-      RETURN_IF_ERROR(work(queue.server, next, tick));
+  const auto plan_the_rest = [&](const Tick& crew_tick) {
+    const Tick both = [&] {
+      RETURN_IF_ERROR(crew_tick());
+      return monitor_.tick()();
+    };
+    while (!plan.is_whole()) {
+      RETURN_IF_ERROR(plan.ReceivePage(both));
+      QueueNewReads(plan, pass);
     }
     return absl::OkStatus();
   };
-  return monitor_.RunThreads(threads, one_thread, supervise);
+  return monitor_.RunThreads(
+      pass.threads, [&](const Tick& tick) { return Work(pass, tick); }, supervise, plan_the_rest);
 }
 
-absl::Status Download::ReadLentPacks(const std::string&, NextBatch next, const Tick& tick) {
+void Download::QueueNewReads(const ReadPlan& plan, Pass& pass) {
+  const size_t count = plan.reads().size();
+  if (arrivals_.size() < count) arrivals_.resize(count);
+  std::vector<PendingRead> pending;
+  for (size_t i = std::exchange(pass.queued_reads, count); i < count; ++i) {
+    const PlannedRead& read = plan.reads()[i];
+    const size_t hash = absl::HashOf(read.target, read.region.offsets, read.region.sizes);
+    if (arrivals_[i].read != hash) arrivals_[i] = {hash};
+    if (!arrivals_[i].arrived) pending.push_back({&read, &arrivals_[i].arrived});
+  }
+  pass.queue.Add(std::move(pending));
+  if (plan.is_whole()) pass.queue.Close();
+}
+
+// Each thread starts at another server, and goes on to help with the rest.
+absl::Status Download::Work(Pass& pass, const Tick& tick) {
+  if (pass.tries_lent_packs) RETURN_IF_ERROR(ReadLentPacks(pass, tick));
+  for (const size_t start = pass.next_start++;;) {
+    ASSIGN_OR_RETURN(const std::optional<size_t> server, pass.queue.AwaitWork(start, tick));
+    if (!server) return absl::OkStatus();
+    RETURN_IF_ERROR(ReceiveOnOneStream(pass, *server, tick));
+  }
+}
+
+// What it claims and cannot read is left for the next pass.
+absl::Status Download::ReadLentPacks(Pass& pass, const Tick& tick) {
   LentPacks packs(ProjectOf(checkpoint_), monitor_, tick);
-  for (const Batch* batch = next(); batch != nullptr; batch = next()) {
-    RETURN_IF_ERROR(tick());
-    int64_t bytes = 0;
-    for (const uint32_t i : *batch) {
-      if (!monitor_.connection().may_share_host()) break;
-      ASSIGN_OR_RETURN(arrived_[i], packs.Fill(reads_[i]));
-      bytes += arrived_[i] * reads_[i].LengthBytes();
+  while (monitor_.connection().may_share_host()) {
+    ASSIGN_OR_RETURN(const std::optional<size_t> server, pass.queue.AwaitWork(0, tick));
+    if (!server) break;
+    for (const Batch* batch : pass.queue.ClaimRun(*server, pass.threads)) {
+      RETURN_IF_ERROR(tick());
+      int64_t bytes = 0;
+      for (const auto& [planned, arrived] : batch->reads) {
+        if (!monitor_.connection().may_share_host()) break;
+        ASSIGN_OR_RETURN(*arrived, packs.Fill(*planned));
+        bytes += *arrived ? planned->LengthBytes() : 0;
+      }
+      received_bytes_ += bytes;
+      monitor_.Progress(bytes);
     }
-    received_bytes_ += bytes;
-    monitor_.Progress(bytes);
   }
   return absl::OkStatus();
 }
 
-absl::Status Download::Receive(const std::string& server, NextBatch next, const Tick& tick) {
-  while (const Batch* first = next())
-    RETURN_IF_ERROR(ReceiveOnOneStream(server, first, next, tick));
+absl::Status Download::ReceiveOnOneStream(Pass& pass, size_t server, const Tick& tick) {
+  ReadTurn turn(pass.queue, {ProjectOf(checkpoint_), server, pass.threads, pass.unchecked});
+  if (!turn.TopUp()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::unique_ptr<PieceStream> stream,
+                   OpenPieceStream(monitor_, "DataService/Read",
+                                   {pass.queue.servers()[server], pass.direct}, tick));
+  do {
+    RETURN_IF_ERROR(tick());
+    RETURN_IF_ERROR(turn.Ask(*stream, tick));
+    ASSIGN_OR_RETURN(const Inbound frame, stream->Receive(tick));
+    v1::ReadResponse reply;
+    ASSIGN_OR_RETURN(PayloadReader payload, Decode(frame, &reply));
+    RETURN_IF_ERROR(Take(pass, turn.next(), reply, payload));
+    turn.NoteReply(reply.others_waiting());
+  } while (turn.TopUp());
+  stream->Done();
   return absl::OkStatus();
 }
 
-absl::Status Download::ReceiveOnOneStream(const std::string& server, const Batch* first,
-                                          NextBatch next, const Tick& tick) {
-  Stream stream(monitor_, Purpose::kData, "DataService/Read", server);
-  std::deque<const Batch*> in_flight;
-  for (int asked = 0;; in_flight.pop_front()) {
-    for (; in_flight.size() < kBatchesInFlight && asked < kBatchesPerStream; ++asked) {
-      const Batch* batch = asked == 0 ? first : next();
-      if (batch == nullptr) break;
-      v1::ReadRequest request;
-      request.mutable_project()->assign(ProjectOf(checkpoint_));
-      request.add_accepted_codecs(v1::CODEC_SPLIT_ZSTD);
-      auto& listed = *request.mutable_reads();
-      for (const uint32_t i : *batch) listed.UnsafeArenaAddAllocated(reads_[i].read);
-      Outbound frame = Encode(request);
-      listed.UnsafeArenaExtractSubrange(0, listed.size(), nullptr);  // They were only lent.
-      RETURN_IF_ERROR(stream.Send(std::move(frame), tick));
-      in_flight.push_back(batch);
-    }
-    if (in_flight.empty()) return absl::OkStatus();
-    RETURN_IF_ERROR(tick());
-    ASSIGN_OR_RETURN(const Inbound frame, stream.Receive(tick));
-    RETURN_IF_ERROR(Take(*in_flight.front(), frame));
-  }
-}
-
-absl::Status Download::Take(const Batch& batch, const Inbound& frame) {
-  v1::ReadResponse reply;
-  ASSIGN_OR_RETURN(SliceReader payload, Decode(frame, &reply));
-  if (reply.results_size() != std::ssize(batch)) {
+absl::Status Download::Take(const Pass& pass, const Batch& batch, const v1::ReadResponse& reply,
+                            PayloadReader& payload) {
+  if (reply.results_size() != std::ssize(batch.reads)) {
     return Error({Reason::kDamagedInTransit}, "{}: a reply does not fit its request", checkpoint_);
   }
+  Hasher hasher;
   int64_t bytes = 0;
   for (int i = 0; i < reply.results_size(); ++i) {
-    const PlannedRead& read = reads_[batch[i]];
+    const auto& [planned, arrived] = batch.reads[i];
     const v1::ReadResult& result = reply.results(i);
-    if (result.outcome() != v1::READ_OUTCOME_OK) return Refusal(read, result.outcome());
-    RETURN_IF_ERROR(Place(read, result.sent(), payload));
-    arrived_[batch[i]] = 1;
-    bytes += read.LengthBytes();
+    if (result.outcome() != v1::READ_OUTCOME_OK) return Refusal(*planned, result.outcome());
+    RETURN_IF_ERROR(Place(pass, *planned, result.sent(), payload, hasher));
+    *arrived = true;
+    bytes += planned->LengthBytes();
     received_bytes_ += result.sent().length_bytes();
   }
   monitor_.Progress(bytes);
@@ -204,9 +159,11 @@ absl::Status Download::Take(const Batch& batch, const Inbound& frame) {
   return absl::OkStatus();
 }
 
-absl::Status Download::Place(const PlannedRead& read, const v1::PieceHeader& sent,
-                             SliceReader& payload) {
+absl::Status Download::Place(const Pass& pass, const PlannedRead& read, const v1::PieceHeader& sent,
+                             PayloadReader& payload, Hasher& hasher) {
   const auto damaged = [&] {
+    is_careful_ = true;
+    if (pass.unchecked) return absl::UnavailableError("a piece failed its digest");
     return Error({Reason::kDamagedInTransit, {read.target->key}},
                  "{}: {} was damaged on its way here", checkpoint_, Quote(read.target->key));
   };
@@ -218,8 +175,9 @@ absl::Status Download::Place(const PlannedRead& read, const v1::PieceHeader& sen
     return damaged();
   }
   return read.Fill(monitor_, [&](MutableBytes out) {
-    const bool sound = form->codec == Codec::kNone ? CopyAndDigest(payload, out) == form->digest
-                                                   : DecodeInto(*form, payload, out);
+    ASSIGN_OR_RETURN(const bool sound, pass.unchecked && form->codec == Codec::kNone
+                                           ? ReceiveInPlace(*form, payload, out, hasher)
+                                           : ReceiveApart(*form, payload, out));
     return sound ? absl::OkStatus() : damaged();
   });
 }

@@ -3,60 +3,69 @@
 
 #include <atomic>
 #include <cstdint>
-#include <span>
+#include <deque>
 #include <string>
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
-#include "client/load/planned_read.h"
-#include "shardkeep/v1/data.pb.h"
-#include "transport/frame.h"
+#include "client/load/batch_queue.h"
+#include "client/load/read_plan.h"
+#include "common/digest.h"
 
 namespace shardkeep::internal {
 
 // One for the whole of a load, so that a retry fetches nothing twice.
+//
+// It begins in a hurry: the server sends whole pieces unchecked, and they are hashed where they
+// land. If one fails its digest, the fault may lie with the disk, with the network, or with two
+// targets that share memory. So from then on both ends check each piece apart, and tell these from
+// each other.
 class Download {
  public:
   Download(std::string_view checkpoint, CallMonitor& monitor)
       : checkpoint_(checkpoint), monitor_(monitor) {}
 
-  // Fetches on other threads, while this one runs `supervise` every tick. Each call must be given
-  // the same regions in the same order. UNAVAILABLE asks for a new plan and another call.
-  absl::Status Fetch(std::span<const PlannedRead> reads,
-                     const std::vector<std::string>& data_servers,
-                     absl::FunctionRef<absl::Status()> supervise);
+  // Fetches on other threads, while this one receives the rest of the plan and then runs
+  // `supervise` every tick. UNAVAILABLE asks for a new plan and another call.
+  absl::Status Fetch(ReadPlan& plan, absl::FunctionRef<absl::Status()> supervise);
 
   int64_t received_bytes() const { return received_bytes_; }
 
  private:
-  using Batch = std::vector<uint32_t>;  // Indexes into reads_.
-
-  // What has yet to arrive from one server, in the order in which it is stored.
-  struct Queue {
-    std::string server;
-    std::vector<Batch> batches;
-    std::atomic<size_t> unclaimed = 0;
+  struct Arrival {
+    // A hash of the read's target and region. After an upgrade, the server may plan in another
+    // order.
+    size_t read = 0;
+    bool arrived = false;
   };
-  using NextBatch = absl::FunctionRef<const Batch*()>;
-  using Work = absl::FunctionRef<absl::Status(const std::string& server, NextBatch, const Tick&)>;
+  // One run through the reads that have not arrived.
+  struct Pass {
+    BatchQueue queue;
+    bool direct = false;
+    bool unchecked = false;
+    bool tries_lent_packs = false;
+    int threads = 1;
+    size_t queued_reads = 0;
+    std::atomic<size_t> next_start = RandomId() % queue.servers().size();
+  };
 
-  std::vector<Queue> MakeQueues(const std::vector<std::string>& servers) const;
-  // Shares the batches out among threads, in runs, so that each reads its packs from front to back.
-  absl::Status Share(const std::vector<std::string>& servers, Work work,
-                     absl::FunctionRef<absl::Status()> supervise);
-  absl::Status ReadLentPacks(const std::string& server, NextBatch next, const Tick& tick);
-  absl::Status Receive(const std::string& server, NextBatch next, const Tick& tick);
-  absl::Status ReceiveOnOneStream(const std::string& server, const Batch* first, NextBatch next,
-                                  const Tick& tick);
-  absl::Status Take(const Batch& batch, const Inbound& frame);
-  absl::Status Place(const PlannedRead& read, const v1::PieceHeader& sent, SliceReader& payload);
+  absl::Status Run(ReadPlan& plan, bool tries_lent_packs,
+                   absl::FunctionRef<absl::Status()> supervise);
+  void QueueNewReads(const ReadPlan& plan, Pass& pass);
+  absl::Status Work(Pass& pass, const Tick& tick);
+  absl::Status ReadLentPacks(Pass& pass, const Tick& tick);
+  absl::Status ReceiveOnOneStream(Pass& pass, size_t server, const Tick& tick);
+  absl::Status Take(const Pass& pass, const Batch& batch, const v1::ReadResponse& reply,
+                    PayloadReader& payload);
+  absl::Status Place(const Pass& pass, const PlannedRead& read, const v1::PieceHeader& sent,
+                     PayloadReader& payload, Hasher& hasher);
   absl::Status Refusal(const PlannedRead& read, v1::ReadOutcome outcome);
 
   const std::string checkpoint_;
   CallMonitor& monitor_;
-  std::span<const PlannedRead> reads_;
-  std::vector<uint8_t> arrived_;
+  std::deque<Arrival> arrivals_;  // For each read of the plan.
   std::atomic<int64_t> received_bytes_ = 0;
+  std::atomic<bool> is_careful_ = false;
   // Packs that were missing under an earlier plan, and under this one.
   absl::flat_hash_set<std::string> missed_before_;
   Mutex mu_;

@@ -68,7 +68,8 @@ bool CallMonitor::MayPass(const absl::Status& status) const {
 }
 
 absl::Status CallMonitor::RunThreads(int threads, absl::FunctionRef<absl::Status(const Tick&)> work,
-                                     absl::FunctionRef<absl::Status()> supervise) {
+                                     absl::FunctionRef<absl::Status()> supervise,
+                                     absl::FunctionRef<absl::Status(const Tick&)> lead) {
   struct {
     Mutex mu;
     CondVar finished;
@@ -93,7 +94,7 @@ absl::Status CallMonitor::RunThreads(int threads, absl::FunctionRef<absl::Status
   workers.reserve(threads);
   for (int i = 0; i < threads; ++i) workers.emplace_back(run);
 
-  for (absl::Status status;; status = status.ok() ? supervise() : status) {
+  for (absl::Status status = lead(first_failure);; status = status.ok() ? supervise() : status) {
     if (status.ok()) status = Check();
     const MutexLock lock(crew.mu);
     crew.failure.Update(status);

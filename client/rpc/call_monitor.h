@@ -74,8 +74,13 @@ class CallMonitor {
 
   // Runs `work` on `threads` new threads, and `supervise` on this one every tick until they end.
   // The first failure is returned, and reaches the threads through the tick that they are given.
-  absl::Status RunThreads(int threads, absl::FunctionRef<absl::Status(const Tick&)> work,
-                          absl::FunctionRef<absl::Status()> supervise);
+  // This thread first runs `lead`, which is given that tick too.
+  absl::Status RunThreads(
+      int threads, absl::FunctionRef<absl::Status(const Tick&)> work,
+      absl::FunctionRef<absl::Status()> supervise,
+      absl::FunctionRef<absl::Status(const Tick&)> lead = [](const Tick&) {
+        return absl::OkStatus();
+      });
 
  private:
   absl::Time Now() const { return clock_.Steady(); }

@@ -17,14 +17,9 @@ constexpr std::chrono::seconds kAvoidFor(30);
 // The server closes a connection that goes unused for longer, and finding that out costs a retry.
 constexpr std::chrono::seconds kReuseWithin(20);
 
-absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Credentials(const ClientOptions& given) {
-  if (given.tls_cert_file.empty() != given.tls_key_file.empty()) {
-    return InvalidArgument("a client certificate and its key must be given together");
-  }
-  if (!given.tls && given.tls_ca_file.empty() && given.tls_cert_file.empty()) {
-    return ChannelCredentials(std::nullopt);
-  }
-  return ChannelCredentials(TlsFiles{given.tls_ca_file, given.tls_cert_file, given.tls_key_file});
+std::optional<TlsFiles> TlsOf(const ClientOptions& given) {
+  if (!given.tls && given.tls_ca_file.empty() && given.tls_cert_file.empty()) return std::nullopt;
+  return TlsFiles{given.tls_ca_file, given.tls_cert_file, given.tls_key_file};
 }
 
 }  // namespace
@@ -39,7 +34,11 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Create(const ClientOptio
   }
   ClientOptions tidy = options;
   ASSIGN_OR_RETURN(tidy.token, TidyToken(options.token));
-  ASSIGN_OR_RETURN(std::shared_ptr<grpc::ChannelCredentials> credentials, Credentials(options));
+  if (options.tls_cert_file.empty() != options.tls_key_file.empty()) {
+    return InvalidArgument("a client certificate and its key must be given together");
+  }
+  ASSIGN_OR_RETURN(std::shared_ptr<grpc::ChannelCredentials> credentials,
+                   ChannelCredentials(TlsOf(options)));
   return std::make_shared<Connection>(std::move(tidy), std::move(credentials), std::move(reviver));
 }
 
@@ -47,7 +46,8 @@ Connection::Connection(ClientOptions options, std::shared_ptr<grpc::ChannelCrede
                        Reviver reviver)
     : options_(std::move(options)),
       credentials_(std::move(credentials)),
-      reviver_(std::move(reviver)) {}
+      reviver_(std::move(reviver)),
+      direct_lines_(options_.address, TlsOf(options_), 2 * static_cast<size_t>(options_.streams)) {}
 
 Line Connection::Take(Purpose purpose, const std::string& server) {
   const MutexLock lock(mu_);
@@ -75,7 +75,14 @@ void Connection::Return(Purpose purpose, const std::string& server, Line line, b
   }
 }
 
-void Connection::Avoid(const std::string& server) {
+absl::Duration Connection::LongestSilence(const std::string& server) {
+  // Another can take a data server's place, so there is no reason to wait long for it.
+  return absl::Seconds(server.empty() ? 50 : 15);
+}
+
+void Connection::NoteBroken(const std::string& server) {
+  direct_lines_.DropIdle(server);
+  may_share_host_ = true;
   const MutexLock lock(mu_);
   failed_at_[server] = std::chrono::steady_clock::now();
 }
@@ -110,9 +117,9 @@ std::vector<std::string> Connection::Usable(const std::vector<std::string>& serv
 }
 
 Line Connection::Dial(const std::string& server) const {
-  if (server.empty()) return shardkeep::Dial({options_.address}, credentials_);
-  // Another can take its place, so there is no reason to wait long for it.
-  return shardkeep::Dial({server, options_.address, absl::Seconds(15)}, credentials_);
+  if (server.empty())
+    return shardkeep::Dial({options_.address, "", LongestSilence("")}, credentials_);
+  return shardkeep::Dial({server, options_.address, LongestSilence(server)}, credentials_);
 }
 
 }  // namespace shardkeep::internal

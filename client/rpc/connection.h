@@ -11,6 +11,7 @@
 #include <string_view>
 #include <vector>
 
+#include "client/rpc/direct_lines.h"
 #include "common/mutex.h"
 #include "shardkeep/client.h"
 #include "transport/channel.h"
@@ -43,8 +44,12 @@ class Connection {
   // A broken channel is dropped, so that the next call dials at once and not after gRPC's backoff.
   void Return(Purpose purpose, const std::string& server, Line line, bool broken);
 
-  // Has Usable pass over a server for a while.
-  void Avoid(const std::string& server);
+  DirectLines& direct_lines() { return direct_lines_; }
+
+  // A connection to that server is given up after about this long without a sign of life.
+  static absl::Duration LongestSilence(const std::string& server);
+  // For when a stream of pieces has broken. Usable then passes over the server for a while.
+  void NoteBroken(const std::string& server);
   // Of the data servers that a plan names, those that have not failed us lately, or else the one
   // that did so longest ago. Never empty.
   std::vector<std::string> Usable(const std::vector<std::string>& servers);
@@ -72,6 +77,7 @@ class Connection {
   const ClientOptions options_;
   const std::shared_ptr<grpc::ChannelCredentials> credentials_;
   const Reviver reviver_;
+  DirectLines direct_lines_;
   std::atomic<bool> reached_ = false;
   std::atomic<bool> may_share_host_ = true;
   Mutex mu_;

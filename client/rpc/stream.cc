@@ -196,7 +196,7 @@ Stream::Stream(CallMonitor& monitor, Purpose purpose, std::string_view method, s
 Stream::~Stream() {
   bool broken = call_->outcome && absl::IsUnavailable(*call_->outcome);
   if (call_->answered) connection_.SetReached();
-  if (broken && purpose_ == Purpose::kData) connection_.Avoid(server_);
+  if (broken && purpose_ == Purpose::kData) connection_.NoteBroken(server_);
   if (!call_->outcome) call_->context.TryCancel();
   // gRPC holds a cancelled write until the peer has taken the bytes.
   const Line line = call_->line;
@@ -232,11 +232,6 @@ absl::StatusOr<Inbound> Stream::Receive(const Tick& tick) {
   RETURN_IF_ERROR(call.Await(tick, [&] { return call.has_message() || call.outcome; }));
   if (!call.has_message()) return call.Failure();
   return *call.TakeMessage();
-}
-
-absl::Status Stream::Receive(google::protobuf::MessageLite* message, const Tick& tick) {
-  ASSIGN_OR_RETURN(const Inbound frame, Receive(tick));
-  return Decode(frame, message).status();
 }
 
 absl::StatusOr<std::optional<Inbound>> Stream::TryReceive() {

@@ -7,32 +7,31 @@
 
 #include "client/rpc/call_monitor.h"
 #include "client/rpc/connection.h"
-#include "transport/frame.h"
+#include "client/rpc/piece_stream.h"
 
 namespace shardkeep::internal {
 
-// Use it from one thread at a time. When a call has ended, every method returns its error; a broken
-// connection is UNAVAILABLE. After a tick's error the call is still open.
-class Stream {
+// After a tick's error the call is still open.
+class Stream final : public PieceStream {
  public:
   // `method` is such as "DataService/Read". `server` is as Connection::Take has it.
   Stream(CallMonitor& monitor, Purpose purpose, std::string_view method, std::string server = "");
   // Cancels the call if it is still open. gRPC has let go of every payload when this returns, even
   // if that takes breaking the connection to a frozen server.
-  ~Stream();
+  ~Stream() override;
 
   // Heartbeats go to the constructor's monitor. A stream that outlives it needs another, or null.
   void ReportTo(CallMonitor* monitor);
 
-  // Waits for the previous message to leave, and then starts this one on its way. Its payload is
-  // borrowed until the stream is destroyed. `last` tells the server that no more follow.
-  absl::Status Send(Outbound frame, const Tick& tick, bool last = false);
+  // Waits for the previous message to leave, and then starts this one on its way.
+  absl::Status Send(Outbound frame, const Tick& tick, bool last) override;
+  absl::Status Send(Outbound frame, const Tick& tick) {
+    return Send(std::move(frame), tick, false);
+  }
 
-  // The end of the call is an error here, even if its status is OK.
-  absl::StatusOr<Inbound> Receive(const Tick& tick);
-  absl::Status Receive(google::protobuf::MessageLite* message, const Tick& tick);
-  // The same, without waiting.
-  absl::StatusOr<std::optional<Inbound>> TryReceive();
+  using PieceStream::Receive;
+  absl::StatusOr<Inbound> Receive(const Tick& tick) override;
+  absl::StatusOr<std::optional<Inbound>> TryReceive() override;
 
   // Says that no more messages follow, and waits for the call to end. Drops what still arrives.
   absl::Status Finish(const Tick& tick);

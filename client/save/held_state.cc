@@ -43,8 +43,7 @@ absl::StatusOr<HeldState> HeldState::Describe(std::span<const SaveEntry> state) 
       if (const absl::Status valid = ValidateSource(entry, shard); !valid.ok()) {
         return Annotate(valid, Quote(entry.key));
       }
-      held.plan_.shards.push_back(
-          {static_cast<uint32_t>(entries->size()), is_tensor ? shard.box : Box()});
+      held.plan_.shards.Add(entries->size(), is_tensor ? shard.box : Box());
       held.sources_.push_back(&shard);
     }
     entries->push_back(entry);

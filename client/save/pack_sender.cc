@@ -31,14 +31,15 @@ absl::Status PackSender::Send(PieceFrame frame) {
   const size_t most_unanswered =
       pack.window ? pack.window->bytes().size() / kPieceBytes : kFramesInFlight;
   if (v1::WriteResponse taken; pack.frames >= most_unanswered) {
-    RETURN_IF_ERROR(pack.stream.Receive(&taken, tick_));
+    RETURN_IF_ERROR(pack.stream->Receive(&taken, tick_));
   }
   frame.request.set_confirm(true);
   if (pack.window) {
     RETURN_IF_ERROR(SendThroughWindow(frame));
   } else {
-    RETURN_IF_ERROR(pack.stream.Send(
-        Encode(frame.request, std::move(frame.payload), std::move(frame.buffer)), tick_));
+    RETURN_IF_ERROR(
+        pack.stream->Send(Encode(frame.request, std::move(frame.payload), std::move(frame.buffer)),
+                          tick_, /*last=*/false));
   }
   ++pack.frames;
   for (Placement* placement : frame.placements) {
@@ -58,13 +59,13 @@ absl::Status PackSender::SendThroughWindow(PieceFrame& frame) {
   std::byte* next = window.data() + offset_bytes;
   for (const Bytes part : frame.payload) next = CopyBytes(part, next);
   frame.request.set_window_offset_bytes(offset_bytes);
-  return open_->stream.Send(Encode(frame.request), tick_);
+  return open_->stream->Send(Encode(frame.request), tick_, /*last=*/false);
 }
 
 absl::Status PackSender::Seal() {
   v1::WriteRequest request;
   request.set_seal(true);
-  RETURN_IF_ERROR(open_->stream.Send(Encode(request), tick_, /*last=*/true));
+  RETURN_IF_ERROR(open_->stream->Send(Encode(request), tick_, /*last=*/true));
   RETURN_IF_ERROR(Collect(/*wait=*/true));
   sealing_ = std::move(open_);
   return absl::OkStatus();
@@ -72,13 +73,14 @@ absl::Status PackSender::Seal() {
 
 absl::Status PackSender::Collect(bool wait) {
   for (v1::WriteResponse reply; sealing_;) {
-    ASSIGN_OR_RETURN(std::optional<Inbound> frame, sealing_->stream.TryReceive());
+    ASSIGN_OR_RETURN(std::optional<Inbound> frame, sealing_->stream->TryReceive());
     if (!frame && !wait) break;
     RETURN_IF_ERROR(frame ? Decode(*frame, &reply).status()
-                          : sealing_->stream.Receive(&reply, tick_));
+                          : sealing_->stream->Receive(&reply, tick_));
     if (!reply.has_pack_id()) continue;
     const auto pack_id = std::make_shared<const std::string>(reply.pack_id());
     for (Placement* placement : sealing_->placements) placement->pack_id = pack_id;
+    sealing_->stream->Done();
     sealing_ = nullptr;
     monitor_.Gain();
   }
@@ -92,17 +94,19 @@ absl::Status PackSender::Finish() {
 
 absl::Status PackSender::Open() {
   Connection& connection = monitor_.connection();
-  open_ = std::make_unique<Pack>(monitor_, server_);
+  ASSIGN_OR_RETURN(std::unique_ptr<PieceStream> stream,
+                   OpenPieceStream(monitor_, "DataService/Write", server_, tick_));
+  open_ = std::make_unique<Pack>(Pack{std::move(stream)});
   v1::WriteRequest request;
   *request.mutable_start() = ticket_;
   std::optional<Mailbox> mailbox;
-  if (wants_window_ && server_.empty() && connection.may_share_host()) {
+  if (wants_window_ && server_.address.empty() && connection.may_share_host()) {
     mailbox.emplace().Describe(request.mutable_mailbox());
   }
   v1::WriteResponse ready;
-  RETURN_IF_ERROR(open_->stream.Send(Encode(request), tick_));
+  RETURN_IF_ERROR(open_->stream->Send(Encode(request), tick_, /*last=*/false));
   // The server may be waiting for the last pack's stream to end before it admits this one.
-  RETURN_IF_ERROR(open_->stream.Receive(&ready, [&] {
+  RETURN_IF_ERROR(open_->stream->Receive(&ready, [&] {
     RETURN_IF_ERROR(Collect(/*wait=*/false));
     return tick_();
   }));

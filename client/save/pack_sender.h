@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "client/rpc/stream.h"
+#include "client/rpc/piece_stream.h"
 #include "common/codec.h"
 #include "shardkeep/v1/data.pb.h"
 #include "transport/same_host.h"
@@ -38,10 +38,10 @@ struct PieceFrame {
 class PackSender {
  public:
   // Setting up a window of shared memory pays only for more than a frame or two.
-  PackSender(CallMonitor& monitor, const std::string& server, const v1::WriteTicket& ticket,
+  PackSender(CallMonitor& monitor, DataServer server, const v1::WriteTicket& ticket,
              const Tick& tick, bool wants_window)
       : monitor_(monitor),
-        server_(server),
+        server_(std::move(server)),
         ticket_(ticket),
         tick_(tick),
         wants_window_(wants_window) {}
@@ -52,10 +52,7 @@ class PackSender {
 
  private:
   struct Pack {
-    Pack(CallMonitor& monitor, const std::string& server)
-        : stream(monitor, Purpose::kData, "DataService/Write", server) {}
-
-    Stream stream;
+    std::unique_ptr<PieceStream> stream;
     std::optional<Window> window;
     size_t frames = 0;
     std::vector<Placement*> placements;
@@ -69,7 +66,7 @@ class PackSender {
   absl::Status Collect(bool wait);
 
   CallMonitor& monitor_;
-  const std::string& server_;
+  const DataServer server_;
   const v1::WriteTicket& ticket_;
   const Tick& tick_;
   const bool wants_window_;

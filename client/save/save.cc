@@ -171,7 +171,7 @@ class SaveCall {
       ToProto(entry, &out);
       RETURN_IF_ERROR(added(out.ByteSizeLong()));
     }
-    for (const LocalShard& shard : state_.plan().shards) {
+    for (const EntryBox shard : state_.plan().shards.All()) {
       v1::PlanShard& out = *page.add_shards();
       out.set_entry(shard.entry);
       ToProto(shard.box, out.mutable_box());

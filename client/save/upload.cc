@@ -140,8 +140,8 @@ absl::Status Upload::Fulfil(const v1::AssignmentPage& assignment,
   std::atomic_flag replicas_taken;
   const auto work = [&](const Tick& tick) {
     if (!replicas_taken.test_and_set()) RETURN_IF_ERROR(DigestReplicas(assignment, tick));
-    PackSender sender(monitor_, servers[next_server++ % servers.size()], assignment.ticket(), tick,
-                      frames.size() >= kFramesForWindow);
+    PackSender sender(monitor_, {servers[next_server++ % servers.size()], assignment.direct()},
+                      assignment.ticket(), tick, frames.size() >= kFramesForWindow);
     for (size_t i = next_frame++; i < frames.size(); i = next_frame++) {
       RETURN_IF_ERROR(tick());
       RETURN_IF_ERROR(SendFrame(frames[i], sender));

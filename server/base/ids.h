@@ -19,6 +19,14 @@ enum class ManifestId : uint64_t {};
 inline uint64_t Number(SaveId id) { return static_cast<uint64_t>(id); }
 inline uint64_t Number(ManifestId id) { return static_cast<uint64_t>(id); }
 
+// The part of a save's id that all its packs' ids have. The first byte is left out: a bucket limits
+// the rate of requests to each prefix of its keys, so the packs differ there.
+enum class SaveStem : uint64_t {};
+
+inline SaveStem StemOf(SaveId id) { return SaveStem{Number(id) << 8 >> 8}; }
+// Another id with the same stem.
+inline SaveId Spread(SaveId id) { return SaveId{Number(id) ^ RandomId() << 56}; }
+
 // Never reused. It names the save that wrote the pack, so that the collector can tell a pack that
 // is still waiting for its commit from one that was abandoned.
 struct PackId {
@@ -30,6 +38,10 @@ struct PackId {
   static absl::StatusOr<PackId> Decode(std::string_view bytes) {
     if (bytes.size() != 16) return InvalidArgument("a pack id has 16 bytes, not {}", bytes.size());
     return PackId{SaveId{FromBigEndian(bytes.substr(0, 8))}, FromBigEndian(bytes.substr(8))};
+  }
+  // The same for all that one save wrote. A pack that compaction wrote is in a group of its own.
+  PackId Group() const {
+    return save == SaveId{} ? *this : PackId{SaveId{static_cast<uint64_t>(StemOf(save))}};
   }
   std::string Encode() const { return BigEndian(Number(save)) + BigEndian(nonce); }
 

@@ -33,6 +33,7 @@ struct Metrics {
   Counter reused_bytes{};
   Counter window_bytes{};
   Counter lent_packs{};
+  Counter direct_calls{};
   Counter plan_cache_hits{};
   Counter plan_cache_misses{};
   Counter saves_committed{};

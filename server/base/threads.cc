@@ -38,9 +38,8 @@ std::function<void()> ThreadPool::Next() {
 }
 
 absl::Status RunOverlapped(size_t count, absl::FunctionRef<absl::Status(size_t)> task) {
-  constexpr size_t kMostThreads = 16;
-  constexpr size_t kTasksPerThread = 4;
-  return ParallelFor(count, std::min(count / kTasksPerThread, kMostThreads), task);
+  constexpr size_t kMostThreads = 48;
+  return ParallelFor(count, std::min(count, kMostThreads), task);
 }
 
 void StopSignal::Stop() {

@@ -34,7 +34,7 @@ class ThreadPool {
   std::vector<std::jthread> threads_;
 };
 
-// Runs `task` for each number below `count`, a few at a time, and returns the first failure. It is
+// Runs `task` for each number below `count`, dozens at a time, and returns the first failure. It is
 // for tasks that spend their time waiting, as on an object store.
 absl::Status RunOverlapped(size_t count, absl::FunctionRef<absl::Status(size_t)> task);
 

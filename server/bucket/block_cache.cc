@@ -115,17 +115,24 @@ absl::Status BlockCache::Read(const Key& key, int64_t block_bytes, int64_t offse
   return absl::OkStatus();
 }
 
-void BlockCache::ReadAhead(const Key& key, int64_t block_bytes, Fetch fetch) {
+bool BlockCache::ReadAhead(const Key& key, Measure measure, Fetch fetch) {
   const MutexLock lock(mu_);
-  if (reading_ahead_ == kAheadThreads || index_.contains(key) || !fetching_.insert(key).second) {
-    return;
+  if (const auto found = index_.find(key); found != index_.end()) {
+    recency_.splice(recency_.begin(), recency_, found->second);
+    return true;
   }
+  if (fetching_.contains(key)) return true;
+  if (reading_ahead_ == kAheadThreads) return false;
+  fetching_.insert(key);
   ++reading_ahead_;
-  ahead_.Run([this, key, block_bytes, fetch = std::move(fetch)] {
-    Fill(key, block_bytes, fetch).IgnoreError();  // Whoever wants it will try again.
+  ahead_.Run([this, key, measure = std::move(measure), fetch = std::move(fetch)] {
+    // After a failure, whoever wants the block will try again.
+    const int64_t block_bytes = measure().value_or(0);
+    block_bytes > 0 ? Fill(key, block_bytes, fetch).IgnoreError() : EndTurn(key);
     const MutexLock done(mu_);
     --reading_ahead_;
   });
+  return true;
 }
 
 absl::StatusOr<std::shared_ptr<std::byte[]>> BlockCache::Fill(const Key& key, int64_t block_bytes,

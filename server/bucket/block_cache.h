@@ -36,6 +36,8 @@ class BlockCache {
   using Key = std::pair<std::string, int64_t>;
   // Fills the whole of a block.
   using Fetch = std::function<absl::Status(MutableBytes)>;
+  // Gives a block's size, which is 0 if the blob has no such block.
+  using Measure = std::function<absl::StatusOr<int64_t>()>;
 
   // A place in the file, which is not given to another while this lives.
   class Block {
@@ -71,11 +73,12 @@ class BlockCache {
   // fetches it, and the others wait for that.
   absl::Status Read(const Key& key, int64_t block_bytes, int64_t offset_bytes, MutableBytes out,
                     const Fetch& fetch);
-  // Starts to fetch a block on another thread, unless it is here or all such threads are busy.
-  void ReadAhead(const Key& key, int64_t block_bytes, Fetch fetch);
+  // Starts to fetch a block on another thread, unless it is here. False if all such threads are
+  // busy.
+  bool ReadAhead(const Key& key, Measure measure, Fetch fetch);
 
  private:
-  static constexpr int kAheadThreads = 16;
+  static constexpr int kAheadThreads = 48;
 
   using Recency = std::list<std::pair<Key, std::shared_ptr<const Block>>>;
 

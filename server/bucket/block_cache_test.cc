@@ -59,8 +59,9 @@ TEST_F(CacheOfTwoBlocks, FetchesAheadOnceAndForgetsAFailure) {
     std::ranges::fill(whole, std::byte{'x'});
     return absl::OkStatus();
   };
-  for (int i = 0; i < 3; ++i) cache_.ReadAhead({"a", 0}, 100, fill);
-  cache_.ReadAhead({"b", 0}, 100, [](MutableBytes) { return absl::UnavailableError("down"); });
+  const auto size = [] { return 100; };
+  for (int i = 0; i < 3; ++i) EXPECT_TRUE(cache_.ReadAhead({"a", 0}, size, fill));
+  cache_.ReadAhead({"b", 0}, size, [](MutableBytes) { return absl::UnavailableError("down"); });
   EXPECT_EQ(Read('a'), 'x');
   EXPECT_EQ(Read('b'), 'b');
   EXPECT_EQ(metrics_.disk_cache_misses, 3);

@@ -12,8 +12,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "server/base/logging.h"
-#include "server/bucket/block_cache.h"
-#include "server/bucket/bucket.h"
+#include "server/bucket/cached_objects.h"
 #include "server/storage/blob_names.h"
 
 namespace shardkeep::server {
@@ -21,30 +20,11 @@ namespace {
 
 constexpr char kProbe[] = "probe";
 constexpr int64_t kBucketPackBytes = 32 * kMiB;
-constexpr int64_t kBlockBytes = BlockCache::kBlockBytes;
-// Most records fit in this, so one request opens a blob and reads its record.
-constexpr int64_t kTailBytes = 16 * kKiB;
-// One GET at a time is bound by its latency. This is how far ahead a reader's next blocks are asked
-// for: as a multiple of what it has read in a row, and at most.
-constexpr int64_t kAheadFactor = 4;
-constexpr int64_t kMaxAheadBytes = 3 * kBlockBytes;
+constexpr int64_t kMaxProbeBytes = 1 * kKiB;
 
 uint32_t ExtendCrc(uint32_t crc, Bytes bytes) {
   // Given a null pointer, it starts afresh.
   return bytes.empty() ? crc : libdeflate_crc32(crc, bytes.data(), bytes.size());
-}
-
-// Calls `use(number, offset within that block, part)` for each block that `bytes` would lie in.
-template <typename Span>
-absl::Status ForEachBlock(int64_t offset_bytes, Span bytes, const auto& use) {
-  while (!bytes.empty()) {
-    const int64_t within_bytes = offset_bytes % kBlockBytes;
-    const Span part = bytes.first(std::min(std::ssize(bytes), kBlockBytes - within_bytes));
-    RETURN_IF_ERROR(use(offset_bytes / kBlockBytes, within_bytes, part));
-    offset_bytes += std::ssize(part);
-    bytes = bytes.subspan(part.size());
-  }
-  return absl::OkStatus();
 }
 
 // For blobs that their writers hold in memory anyway. A full cache never stops a commit or a
@@ -106,82 +86,28 @@ class PackUpload final : public BlobWriter {
   uint32_t crc_ = 0;
 };
 
-class Object final : public ReadableFile {
- public:
-  Object(Bucket& bucket, BlockCache& cache, std::string name, Bucket::Tail tail)
-      : bucket_(bucket), cache_(cache), name_(std::move(name)), tail_(std::move(tail)) {}
-
-  int64_t size_bytes() const override { return tail_.size_bytes; }
-
-  absl::Status ReadAt(int64_t offset_bytes, MutableBytes out) const override {
-    RETURN_IF_ERROR(CheckRange(offset_bytes, out));
-    ReadAhead(offset_bytes, offset_bytes + std::ssize(out));
-    return ForEachBlock(offset_bytes, out, [&](int64_t number, int64_t at, MutableBytes part) {
-      return cache_.Read({name_, number}, BlockBytes(number), at, part,
-                         [&](MutableBytes whole) { return ReadOnce(number * kBlockBytes, whole); });
-    });
-  }
-
-  absl::Status ReadOnce(int64_t offset_bytes, MutableBytes out) const override {
-    RETURN_IF_ERROR(CheckRange(offset_bytes, out));
-    const int64_t in_tail_bytes = offset_bytes - (size_bytes() - std::ssize(tail_.bytes));
-    if (in_tail_bytes < 0) return bucket_.GetRange(name_, offset_bytes, out);
-    return HttpBody::Of(tail_.bytes).read(in_tail_bytes, out);
-  }
-
-  void DropCache() const override { cache_.Forget(name_); }
-
- private:
-  int64_t BlockBytes(int64_t number) const {
-    return std::min(kBlockBytes, size_bytes() - number * kBlockBytes);
-  }
-
-  void ReadAhead(int64_t start_bytes, int64_t end_bytes) const {
-    if (run_end_bytes_.exchange(end_bytes) != start_bytes) run_start_bytes_ = start_bytes;
-    const int64_t ahead_bytes =
-        std::min(kAheadFactor * (end_bytes - run_start_bytes_), kMaxAheadBytes);
-    const int64_t horizon_bytes =
-        std::min(end_bytes + ahead_bytes, size_bytes() - std::ssize(tail_.bytes));
-    for (int64_t number = start_bytes / kBlockBytes + 1; number * kBlockBytes < horizon_bytes;
-         ++number) {
-      cache_.ReadAhead({name_, number}, BlockBytes(number),
-                       [&bucket = bucket_, name = name_, number](MutableBytes whole) {
-                         return bucket.GetRange(name, number * kBlockBytes, whole);
-                       });
-    }
-  }
-
-  absl::Status CheckRange(int64_t offset_bytes, MutableBytes out) const {
-    const bool inside = offset_bytes >= 0 && offset_bytes <= size_bytes() - std::ssize(out);
-    return inside ? absl::OkStatus() : Damaged("{} is cut short", name_);
-  }
-
-  Bucket& bucket_;
-  BlockCache& cache_;
-  const std::string name_;
-  const Bucket::Tail tail_;
-  // The latest reads that followed one another.
-  mutable std::atomic<int64_t> run_start_bytes_ = 0;
-  mutable std::atomic<int64_t> run_end_bytes_ = 0;
-};
-
 class BucketBlobStore final : public BlobStore {
  public:
   BucketBlobStore(std::unique_ptr<Bucket> bucket, std::string directory, Descriptor cache_file,
                   int64_t cache_bytes, Metrics& metrics)
       : bucket_(std::move(bucket)),
         directory_(std::move(directory)),
-        cache_(std::move(cache_file), cache_bytes, metrics) {}
+        objects_(*bucket_, std::move(cache_file), cache_bytes, metrics) {}
 
   absl::StatusOr<std::unique_ptr<BlobWriter>> Create(const std::string& name, Reserve) override {
     if (!name.starts_with(kPackFolder)) return std::make_unique<RecordUpload>(*bucket_, name);
-    return std::make_unique<PackUpload>(*bucket_, cache_, name);
+    return std::make_unique<PackUpload>(*bucket_, objects_.cache(), name);
   }
 
   absl::StatusOr<std::unique_ptr<ReadableFile>> Open(const std::string& name) override {
-    ASSIGN_OR_RETURN(Bucket::Tail tail, bucket_->GetTail(name, kTailBytes));
-    return std::make_unique<Object>(*bucket_, cache_, name, std::move(tail));
+    return objects_.Open(name);
   }
+
+  absl::StatusOr<std::unique_ptr<ReadableFile>> OpenKnown(const std::string& pack) override {
+    return objects_.OpenKnown(pack);
+  }
+
+  std::unique_ptr<Prefetcher> NewPrefetcher() override { return objects_.NewPrefetcher(); }
 
   absl::StatusOr<std::vector<FileInfo>> List(std::string_view folder) override {
     ASSIGN_OR_RETURN(std::vector<FileInfo> blobs, bucket_->List(folder));
@@ -190,7 +116,7 @@ class BucketBlobStore final : public BlobStore {
   }
 
   absl::Status Delete(const std::string& name) override {
-    cache_.Forget(name);
+    objects_.Forget(name);
     return bucket_->Delete(name);
   }
 
@@ -202,7 +128,7 @@ class BucketBlobStore final : public BlobStore {
  private:
   const std::unique_ptr<Bucket> bucket_;
   const std::string directory_;
-  BlockCache cache_;
+  CachedObjects objects_;
 };
 
 // Without them, a replaced server could overwrite the log of its successor.
@@ -245,7 +171,7 @@ absl::StatusOr<std::unique_ptr<BlobStore>> OpenBucketBlobStore(const BucketOptio
 
 absl::StatusOr<std::string> BucketId(BlobStore& blobs) {
   ASSIGN_OR_RETURN(const std::unique_ptr<ReadableFile> probe, blobs.Open(kProbe));
-  std::string text(std::min(probe->size_bytes(), kTailBytes), '\0');
+  std::string text(std::min(probe->size_bytes(), kMaxProbeBytes), '\0');
   RETURN_IF_ERROR(probe->ReadOnce(0, AsMutableBytes(text)));
   return text;
 }

@@ -3,7 +3,6 @@
 #include "common/digest.h"
 #include "common/status.h"
 #include "server/base/logging.h"
-#include "server/catalog/retention.h"
 
 namespace shardkeep::server {
 namespace {
@@ -19,6 +18,11 @@ void Stamp(const v1::LogRecord& record, v1::Checkpoint& checkpoint) {
 }
 
 }  // namespace
+
+Checkpoints::Checkpoints(const Catalog& catalog, Ledger& ledger)
+    : catalog_(catalog), ledger_(ledger), retained_(catalog) {
+  ledger.Observe([this](const RowChanges& changes) { retained_.Apply(changes); });
+}
 
 absl::StatusOr<uint64_t> Checkpoints::VersionToReplace(const CheckpointName& name,
                                                        bool overwrite) const {
@@ -132,44 +136,57 @@ absl::StatusOr<RetentionOutcome> Checkpoints::SetRetention(std::string_view run,
                                                            const v1::Retention& policy,
                                                            bool dry_run) {
   RETURN_IF_ERROR(ValidateRetention(policy));
-  if (dry_run) return Retain(run, &policy, dry_run);
+  if (dry_run) {
+    RETURN_IF_ERROR(ledger_.Settle());
+    ASSIGN_OR_RETURN(const RetainedRun read, retained_.Read(run, policy));
+    const std::vector<std::string> expired = read.Expired(ledger_.clock().Wall());
+    return LookUp({expired, static_cast<int64_t>(read.size() - expired.size())});
+  }
   RETURN_IF_ERROR(ledger_.Append(Reserve::kMayUse, [&](v1::LogRecord& record) {
     record.mutable_retention()->mutable_run()->assign(run);
     *record.mutable_retention()->mutable_retention() = policy;
     return absl::OkStatus();
   }));
-  return Retain(run, nullptr, dry_run);
+  return Retain(run);
 }
 
-absl::StatusOr<RetentionOutcome> Checkpoints::Retain(std::string_view run,
-                                                     const v1::Retention* policy, bool dry_run) {
-  RetentionOutcome outcome;
-  RETURN_IF_ERROR(ledger_.Append(Reserve::kMayUse, [&](v1::LogRecord& record) {
-    ASSIGN_OR_RETURN(const v1::Retention own, catalog_.RetentionOf(run));
-    std::vector<v1::Checkpoint> all;
-    RETURN_IF_ERROR(catalog_.ForEachInRun(run, 0, [&](const v1::Checkpoint& checkpoint) {
-      all.push_back(checkpoint);
-      return true;
-    }));
-    const absl::Time now = absl::FromUnixMicros(record.time_us());
-    for (const v1::Checkpoint* expired : Expired(policy ? *policy : own, all, now)) {
-      outcome.deleted.push_back(*expired);
-      if (!dry_run) record.mutable_deletion()->add_names(expired->name());
-    }
-    outcome.kept = std::ssize(all) - std::ssize(outcome.deleted);
-    return absl::OkStatus();
-  }));
-  for (const v1::Checkpoint& deleted : outcome.deleted) {
-    if (!dry_run) Log(Level::kInfo, "deleted by retention", {{"checkpoint", deleted.name()}});
+// Outside Ledger::Append, some may have gone meanwhile.
+absl::StatusOr<RetentionOutcome> Checkpoints::LookUp(const RetainedRuns::Verdict& verdict) const {
+  RetentionOutcome outcome{.kept = verdict.kept};
+  for (const std::string& expired : verdict.expired) {
+    ASSIGN_OR_RETURN(const CheckpointName name, CheckpointName::ParseExact(expired));
+    ASSIGN_OR_RETURN(std::optional<v1::Checkpoint> checkpoint, catalog_.Find(name));
+    if (checkpoint) outcome.deleted.push_back(*std::move(checkpoint));
   }
   return outcome;
+}
+
+absl::StatusOr<RetentionOutcome> Checkpoints::Retain(std::string_view run) {
+  std::optional<RetentionOutcome> outcome;
+  while (!outcome) {
+    RETURN_IF_ERROR(retained_.Prepare(run));
+    RETURN_IF_ERROR(ledger_.Append(Reserve::kMayUse, [&](v1::LogRecord& record) {
+      const auto verdict = retained_.Judge(run, absl::FromUnixMicros(record.time_us()));
+      if (!verdict) return absl::OkStatus();
+      ASSIGN_OR_RETURN(outcome, LookUp(*verdict));
+      for (const v1::Checkpoint& expired : outcome->deleted) {
+        RETURN_IF_ERROR(CheckNotPinned(expired));
+        record.mutable_deletion()->add_names(expired.name());
+      }
+      return absl::OkStatus();
+    }));
+  }
+  for (const v1::Checkpoint& deleted : outcome->deleted) {
+    Log(Level::kInfo, "deleted by retention", {{"checkpoint", deleted.name()}});
+  }
+  return *std::move(outcome);
 }
 
 // The commit stands whatever happens here, and the next one tries again.
 void Checkpoints::RetainAfterCommit(std::string_view run) {
   const absl::StatusOr<v1::Retention> policy = catalog_.RetentionOf(run);
   if (policy.ok() && KeepsEverything(*policy)) return;
-  if (const absl::Status status = Retain(run, nullptr, false).status(); !status.ok()) {
+  if (const absl::Status status = Retain(run).status(); !status.ok()) {
     Log(Level::kError, "retention failed", {{"run", run}, {"error", status}});
   }
 }

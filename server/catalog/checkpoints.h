@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "server/catalog/ledger.h"
+#include "server/catalog/retained_runs.h"
 
 namespace shardkeep::server {
 
@@ -20,7 +21,9 @@ struct RetentionOutcome {
 // than 0, changes nothing and gets the first answer.
 class Checkpoints {
  public:
-  Checkpoints(const Catalog& catalog, Ledger& ledger) : catalog_(catalog), ledger_(ledger) {}
+  // It is the ledger's observer while it lives.
+  Checkpoints(const Catalog& catalog, Ledger& ledger);
+  ~Checkpoints() { ledger_.Observe(nullptr); }
 
   // The version that writing to `name` would replace, or 0 if none. Fails if that is not allowed.
   absl::StatusOr<uint64_t> VersionToReplace(const CheckpointName& name, bool overwrite) const;
@@ -43,9 +46,8 @@ class Checkpoints {
   std::set<std::string> TakeSavedRuns();
 
  private:
-  // Without `policy`, applies the run's own.
-  absl::StatusOr<RetentionOutcome> Retain(std::string_view run, const v1::Retention* policy,
-                                          bool dry_run);
+  absl::StatusOr<RetentionOutcome> Retain(std::string_view run);
+  absl::StatusOr<RetentionOutcome> LookUp(const RetainedRuns::Verdict& verdict) const;
   void RetainAfterCommit(std::string_view run);
 
   // Labels `record` with the request, and returns the earlier outcome if there is one.
@@ -54,6 +56,7 @@ class Checkpoints {
 
   const Catalog& catalog_;
   Ledger& ledger_;
+  RetainedRuns retained_;
   Mutex mu_;
   std::set<std::string> saved_runs_ ABSL_GUARDED_BY(mu_);
 };

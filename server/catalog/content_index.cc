@@ -1,22 +1,35 @@
 #include "server/catalog/content_index.h"
 
+#include "common/limits.h"
 #include "common/status.h"
+#include "server/catalog/piece_finder.h"
 #include "server/storage/blob_names.h"
 #include "server/storage/record.h"
-#include "transport/piece_read.h"
 
 namespace shardkeep::server {
 namespace {
-
-// More than a run's merged packs usually number, and few enough to try for every piece.
-constexpr size_t kMergedPacksTried = 8;
 
 int64_t ManifestBytes(const Manifest& manifest) {
   return manifest.MemoryBytes() + manifest.layout().MemoryBytes();
 }
 
-int64_t IndexBytes(const PackIndex& index) {
-  return std::ssize(index.pieces()) * sizeof(PackedPiece);
+absl::StatusOr<std::string> ReadCopy(const PieceList& copy, PieceFinder& finder) {
+  const std::shared_ptr<std::byte[]> scratch = TakeFrameBuffer();
+  std::string encoded;
+  for (const Piece& piece : copy.Range(0, copy.size())) {
+    ASSIGN_OR_RETURN(const Bytes bytes, finder.Read(piece, {scratch.get(), kPieceBytes}));
+    encoded += AsText(bytes);
+  }
+  return encoded;
+}
+
+absl::StatusOr<std::string> ReadAnyCopy(std::span<const PieceList> copies, PieceFinder finder) {
+  absl::StatusOr<std::string> encoded;
+  for (const PieceList& copy : copies) {
+    encoded = ReadCopy(copy, finder);
+    if (!absl::IsDataLoss(encoded.status())) return encoded;
+  }
+  return Annotate(encoded.status(), "its layout");
 }
 
 }  // namespace
@@ -28,7 +41,7 @@ ContentIndex::ContentIndex(BlobStore& blobs, const Catalog& catalog, Leases& lea
       leases_(leases),
       layouts_(cache_bytes / 4),
       manifests_(cache_bytes / 2),
-      packs_(cache_bytes / 4) {}
+      packs_(blobs, catalog, cache_bytes / 4) {}
 
 absl::StatusOr<OpenedCheckpoint> ContentIndex::Open(const CheckpointName& name) {
   for (uint64_t tried = 0;;) {
@@ -51,8 +64,9 @@ absl::StatusOr<LeasedManifest> ContentIndex::Open(std::string_view project, Mani
   if (!row || row->project() != project) {
     return NotFound("it was deleted, and collected after this load's lease ran out");
   }
-  ASSIGN_OR_RETURN(std::shared_ptr<const Manifest> manifest,
-                   manifests_.FindOrLoad(id, [&] { return ReadManifest(id); }, ManifestBytes));
+  ASSIGN_OR_RETURN(
+      std::shared_ptr<const Manifest> manifest,
+      manifests_.FindOrLoad(id, [&] { return ReadManifest(project, id); }, ManifestBytes));
   return LeasedManifest{id, std::move(manifest), std::move(lease)};
 }
 
@@ -62,90 +76,46 @@ absl::StatusOr<LeasedManifest> ContentIndex::Put(std::shared_ptr<const Manifest>
   auto lease = std::make_shared<const Lease>(leases_, id);
   v1::Manifest record;
   record.set_manifest_id(Number(id));
-  record.set_layout(encoded_layout);
+  const std::vector<PieceList>& copies = manifest->stored_layout().copies;
+  for (const PieceList& copy : copies) copy.EncodeInto(*record.add_layout_copies());
+  if (copies.empty()) record.set_layout(encoded_layout);
   record.set_pieces(manifest->EncodePieces());
-  RETURN_IF_ERROR(
-      PutRecord(blobs_, ManifestName(id), RecordKind::kManifest, record, Reserve::kKeep));
+  RETURN_IF_ERROR(PutRecord(blobs_, ManifestName(id), RecordKind::kManifest, record, Reserve::kKeep,
+                            copies.empty() ? kFirstFormatVersion : kFormatVersion));
   manifests_.Insert(id, manifest, ManifestBytes(*manifest));
   return LeasedManifest{id, std::move(manifest), std::move(lease)};
 }
 
-absl::StatusOr<std::shared_ptr<const Manifest>> ContentIndex::ReadManifest(ManifestId id) {
+absl::StatusOr<std::shared_ptr<const Manifest>> ContentIndex::ReadManifest(std::string_view project,
+                                                                           ManifestId id) {
   const std::string name = ManifestName(id);
   v1::Manifest record;
   const absl::Status read = GetRecord(blobs_, name, RecordKind::kManifest, &record);
   if (absl::IsNotFound(read)) return Damaged("{} is gone", name);
   RETURN_IF_ERROR(read);
   if (record.manifest_id() != Number(id)) return Damaged("{}: it holds another manifest", name);
-
-  const absl::StatusOr<std::shared_ptr<const Layout>> layout = layouts_.FindOrLoad(
-      Sha256(record.layout()), [&] { return Layout::Decode(record.layout()); },
-      [](const Layout& decoded) { return decoded.MemoryBytes(); });
-  if (!layout.ok()) return Annotate(layout.status(), name);
-  absl::StatusOr<Manifest> manifest = Manifest::Decode(*layout, record.pieces());
+  absl::StatusOr<Manifest> manifest = Decode(project, record);
   if (!manifest.ok()) return Annotate(manifest.status(), name);
   return std::make_shared<const Manifest>(*std::move(manifest));
 }
 
-absl::StatusOr<std::shared_ptr<const PackIndex>> ContentIndex::PackFor(std::string_view project,
-                                                                       PackId origin) {
-  for (std::optional<PackId> tried;;) {
-    ASSIGN_OR_RETURN(const PackId home, catalog_.HomeOf(origin));
-    const std::string name = PackName(project, home);
-    if (std::exchange(tried, home) == home) return Damaged("{} is gone", name);
-    const auto read = [&]() -> absl::StatusOr<std::shared_ptr<const PackIndex>> {
-      ASSIGN_OR_RETURN(PackIndex index, PackIndex::Read(blobs_, project, home));
-      return std::make_shared<const PackIndex>(std::move(index));
-    };
-    absl::StatusOr<std::shared_ptr<const PackIndex>> index =
-        packs_.FindOrLoad(name, read, IndexBytes);
-    if (!absl::IsNotFound(index.status())) return index;  // Compaction may just have replaced it.
+absl::StatusOr<Manifest> ContentIndex::Decode(std::string_view project, v1::Manifest& record) {
+  StoredLayout stored;
+  for (const v1::PieceTable& copy : record.layout_copies()) {
+    ASSIGN_OR_RETURN(stored.copies.emplace_back(), PieceList::Decode(copy));
   }
-}
-
-void ContentIndex::Remember(const std::shared_ptr<const PackIndex>& index) {
-  packs_.Insert(index->name(), index, IndexBytes(*index));
-}
-
-// After many saves that each changed little, thousands of origins share a few packs.
-absl::StatusOr<std::shared_ptr<const PackIndex>> PieceFinder::PackFor(PieceId id) {
-  for (const std::shared_ptr<const PackIndex>& pack : merged_) {
-    if (pack->Find(id) != nullptr) return pack;
+  std::string& encoded = *record.mutable_layout();
+  if (!stored.copies.empty()) {
+    ASSIGN_OR_RETURN(encoded, ReadAnyCopy(stored.copies, PieceFinder(packs_, project)));
   }
-  ASSIGN_OR_RETURN(std::shared_ptr<const PackIndex> pack, contents_.PackFor(project_, id.origin));
-  if (pack->id() == id.origin) return pack;
-  if (merged_.size() == kMergedPacksTried) merged_.pop_back();
-  return *merged_.insert(merged_.begin(), std::move(pack));
-}
-
-absl::StatusOr<PieceFinder::Location> PieceFinder::Find(const Piece& piece) {
-  const auto [found, is_new] = packs_.try_emplace(piece.id.origin);
-  if (is_new) found->second = PackFor(piece.id);
-  RETURN_IF_ERROR(found->second.status());
-  const PackIndex& pack = **found->second;
-  const PackedPiece* packed = pack.Find(piece.id);
-  if (packed == nullptr || packed->form.digest != piece.digest) {
-    return Damaged("{} lacks a piece that it should hold", pack.name());
-  }
-  return Location{&pack, packed};
-}
-
-absl::StatusOr<Bytes> PieceFinder::Read(const Piece& piece, MutableBytes scratch) {
-  for (std::optional<PackId> tried;; packs_.erase(piece.id.origin), merged_.clear()) {
-    ASSIGN_OR_RETURN(const Location at, Find(piece));
-    if (std::exchange(tried, at.pack->id()) == tried) return Damaged("{} is gone", at.pack->name());
-    const absl::StatusOr<std::unique_ptr<ReadableFile>> file =
-        contents_.blobs().Open(at.pack->name());
-    if (absl::IsNotFound(file.status())) continue;
-    RETURN_IF_ERROR(file.status());
-    const PieceRead read{.offset_bytes = at.piece->offset_bytes, .form = at.piece->form};
-    const MutableBytes bytes = scratch.first(read.form.decoded_bytes);
-    ElementReader reader;
-    const absl::Status status = ReadElements(**file, read, reader, bytes);
-    if (absl::IsNotFound(status)) continue;
-    RETURN_IF_ERROR(status);
-    return bytes;
-  }
+  stored.sha256 = Sha256(encoded);
+  ASSIGN_OR_RETURN(std::shared_ptr<const Layout> layout,
+                   layouts_.FindOrLoad(
+                       stored.sha256, [&] { return Layout::Decode(encoded); },
+                       [](const Layout& decoded) { return decoded.MemoryBytes(); }));
+  ASSIGN_OR_RETURN(Manifest manifest, Manifest::Decode(std::move(layout), record.pieces()));
+  manifest.SetStoredLayout(std::move(stored));
+  return manifest;
 }
 
 }  // namespace shardkeep::server

@@ -1,4 +1,4 @@
-// From a checkpoint's name to its manifest, and from a piece to its bytes.
+// From a checkpoint's name to its manifest.
 #pragma once
 
 #include <memory>
@@ -9,8 +9,8 @@
 #include "server/base/lru_cache.h"
 #include "server/catalog/catalog.h"
 #include "server/catalog/leases.h"
+#include "server/catalog/pack_indexes.h"
 #include "server/format/manifest.h"
-#include "server/storage/pack.h"
 
 namespace shardkeep::server {
 
@@ -25,8 +25,8 @@ struct OpenedCheckpoint : LeasedManifest {
   v1::Checkpoint checkpoint;
 };
 
-// Thread-safe. Manifests and packs never change, so each is read once, however many ask at the
-// same moment, and then cached.
+// Thread-safe. A manifest never changes, so it is read once, however many ask at the same
+// moment, and then cached.
 class ContentIndex {
  public:
   ContentIndex(BlobStore& blobs, const Catalog& catalog, Leases& leases, int64_t cache_bytes);
@@ -41,49 +41,21 @@ class ContentIndex {
                                      const std::string& encoded_layout);
 
   // From the blob itself, never the cache. DATA_LOSS if it is damaged or gone.
-  absl::StatusOr<std::shared_ptr<const Manifest>> ReadManifest(ManifestId id);
+  absl::StatusOr<std::shared_ptr<const Manifest>> ReadManifest(std::string_view project,
+                                                               ManifestId id);
 
-  // The pack that now holds an origin's live pieces. DATA_LOSS if it is damaged or gone.
-  absl::StatusOr<std::shared_ptr<const PackIndex>> PackFor(std::string_view project, PackId origin);
-  // Offers an index that the caller has read anyway.
-  void Remember(const std::shared_ptr<const PackIndex>& index);
-
+  PackIndexes& packs() { return packs_; }
   BlobStore& blobs() const { return blobs_; }
 
  private:
+  absl::StatusOr<Manifest> Decode(std::string_view project, v1::Manifest& record);
+
   BlobStore& blobs_;
   const Catalog& catalog_;
   Leases& leases_;
   LruCache<std::string, Layout> layouts_;  // By the SHA-256 of their encoding.
   LruCache<ManifestId, Manifest> manifests_;
-  LruCache<std::string, PackIndex> packs_;  // By name.
-};
-
-// Finds many of a leased manifest's pieces, with at most one lookup for each origin. Compaction
-// makes its answers stale, so do not keep it long. Use it from one thread.
-class PieceFinder {
- public:
-  struct Location {
-    const PackIndex* pack;
-    const PackedPiece* piece;
-  };
-
-  PieceFinder(ContentIndex& contents, std::string_view project)
-      : contents_(contents), project_(project) {}
-
-  // DATA_LOSS if its pack is damaged or gone, or does not hold it.
-  absl::StatusOr<Location> Find(const Piece& piece);
-
-  // Finds and reads a piece, even if it is moving. It is in `scratch`, which has kPieceBytes.
-  absl::StatusOr<Bytes> Read(const Piece& piece, MutableBytes scratch);
-
- private:
-  absl::StatusOr<std::shared_ptr<const PackIndex>> PackFor(PieceId id);
-
-  ContentIndex& contents_;
-  const std::string project_;
-  absl::flat_hash_map<PackId, absl::StatusOr<std::shared_ptr<const PackIndex>>> packs_;
-  std::vector<std::shared_ptr<const PackIndex>> merged_;  // Those of them that were found last.
+  PackIndexes packs_;
 };
 
 }  // namespace shardkeep::server

@@ -16,7 +16,7 @@
 
 namespace shardkeep::server {
 
-using Leased = std::variant<ManifestId, SaveId>;
+using Leased = std::variant<ManifestId, SaveStem>;
 
 class Leases;
 class Ledger;

@@ -6,6 +6,7 @@
 #include "server/base/logging.h"
 #include "server/catalog/apply.h"
 #include "server/catalog/keys.h"
+#include "server/catalog/snapshots.h"
 #include "server/storage/blob_names.h"
 #include "server/storage/record.h"
 
@@ -49,6 +50,11 @@ absl::Status Ledger::TakeOver(OnLogDamage on_damage) {
     if (snapshots.empty() || snapshots.back() < applied.number()) return absl::OkStatus();
   }
   return absl::AbortedError("another server keeps writing to this store; stop it first");
+}
+
+void Ledger::Observe(std::function<void(const RowChanges&)> observer) {
+  const MutexLock lock(mu_);
+  observer_ = std::move(observer);
 }
 
 absl::Status Ledger::Append(Reserve reserve,
@@ -111,6 +117,7 @@ absl::Status Ledger::Put(const v1::LogRecord& record, Reserve reserve) {
     RETURN_IF_ERROR(logged);
   }
   const absl::Status written = rows_.Write(changes);
+  if (written.ok() && observer_) observer_(changes);
   in_doubt_.clear();
   has_doubts_ = false;
   return written.ok() ? written : Stop(Message(written));
@@ -175,11 +182,7 @@ absl::Status Ledger::Maintain() {
 absl::Status Ledger::Audit() {
   const MutexLock lock(upkeep_mu_);
   ASSIGN_OR_RETURN(const v1::AppliedRow applied, Catalog(rows_).Applied());
-  absl::Status sound;
-  if (v1::Snapshot snapshot; snapshotted_ > 0) {
-    sound = GetRecord(blobs_, NumberedName(kSnapshotFolder, snapshotted_), RecordKind::kSnapshot,
-                      &snapshot);
-  }
+  absl::Status sound = snapshotted_ > 0 ? CheckSnapshot(blobs_, snapshotted_) : absl::OkStatus();
   v1::LogRecord record;
   for (uint64_t number = snapshotted_ + 1; sound.ok() && number <= applied.number(); ++number) {
     sound = GetRecord(blobs_, NumberedName(kLogFolder, number), RecordKind::kLog, &record);
@@ -192,21 +195,13 @@ absl::Status Ledger::Audit() {
 
 absl::Status Ledger::TakeSnapshot() {
   RETURN_IF_ERROR(ForgetOldOutcomes());
-  v1::Snapshot snapshot;
-  v1::AppliedRow applied;
-  absl::Status parsed;
-  RETURN_IF_ERROR(rows_.Scan("", "", [&](std::string_view key, std::string_view value) {
-    if (key == keys::kApplied) parsed = ParseRow(value, &applied);
-    v1::Snapshot::Row& row = *snapshot.add_rows();
-    row.mutable_key()->assign(key);
-    row.mutable_value()->assign(value);
-    return true;
-  }));
-  RETURN_IF_ERROR(parsed);
-  RETURN_IF_ERROR(PutRecord(blobs_, NumberedName(kSnapshotFolder, applied.number()),
-                            RecordKind::kSnapshot, snapshot, Reserve::kKeep));
+  const absl::StatusOr<uint64_t> written = WriteSnapshot(blobs_, rows_);
+  // What a failure or a crash has left may be why the disk is full.
+  ASSIGN_OR_RETURN(const v1::AppliedRow applied, Catalog(rows_).Applied());
+  DeleteUnfinishedSnapshots(blobs_, applied.number()).IgnoreError();
+  ASSIGN_OR_RETURN(const uint64_t number, written);
   // The previous snapshot and the records since stay, in case this one rots.
-  return Trim(std::exchange(snapshotted_, applied.number()));
+  return Trim(std::exchange(snapshotted_, number));
 }
 
 absl::Status Ledger::ForgetOldOutcomes() {
@@ -231,11 +226,7 @@ absl::Status Ledger::Trim(uint64_t through) {
     ASSIGN_OR_RETURN(const auto epoch, rows_.Get(keys::Of(keys::kEpoch, number)));
     if (!epoch) RETURN_IF_ERROR(blobs_.Delete(NumberedName(kLogFolder, number)));
   }
-  ASSIGN_OR_RETURN(const std::vector<uint64_t> snapshots, ListNumbers(blobs_, kSnapshotFolder));
-  for (const uint64_t number : snapshots) {
-    if (number < through) RETURN_IF_ERROR(blobs_.Delete(NumberedName(kSnapshotFolder, number)));
-  }
-  return absl::OkStatus();
+  return DeleteSnapshotsBefore(blobs_, through);
 }
 
 }  // namespace shardkeep::server

@@ -10,6 +10,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <set>
 #include <span>
 #include <string>
@@ -31,6 +32,10 @@ class Ledger {
   // Recovers the catalog and takes the store over. Returns whether the store is new.
   absl::StatusOr<bool> Start(OnLogDamage on_damage);
 
+  // `observer` is shown what each later record changes, once the catalog has it and before the next
+  // is decided. It replaces any earlier one.
+  void Observe(std::function<void(const RowChanges&)> observer);
+
   // Runs `decide` while nothing else can change the catalog. It is given the next record, with its
   // number and time, and sets the change or leaves it unset to do nothing.
   //
@@ -47,6 +52,7 @@ class Ledger {
 
   // Looks for a successor's record, so that a server with nothing to write learns of it too.
   absl::Status CheckNotReplaced();
+  const Clock& clock() const { return clock_; }
   bool replaced() const { return replaced_; }
 
   // OK, or why nothing can be appended any more.
@@ -84,6 +90,7 @@ class Ledger {
   // One that fails costs as much, so it is not tried again any sooner.
   uint64_t snapshot_tried_ ABSL_GUARDED_BY(upkeep_mu_) = 0;
   Mutex mu_;
+  std::function<void(const RowChanges&)> observer_ ABSL_GUARDED_BY(mu_);
   // The nonces of our records that may hold the next number.
   std::set<uint64_t> in_doubt_ ABSL_GUARDED_BY(mu_);
   std::atomic<bool> has_doubts_ = false;

@@ -7,6 +7,7 @@
 #include "server/catalog/apply.h"
 #include "server/catalog/catalog.h"
 #include "server/catalog/keys.h"
+#include "server/catalog/snapshots.h"
 #include "server/storage/blob_names.h"
 #include "server/storage/record.h"
 
@@ -48,21 +49,6 @@ absl::Status CheckCatalogBelongs(BlobStore& blobs, const v1::AppliedRow& applied
   return Damaged("the catalog was made from another log; run 'shardkeep-server rebuild'");
 }
 
-absl::Status Restore(BlobStore& blobs, Rows& rows, uint64_t number) {
-  v1::Snapshot snapshot;
-  RETURN_IF_ERROR(
-      GetRecord(blobs, NumberedName(kSnapshotFolder, number), RecordKind::kSnapshot, &snapshot));
-  RowChanges changes;
-  RETURN_IF_ERROR(rows.Scan("", "", [&](std::string_view key, std::string_view) {
-    changes.emplace(key, std::nullopt);
-    return true;
-  }));
-  for (v1::Snapshot::Row& row : *snapshot.mutable_rows()) {
-    changes[row.key()] = std::move(*row.mutable_value());
-  }
-  return rows.Write(changes);
-}
-
 absl::Status Skip(Rows& rows, uint64_t through) {
   ASSIGN_OR_RETURN(v1::AppliedRow applied, Catalog(rows).Applied());
   Log(Level::kWarning, "skipped lost log records",
@@ -75,6 +61,7 @@ absl::Status Skip(Rows& rows, uint64_t through) {
 absl::Status Replay(BlobStore& blobs, Rows& rows, const std::vector<uint64_t>& log, uint64_t last,
                     OnLogDamage on_damage) {
   ASSIGN_OR_RETURN(const v1::AppliedRow applied, Catalog(rows).Applied());
+  if (applied.number() == 0) RETURN_IF_ERROR(EraseAllRows(rows));  // What a broken restore left.
   for (uint64_t number = applied.number() + 1; number <= last; ++number) {
     const absl::StatusOr<v1::LogRecord> record = ReadLog(blobs, number);
     if (record.ok()) {
@@ -117,7 +104,7 @@ absl::Status Recover(BlobStore& blobs, Rows& rows, OnLogDamage on_damage) {
   RETURN_IF_ERROR(CheckCatalogBelongs(blobs, applied, last));
 
   for (; !snapshots.empty() && snapshots.back() > applied.number(); snapshots.pop_back()) {
-    const absl::Status restored = Restore(blobs, rows, snapshots.back());
+    const absl::Status restored = RestoreSnapshot(blobs, snapshots.back(), rows);
     if (restored.ok()) break;
     if (!IsLost(restored)) return restored;
     Log(Level::kWarning, "passed over a damaged snapshot", {{"error", restored}});

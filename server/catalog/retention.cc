@@ -2,34 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
-#include <functional>
+#include <ranges>
 
 #include "absl/strings/numbers.h"
 #include "common/limits.h"
 #include "common/status.h"
 
 namespace shardkeep::server {
-namespace {
-
-std::vector<bool> Best(const v1::Retention& policy, std::span<const v1::Checkpoint> run) {
-  std::vector<std::pair<double, size_t>> scores;  // Higher is better, and then newer.
-  for (size_t i = 0; i < run.size(); ++i) {
-    const auto label = run[i].labels().find(policy.best_label());
-    double number = 0;
-    if (label != run[i].labels().end() && absl::SimpleAtod(label->second, &number) &&
-        !std::isnan(number)) {
-      scores.emplace_back(policy.best_is_highest() ? number : -number, i);
-    }
-  }
-  // A misspelt label must not cost every checkpoint.
-  std::vector<bool> best(run.size(), scores.empty() && policy.keep_best() > 0);
-  std::ranges::sort(scores, std::greater());
-  scores.resize(std::min<size_t>(scores.size(), policy.keep_best()));
-  for (const auto& [score, i] : scores) best[i] = true;
-  return best;
-}
-
-}  // namespace
 
 absl::Status ValidateRetention(const v1::Retention& policy) {
   if ((policy.keep_best() > 0) == policy.best_label().empty()) {
@@ -46,22 +25,56 @@ bool KeepsEverything(const v1::Retention& policy) {
          policy.keep_within_seconds() == 0;
 }
 
-std::vector<const v1::Checkpoint*> Expired(const v1::Retention& policy,
-                                           std::span<const v1::Checkpoint> run, absl::Time now) {
-  if (KeepsEverything(policy)) return {};
-  const std::vector<bool> best = Best(policy, run);
-  const auto every = static_cast<int64_t>(policy.keep_every_steps());
-  const auto within = static_cast<double>(policy.keep_within_seconds());
-  std::vector<const v1::Checkpoint*> expired;
-  for (size_t i = 0; i + std::max(1U, policy.keep_last()) < run.size(); ++i) {
-    const v1::Checkpoint& checkpoint = run[i];
-    const double age =
-        absl::ToDoubleSeconds(now - absl::FromUnixMicros(checkpoint.commit_time_us()));
-    const bool kept = checkpoint.pinned() || best[i] || (within > 0 && age < within) ||
-                      (every > 0 && checkpoint.has_step() && checkpoint.step() % every == 0);
-    if (!kept) expired.push_back(&checkpoint);
+std::optional<double> RetainedRun::ScoreOf(const v1::Checkpoint& checkpoint) const {
+  const auto label = checkpoint.labels().find(policy_.best_label());
+  double number = 0;
+  if (label == checkpoint.labels().end() || !absl::SimpleAtod(label->second, &number) ||
+      std::isnan(number)) {
+    return std::nullopt;
   }
-  return expired;
+  return policy_.best_is_highest() ? number : -number;
+}
+
+void RetainedRun::Put(const v1::Checkpoint& checkpoint) {
+  const uint64_t version = checkpoint.version();
+  Erase(version);
+  const Member& member =
+      members_[version] = {checkpoint.name(), checkpoint.commit_time_us(), ScoreOf(checkpoint)};
+  if (member.score) best_first_.emplace(*member.score, version);
+  const auto every = static_cast<int64_t>(policy_.keep_every_steps());
+  const bool is_milestone = every > 0 && checkpoint.has_step() && checkpoint.step() % every == 0;
+  if (!checkpoint.pinned() && !is_milestone) oldest_first_.emplace(member.commit_time_us, version);
+}
+
+void RetainedRun::Erase(uint64_t version) {
+  const auto found = members_.extract(version);
+  if (found.empty()) return;
+  const Member& member = found.mapped();
+  if (member.score) best_first_.erase({*member.score, version});
+  oldest_first_.erase({member.commit_time_us, version});
+}
+
+std::vector<std::string> RetainedRun::Expired(absl::Time now) const {
+  const size_t last = std::max(1U, policy_.keep_last());
+  if (KeepsEverything(policy_) || members_.size() <= last) return {};
+  // A misspelt label must not cost every checkpoint.
+  if (policy_.keep_best() > 0 && best_first_.empty()) return {};
+  const uint64_t first_of_last = std::prev(members_.end(), static_cast<ptrdiff_t>(last))->first;
+  std::set<uint64_t> best;
+  for (const auto& [score, version] : best_first_ | std::views::take(policy_.keep_best())) {
+    best.insert(version);
+  }
+  const auto within = static_cast<double>(policy_.keep_within_seconds());
+  std::set<uint64_t> expired;
+  for (const auto& [commit_time_us, version] : oldest_first_) {
+    const double age = absl::ToDoubleSeconds(now - absl::FromUnixMicros(commit_time_us));
+    if (within > 0 && age < within) break;
+    if (version < first_of_last && !best.contains(version)) expired.insert(version);
+  }
+  std::vector<std::string> names;
+  names.reserve(expired.size());
+  for (const uint64_t version : expired) names.push_back(members_.at(version).name);
+  return names;
 }
 
 }  // namespace shardkeep::server

@@ -19,12 +19,15 @@ constexpr uint32_t kFewShards = 8;
 
 }  // namespace
 
-Layout::Layout(int world_size, std::vector<LayoutEntry> entries, std::vector<LayoutShard> shards,
-               std::vector<uint32_t> rank_key_sets)
+Layout::Layout(int world_size, std::vector<LayoutEntry> entries, ShardList shards,
+               std::vector<int> writers, std::vector<uint32_t> rank_key_sets)
     : world_size_(world_size),
       entries_(std::move(entries)),
       shards_(std::move(shards)),
+      writers_(std::move(writers)),
       rank_key_sets_(std::move(rank_key_sets)) {
+  shards_.Shrink();
+  writers_.shrink_to_fit();
   for (int rank = 0; rank < std::ssize(rank_key_sets_); ++rank) {
     if (rank_key_sets_[rank] == lowest_ranks_.size()) lowest_ranks_.push_back(rank);
   }
@@ -46,10 +49,14 @@ std::string Layout::Encode() const {
     out.mutable_key_sets()->Assign(entry.key_sets.begin(), entry.key_sets.end());
   }
   record.mutable_rank_key_sets()->Assign(rank_key_sets_.begin(), rank_key_sets_.end());
-  for (const LayoutShard& shard : shards_) {
+  record.mutable_shard_ranks()->Assign(writers_.begin(), writers_.end());
+  size_t numbers = 0;
+  for (const LayoutEntry& entry : entries_)
+    numbers += 2 * entry.entry.shape.size() * entry.shard_count;
+  record.mutable_shard_boxes()->Reserve(static_cast<int>(numbers));
+  for (const EntryBox shard : shards_.All()) {
     for (const int64_t offset : shard.box.offsets) record.add_shard_boxes(offset);
     for (const int64_t size : shard.box.sizes) record.add_shard_boxes(size);
-    record.add_shard_ranks(shard.rank);
   }
   return record.SerializeAsString();
 }
@@ -61,8 +68,8 @@ absl::StatusOr<std::shared_ptr<const Layout>> Layout::Decode(std::string_view en
   if (record.world_size() > kMaxRanks) return malformed;
 
   std::vector<LayoutEntry> entries;
-  std::vector<LayoutShard> shards;
-  shards.reserve(record.shard_ranks_size());
+  ShardList shards;
+  shards.Reserve(record.shard_ranks_size());
   std::span<const int64_t> numbers(record.shard_boxes().data(), record.shard_boxes_size());
   const auto take = [&](size_t count) {
     const auto taken = std::exchange(numbers, numbers.subspan(count)).first(count);
@@ -82,14 +89,13 @@ absl::StatusOr<std::shared_ptr<const Layout>> Layout::Decode(std::string_view en
                        static_cast<uint32_t>(shards.size()),
                        stored.shards(),
                        {stored.key_sets().begin(), stored.key_sets().end()}});
-    for (uint32_t i = 0; i < stored.shards(); ++i) {
-      const auto rank = static_cast<int>(record.shard_ranks(static_cast<int>(shards.size())));
-      shards.push_back({{take(ndim), take(ndim)}, index, rank});
-    }
+    for (uint32_t i = 0; i < stored.shards(); ++i) shards.Add(index, {take(ndim), take(ndim)});
   }
-  if (!numbers.empty() || std::ssize(shards) != record.shard_ranks_size()) return malformed;
+  if (!numbers.empty() || std::cmp_not_equal(shards.size(), record.shard_ranks_size()))
+    return malformed;
   auto layout = std::make_shared<Layout>(
       record.world_size(), std::move(entries), std::move(shards),
+      std::vector<int>(record.shard_ranks().begin(), record.shard_ranks().end()),
       std::vector(record.rank_key_sets().begin(), record.rank_key_sets().end()));
   RETURN_IF_ERROR(layout->Validate());
   return layout;
@@ -108,10 +114,9 @@ absl::Status Layout::Validate() const {
                  std::ranges::is_sorted(stored.key_sets) &&
                  (stored.key_sets.empty() || stored.key_sets.back() < lowest_ranks_.size());
     boxes.clear();
-    for (const LayoutShard& shard :
-         std::span(shards_).subspan(stored.first_shard, stored.shard_count)) {
-      sound = sound && ValidateBox(shard.box, entry.shape).ok() && !shard.box.empty();
-      boxes.push_back(&shard.box);
+    for (uint32_t i = 0; i < stored.shard_count; ++i) {
+      const Box& box = *boxes.emplace_back(&shards_[stored.first_shard + i].box);
+      sound = sound && ValidateBox(box, entry.shape).ok() && !box.empty();
     }
     if (sound && entry.tied_to.empty()) {
       const auto fault = FindTilingFault(entry.shape, boxes);
@@ -129,7 +134,8 @@ absl::Status Layout::Validate() const {
 }
 
 int64_t Layout::MemoryBytes() const {
-  size_t bytes = shards_.size() * (sizeof(LayoutShard) + 12) + rank_key_sets_.size() * 8;
+  // Each shard has a writer, and a place in a sweep.
+  size_t bytes = shards_.MemoryBytes() + shards_.size() * 16 + rank_key_sets_.size() * 8;
   for (const LayoutEntry& stored : entries_) {
     bytes += sizeof stored + 32 + stored.entry.key.size() + stored.entry.nesting.size() +
              stored.key_sets.capacity() * sizeof(uint32_t);

@@ -14,6 +14,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "common/shard_list.h"
 #include "shardkeep/entry.h"
 
 namespace shardkeep::server {
@@ -34,20 +35,13 @@ struct LayoutEntry {
   bool is_uneven() const { return entry.per_rank && entry.may_differ; }
 };
 
-struct LayoutShard {
-  Box box;
-  uint32_t entry = 0;
-  // The rank assigned to write it.
-  int rank = 0;
-};
-
 // Immutable and thread-safe.
 class Layout {
  public:
   // Ranks that hold the same keys share a key set, and sets are numbered as they first appear.
   // `rank_key_sets` has each rank's, or is empty if there is only one.
-  Layout(int world_size, std::vector<LayoutEntry> entries, std::vector<LayoutShard> shards,
-         std::vector<uint32_t> rank_key_sets);
+  Layout(int world_size, std::vector<LayoutEntry> entries, ShardList shards,
+         std::vector<int> writers, std::vector<uint32_t> rank_key_sets);
 
   // Checks everything that the other methods rely on, down to the tilings. Otherwise DATA_LOSS.
   static absl::StatusOr<std::shared_ptr<const Layout>> Decode(std::string_view encoded);
@@ -55,7 +49,10 @@ class Layout {
 
   int world_size() const { return world_size_; }
   const std::vector<LayoutEntry>& entries() const { return entries_; }
-  const std::vector<LayoutShard>& shards() const { return shards_; }
+  uint32_t shard_count() const { return shards_.size(); }
+  EntryBox shard(uint32_t number) const { return shards_[number]; }
+  // The rank that was assigned to write a shard.
+  int WriterOf(uint32_t shard) const { return writers_[shard]; }
   const Entry& EntryOf(uint32_t shard) const { return entries_[shards_[shard].entry].entry; }
   int64_t MemoryBytes() const;
 
@@ -94,7 +91,8 @@ class Layout {
 
   int world_size_;
   std::vector<LayoutEntry> entries_;
-  std::vector<LayoutShard> shards_;
+  ShardList shards_;
+  std::vector<int> writers_;
   std::vector<uint32_t> rank_key_sets_;
   std::vector<int> lowest_ranks_;  // Of each key set.
   absl::flat_hash_map<std::pair<std::string_view, int>, uint32_t> by_key_;

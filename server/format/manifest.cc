@@ -1,5 +1,7 @@
 #include "server/format/manifest.h"
 
+#include <algorithm>
+
 #include "common/limits.h"
 #include "common/status.h"
 #include "shardkeep/v1/storage.pb.h"
@@ -15,77 +17,53 @@ bool IsTensor(const Layout& layout, uint32_t shard) {
 
 absl::Status Malformed() { return Damaged("its piece table is malformed"); }
 
-absl::StatusOr<std::vector<Piece>> DecodePieces(const v1::PieceTable& table) {
-  std::vector<PackId> origins;
-  for (const std::string& encoded : table.origin_pack_ids()) {
-    const absl::StatusOr<PackId> origin = PackId::Decode(encoded);
-    if (!origin.ok()) return Malformed();
-    origins.push_back(*origin);
-  }
-  const int count = table.piece_origins_size();
-  const std::string_view digests = table.piece_digests();
-  if (table.piece_slots_size() != count || digests.size() != count * Digest::kEncodedBytes) {
-    return Malformed();
-  }
-  std::vector<Piece> pieces;
-  pieces.reserve(count);
-  for (int i = 0; i < count; ++i) {
-    const absl::StatusOr<Digest> digest =
-        Digest::Decode(digests.substr(i * Digest::kEncodedBytes, Digest::kEncodedBytes));
-    if (!digest.ok() || table.piece_origins(i) >= origins.size() ||
-        table.piece_slots(i) >= kMaxPackPieces) {
-      return Malformed();
-    }
-    pieces.push_back({{origins[table.piece_origins(i)], table.piece_slots(i)}, *digest});
-  }
-  return pieces;
-}
-
 }  // namespace
 
 PieceCut CutOf(const Layout& layout, uint32_t shard, int64_t length_bytes, int64_t piece_bytes) {
   if (!IsTensor(layout, shard)) return {Box::Whole({length_bytes}), 1, piece_bytes};
-  return {layout.shards()[shard].box, ElementBytes(layout.EntryOf(shard).dtype), piece_bytes};
+  return {layout.shard(shard).box, ElementBytes(layout.EntryOf(shard).dtype), piece_bytes};
 }
 
-void Manifest::AddPart(uint32_t shard, int64_t length_bytes, std::span<const Piece> pieces,
-                       std::span<const int> ranks) {
-  const bool is_copy = parts_.size() >= layout_->shards().size();
-  CHECK(is_copy || (shard == parts_.size() && ranks.empty()));
-  if (is_copy) {
-    copy_ranks_.emplace_back(ranks.begin(), ranks.end());
-    for (const int rank : ranks) differing_[shard][rank] = parts_.size();
-  }
-  if (IsTensor(*layout_, shard)) {
+Manifest::Manifest(std::shared_ptr<const Layout> layout, int64_t piece_bytes, PieceList pieces)
+    : layout_(std::move(layout)), piece_bytes_(piece_bytes), pieces_(std::move(pieces)) {
+  part_starts_.reserve(layout_->shard_count() + 1);
+}
+
+bool Manifest::AddPart(uint32_t shard, int64_t length_bytes, std::span<const int> ranks) {
+  const uint32_t part = part_count();
+  const bool is_copy = part >= layout_->shard_count();
+  CHECK(is_copy || (shard == part && ranks.empty()));
+  const bool is_tensor = IsTensor(*layout_, shard);
+  if (is_tensor) {
     length_bytes =
-        layout_->shards()[shard].box.elements() * ElementBytes(layout_->EntryOf(shard).dtype);
+        layout_->shard(shard).box.elements() * ElementBytes(layout_->EntryOf(shard).dtype);
   }
-  parts_.push_back({shard, static_cast<uint32_t>(pieces_.size()), length_bytes});
-  pieces_.insert(pieces_.end(), pieces.begin(), pieces.end());
+  const int64_t count = length_bytes <= piece_bytes_
+                            ? std::min<int64_t>(length_bytes, 1)
+                            : CutOf(*layout_, shard, length_bytes, piece_bytes_).count();
+  if (std::cmp_greater(count, pieces_.size() - part_starts_.back())) return false;
+
+  if (is_copy) {
+    copies_.push_back({shard, {ranks.begin(), ranks.end()}});
+    for (const int rank : ranks) differing_[shard][rank] = part;
+  }
+  if (!is_tensor) value_lengths_.emplace_back(part, length_bytes);
+  logical_bytes_ += length_bytes;
+  part_starts_.push_back(part_starts_.back() + count);
+  return true;
 }
 
 std::string Manifest::EncodePieces() const {
-  CHECK(parts_.size() >= layout_->shards().size());
+  CHECK(part_count() >= layout_->shard_count() && part_starts_.back() == pieces_.size());
   v1::PieceTable table;
   table.set_piece_bytes(piece_bytes_);
-  for (size_t i = 0; i < copy_ranks_.size(); ++i) {
-    v1::ShardCopy& copy = *table.add_copies();
-    copy.set_shard(parts_[layout_->shards().size() + i].shard);
-    copy.mutable_ranks()->Assign(copy_ranks_[i].begin(), copy_ranks_[i].end());
+  for (const Copy& copy : copies_) {
+    v1::ShardCopy& out = *table.add_copies();
+    out.set_shard(copy.shard);
+    out.mutable_ranks()->Assign(copy.ranks.begin(), copy.ranks.end());
   }
-  for (const Part& part : parts_) {
-    if (!IsTensor(*layout_, part.shard)) table.add_value_lengths(part.length_bytes);
-  }
-  absl::flat_hash_map<PackId, uint32_t> origins;
-  std::string& digests = *table.mutable_piece_digests();
-  digests.reserve(pieces_.size() * Digest::kEncodedBytes);
-  for (const Piece& piece : pieces_) {
-    const auto [origin, is_new] = origins.try_emplace(piece.id.origin, origins.size());
-    if (is_new) table.add_origin_pack_ids(piece.id.origin.Encode());
-    table.add_piece_origins(origin->second);
-    table.add_piece_slots(piece.id.slot);
-    digests += piece.digest.encoded();
-  }
+  for (const auto& [part, length_bytes] : value_lengths_) table.add_value_lengths(length_bytes);
+  pieces_.EncodeInto(table);
   return table.SerializeAsString();
 }
 
@@ -96,12 +74,10 @@ absl::StatusOr<Manifest> Manifest::Decode(std::shared_ptr<const Layout> layout,
       table.piece_bytes() < kLargestElementBytes || table.piece_bytes() > kPieceBytes) {
     return Malformed();
   }
-  ASSIGN_OR_RETURN(const std::vector<Piece> pieces, DecodePieces(table));
-  Manifest manifest(std::move(layout), table.piece_bytes());
-  const size_t shard_count = manifest.layout().shards().size();
-  manifest.pieces_.reserve(pieces.size());
+  ASSIGN_OR_RETURN(PieceList pieces, PieceList::Decode(table));
+  Manifest manifest(std::move(layout), table.piece_bytes(), std::move(pieces));
+  const size_t shard_count = manifest.layout().shard_count();
 
-  std::span<const Piece> left = pieces;
   int values = 0;
   const auto add = [&](uint32_t shard, std::span<const int> ranks) {
     int64_t length_bytes = 0;
@@ -110,13 +86,7 @@ absl::StatusOr<Manifest> Manifest::Decode(std::shared_ptr<const Layout> layout,
       if (values == table.value_lengths_size()) return false;
       length_bytes = static_cast<int64_t>(table.value_lengths(values++));
     }
-    if (length_bytes < 0) return false;
-    const int64_t count =
-        CutOf(manifest.layout(), shard, length_bytes, table.piece_bytes()).count();
-    if (count > std::ssize(left)) return false;
-    manifest.AddPart(shard, length_bytes, left.first(count), ranks);
-    left = left.subspan(count);
-    return true;
+    return length_bytes >= 0 && manifest.AddPart(shard, length_bytes, ranks);
   };
   for (uint32_t shard = 0; shard < shard_count; ++shard) {
     if (!add(shard, {})) return Malformed();
@@ -126,18 +96,35 @@ absl::StatusOr<Manifest> Manifest::Decode(std::shared_ptr<const Layout> layout,
       return Malformed();
     }
   }
-  if (!left.empty() || values != table.value_lengths_size()) return Malformed();
+  if (manifest.part_starts_.back() != manifest.pieces_.size() ||
+      values != table.value_lengths_size())
+    return Malformed();
   return manifest;
 }
 
-int64_t Manifest::MemoryBytes() const {
-  return static_cast<int64_t>(parts_.size() * sizeof(Part) + pieces_.size() * sizeof(Piece));
+PieceSets Manifest::Uses() const {
+  PieceSets used;
+  pieces_.AddTo(used);
+  for (const PieceList& copy : stored_layout_.copies) copy.AddTo(used);
+  return used;
 }
 
-int64_t Manifest::LogicalBytes() const {
-  int64_t bytes = 0;
-  for (const Part& part : parts_) bytes += part.length_bytes;
-  return bytes;
+int64_t Manifest::MemoryBytes() const {
+  return pieces_.MemoryBytes() + std::ssize(part_starts_) * 4 + std::ssize(value_lengths_) * 16;
+}
+
+uint32_t Manifest::ShardOf(uint32_t part) const {
+  return part < layout_->shard_count() ? part : copies_[part - layout_->shard_count()].shard;
+}
+
+int64_t Manifest::ValueLength(uint32_t part) const {
+  if (IsTensor(*layout_, ShardOf(part))) return 0;
+  return std::ranges::lower_bound(value_lengths_, std::pair<uint32_t, int64_t>(part, 0))->second;
+}
+
+bool Manifest::HasCopies(uint32_t begin, uint32_t end) const {
+  const auto first = differing_.lower_bound(begin);
+  return first != differing_.end() && first->first < end;
 }
 
 uint32_t Manifest::PartFor(uint32_t shard, std::optional<int> rank) const {
@@ -148,23 +135,22 @@ uint32_t Manifest::PartFor(uint32_t shard, std::optional<int> rank) const {
 }
 
 PieceCut Manifest::Cut(uint32_t part) const {
-  return CutOf(*layout_, parts_[part].shard, parts_[part].length_bytes, piece_bytes_);
+  return CutOf(*layout_, ShardOf(part), ValueLength(part), piece_bytes_);
 }
 
-std::span<const Piece> Manifest::PiecesOf(uint32_t part) const {
-  const size_t end = part + 1 < parts_.size() ? parts_[part + 1].first_piece : pieces_.size();
-  return std::span(pieces_).first(end).subspan(parts_[part].first_piece);
+Box Manifest::BoxOf(uint32_t piece) const {
+  const uint32_t part = std::ranges::upper_bound(part_starts_, piece) - part_starts_.begin() - 1;
+  return Cut(part).Piece(piece - part_starts_[part]);
 }
 
 Dims Manifest::ShapeOf(uint32_t entry, std::optional<int> rank) const {
   const LayoutEntry& stored = layout_->entries()[entry];
   if (stored.entry.kind == EntryKind::kTensor) return stored.entry.shape;
-  return {LengthOf(PartFor(stored.first_shard, rank))};
+  return {ValueLength(PartFor(stored.first_shard, rank))};
 }
 
-void Manifest::ForEachPiece(
-    uint32_t entry, const Box& box, std::optional<int> rank,
-    absl::FunctionRef<void(const Piece&, const Box&, const Box&)> visit) const {
+void Manifest::ForEachPiece(uint32_t entry, const Box& box, std::optional<int> rank,
+                            absl::FunctionRef<void(uint32_t, const Box&, const Box&)> visit) const {
   if (box.empty()) return;
   const auto visit_shard = [&](uint32_t shard, const Box& region) {
     const uint32_t part = PartFor(shard, rank);
@@ -173,7 +159,7 @@ void Manifest::ForEachPiece(
     for (int64_t i = begin; i < end; ++i) {
       const Box piece_box = cut.Piece(i);
       if (const std::optional<Box> overlap = Intersect(piece_box, region)) {
-        visit(PiecesOf(part)[i], piece_box, *overlap);
+        visit(FirstPieceOf(part) + i, piece_box, *overlap);
       }
     }
   };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -12,16 +13,18 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "common/digest.h"
 #include "common/piece_cut.h"
-#include "server/base/ids.h"
 #include "server/format/layout.h"
+#include "server/format/piece_list.h"
 
 namespace shardkeep::server {
 
-struct Piece {
-  PieceId id;
-  Digest digest;
+// How a manifest's layout is stored.
+struct StoredLayout {
+  // Of its encoding.
+  std::string sha256;
+  // Each is the whole encoding, in order. There are none if it lies in the manifest's own blob.
+  std::vector<PieceList> copies = {};
 };
 
 // How a shard is cut. `length_bytes` counts only for a value or a file.
@@ -31,12 +34,13 @@ PieceCut CutOf(const Layout& layout, uint32_t shard, int64_t length_bytes, int64
 // further copy of a shard whose replicas differed. Thread-safe once built.
 class Manifest {
  public:
-  Manifest(std::shared_ptr<const Layout> layout, int64_t piece_bytes)
-      : layout_(std::move(layout)), piece_bytes_(piece_bytes) {}
+  // `pieces` are those of all the parts, which are then added in order.
+  Manifest(std::shared_ptr<const Layout> layout, int64_t piece_bytes, PieceList pieces);
 
   // Adds the next part. `ranks` are those that held a further copy, and empty for a shard's own.
-  void AddPart(uint32_t shard, int64_t length_bytes, std::span<const Piece> pieces,
-               std::span<const int> ranks = {});
+  // False if too few pieces are left for it.
+  bool AddPart(uint32_t shard, int64_t length_bytes, std::span<const int> ranks = {});
+  void SetStoredLayout(StoredLayout stored) { stored_layout_ = std::move(stored); }
 
   // The piece table. Decoding checks it against the layout, and is DATA_LOSS if they do not fit.
   std::string EncodePieces() const;
@@ -44,45 +48,61 @@ class Manifest {
                                          std::string_view encoded_pieces);
 
   const Layout& layout() const { return *layout_; }
-  const std::vector<Piece>& pieces() const { return pieces_; }
-  uint32_t part_count() const { return parts_.size(); }
+  const StoredLayout& stored_layout() const { return stored_layout_; }
+  int64_t piece_bytes() const { return piece_bytes_; }
+  const PieceList& pieces() const { return pieces_; }
+  // Every piece that must stay in the store, those of the layout too.
+  PieceSets Uses() const;
+  uint32_t part_count() const { return part_starts_.size() - 1; }
   int64_t MemoryBytes() const;
   // Every part's bytes.
-  int64_t LogicalBytes() const;
+  int64_t LogicalBytes() const { return logical_bytes_; }
 
   // The part that holds `rank`'s copy of a shard. With no rank, the lowest holder's.
   uint32_t PartFor(uint32_t shard, std::optional<int> rank) const;
-  bool HasCopies(uint32_t shard) const { return differing_.contains(shard); }
+  // Whether any shard from `begin` up to `end` has further copies.
+  bool HasCopies(uint32_t begin, uint32_t end) const;
 
-  uint32_t ShardOf(uint32_t part) const { return parts_[part].shard; }
-  int64_t LengthOf(uint32_t part) const { return parts_[part].length_bytes; }
+  uint32_t ShardOf(uint32_t part) const;
   PieceCut Cut(uint32_t part) const;
-  std::span<const Piece> PiecesOf(uint32_t part) const;
+  // These deal in indexes into pieces().
+  Box BoxOf(uint32_t piece) const;
+  uint32_t FirstPieceOf(uint32_t part) const { return part_starts_[part]; }
+  auto PiecesOf(uint32_t part) const {
+    return pieces_.Range(part_starts_[part], part_starts_[part + 1]);
+  }
 
   // The shape of an entry as `rank` sees it: {length} for a value or a file.
   Dims ShapeOf(uint32_t entry, std::optional<int> rank) const;
 
-  // Calls `visit` with each piece that overlaps `box` of an entry as `rank` sees it, the piece's
-  // own box, and the overlap. The overlaps tile `box`, which lies inside ShapeOf(entry, rank).
+  // Calls `visit` with the index of each piece that overlaps `box` of an entry as `rank` sees it,
+  // the piece's own box, and the overlap. The overlaps tile `box`, which lies inside ShapeOf(entry,
+  // rank).
   void ForEachPiece(
       uint32_t entry, const Box& box, std::optional<int> rank,
-      absl::FunctionRef<void(const Piece&, const Box& piece_box, const Box& overlap)> visit) const;
+      absl::FunctionRef<void(uint32_t piece, const Box& piece_box, const Box& overlap)> visit)
+      const;
 
  private:
-  struct Part {
+  struct Copy {
     uint32_t shard;
-    uint32_t first_piece;
-    int64_t length_bytes;
+    std::vector<int> ranks;  // That held it.
   };
 
+  // 0 for a part of a tensor.
+  int64_t ValueLength(uint32_t part) const;
+
   std::shared_ptr<const Layout> layout_;
+  StoredLayout stored_layout_;
   int64_t piece_bytes_;
-  std::vector<Part> parts_;
-  std::vector<Piece> pieces_;
-  // For each further copy, in order, the ranks that held it.
-  std::vector<std::vector<int>> copy_ranks_;
+  PieceList pieces_;
+  std::vector<uint32_t> part_starts_ = {0};  // Each part's first piece, and then the end.
+  // By part, in ascending order, for the values and files.
+  std::vector<std::pair<uint32_t, int64_t>> value_lengths_;
+  int64_t logical_bytes_ = 0;
+  std::vector<Copy> copies_;  // The parts after those of the shards.
   // For each shard with further copies, the part of each rank that does not use the shard's own.
-  absl::flat_hash_map<uint32_t, absl::flat_hash_map<int, uint32_t>> differing_;
+  std::map<uint32_t, absl::flat_hash_map<int, uint32_t>> differing_;
 };
 
 }  // namespace shardkeep::server

@@ -1,5 +1,7 @@
 #include "server/load/pages.h"
 
+#include <algorithm>
+
 #include "common/limits.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -9,6 +11,11 @@
 
 namespace shardkeep::server {
 namespace {
+
+// A page waits for the indexes of its packs, and its reader waits for the page.
+constexpr size_t kUnreadPacksInPage = 96;
+// A load of more pieces goes through its packs more than once.
+constexpr size_t kOverlapsSortedAtOnce = 1 << 20;
 
 // An upper bound, which is cheaper than asking protobuf for each item's size.
 size_t EncodedBytes(const Box& box) { return 16 + 20 * box.ndim(); }
@@ -42,9 +49,7 @@ size_t ListingPages::AddEntry(uint32_t id, v1::ListingPage* page) {
   }
   if (const auto holder = manifest.layout().Holder(id, view_.rank)) out.set_holder(*holder);
   const uint32_t end = stored.first_shard + stored.shard_count;
-  for (uint32_t shard = stored.first_shard; shard < end && !out.replicas_differ(); ++shard) {
-    out.set_replicas_differ(manifest.HasCopies(shard));
-  }
+  if (manifest.HasCopies(stored.first_shard, end)) out.set_replicas_differ(true);
   if (entry.entry.kind != EntryKind::kTensor) {
     out.mutable_entry()->add_shape(manifest.ShapeOf(id, view_.rank)[0]);
   } else if (shards_) {
@@ -58,10 +63,10 @@ void ListingPages::Next(v1::ListingPage* page) {
   const Layout& layout = view_.manifest.layout();
   for (size_t bytes = 0; bytes < kPageBytes / 2;) {
     if (next_shard_ < end_shard_) {
-      const LayoutShard& shard = layout.shards()[next_shard_++];
+      const EntryBox shard = layout.shard(next_shard_);
       v1::ListedShard& out = *page->add_shards();
       out.set_entry_id(next_entry_ - 1);
-      out.set_rank(shard.rank);
+      out.set_rank(layout.WriterOf(next_shard_++));
       ToProto(shard.box, out.mutable_box());
       bytes += EncodedBytes(shard.box);
     } else if (next_entry_ == layout.entries().size()) {
@@ -78,6 +83,7 @@ absl::StatusOr<ReadPlanPages> ReadPlanPages::Make(RankView view, ContentIndex& c
                                                   const v1::Wants& wants) {
   const std::vector<LayoutEntry>& entries = view.manifest.layout().entries();
   ReadPlanPages pages(view, contents, project);
+  pages.by_pack_ = wants.streamed();
   pages.wants_.reserve(wants.wants_size());
   for (const v1::Want& want : wants.wants()) {
     if (want.entry_id() >= entries.size()) {
@@ -96,48 +102,63 @@ absl::StatusOr<ReadPlanPages> ReadPlanPages::Make(RankView view, ContentIndex& c
   return pages;
 }
 
-absl::Status ReadPlanPages::Next(v1::ReadPlanPage* page) {
-  for (size_t bytes = 0; bytes < kPageBytes / 2;) {
-    if (!pending_.empty()) {
-      RETURN_IF_ERROR(AddRead(pending_.front(), page->add_reads()));
-      bytes += 64 + 3 * EncodedBytes(pending_.front().box);
-      pending_.pop_front();
-    } else if (next_want_ == wants_.size()) {
-      page->set_last(true);
-      break;
-    } else {
-      const Want& want = wants_[next_want_++];
-      view_.manifest.ForEachPiece(
-          want.entry, want.box, view_.rank,
-          [&](const Piece& piece, const Box& piece_box, const Box& overlap) {
-            pending_.push_back({&piece, piece_box, overlap});
-          });
-    }
+// Each rank's pack holds a shard of every tensor. A client that read the pages as they came in the
+// order of its wants would go back to every pack for every page. The manifest alone gives this
+// order, so it is the same for all readers, whatever is cached and wherever pieces have moved.
+void ReadPlanPages::FindMoreOverlaps() {
+  overlaps_.clear();
+  next_overlap_ = 0;
+  for (; next_want_ < wants_.size() && overlaps_.size() < kOverlapsSortedAtOnce; ++next_want_) {
+    const Want& want = wants_[next_want_];
+    view_.manifest.ForEachPiece(
+        want.entry, want.box, view_.rank, [&](uint32_t piece, const Box&, const Box&) {
+          overlaps_.push_back(
+              {view_.manifest.pieces()[piece].id, static_cast<uint32_t>(next_want_), piece});
+        });
   }
+  if (by_pack_) std::ranges::stable_sort(overlaps_, {}, &Overlap::id);
+}
+
+absl::Status ReadPlanPages::Next(v1::ReadPlanPage* page) {
+  if (next_overlap_ == overlaps_.size()) FindMoreOverlaps();
+  size_t end = next_overlap_;
+  for (size_t bytes = 0; end < overlaps_.size() && bytes < kPageBytes / 2 &&
+                         finder_.unread_packs() < kUnreadPacksInPage;
+       ++end) {
+    finder_.Expect(overlaps_[end].id);
+    bytes += 64 + 3 * EncodedBytes(wants_[overlaps_[end].want].box);
+  }
+  finder_.ReadExpected();
+  for (; next_overlap_ < end; ++next_overlap_) {
+    RETURN_IF_ERROR(AddRead(overlaps_[next_overlap_], page->add_reads()));
+  }
+  page->set_last(end == overlaps_.size() && next_want_ == wants_.size());
   return absl::OkStatus();
 }
 
 absl::Status ReadPlanPages::AddRead(const Overlap& overlap, v1::PlannedRead* out) {
-  const absl::StatusOr<PieceFinder::Location> at = finder_.Find(*overlap.piece);
+  const absl::StatusOr<PieceFinder::Location> at =
+      finder_.Find(view_.manifest.pieces()[overlap.piece]);
   if (absl::IsDataLoss(at.status())) {
-    lost_ = overlap.piece->id.origin;
+    lost_ = overlap.id.origin;
     const std::string& key =
-        view_.manifest.layout().entries()[wants_[next_want_ - 1].entry].entry.key;
+        view_.manifest.layout().entries()[wants_[overlap.want].entry].entry.key;
     return Error({Reason::kDamaged, {key}},
                  "{} is lost ({}); 'shardkeep verify' lists what is affected", Quote(key),
                  Message(at.status()));
   }
   RETURN_IF_ERROR(at.status());
-  out->set_want(next_want_ - 1);
-  ToProto(overlap.box, out->mutable_box());
+  const Box piece_box = view_.manifest.BoxOf(overlap.piece);
+  const Box box = Intersect(piece_box, wants_[overlap.want].box).value_or(Box());
+  out->set_want(overlap.want);
+  ToProto(box, out->mutable_box());
   v1::PieceRead& read = *out->mutable_read();
   read.set_pack_id(at->pack->id().Encode());
   read.set_offset_bytes(at->piece->offset_bytes);
   ToProto(at->piece->form, read.mutable_piece());
-  if (overlap.box != overlap.piece_box) {
-    ToProto(overlap.box.RelativeTo(overlap.piece_box), read.mutable_region());
-    read.mutable_piece_sizes()->Assign(overlap.piece_box.sizes.begin(),
-                                       overlap.piece_box.sizes.end());
+  if (box != piece_box) {
+    ToProto(box.RelativeTo(piece_box), read.mutable_region());
+    read.mutable_piece_sizes()->Assign(piece_box.sizes.begin(), piece_box.sizes.end());
   }
   return absl::OkStatus();
 }

@@ -2,11 +2,11 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <optional>
 #include <string>
 
 #include "server/catalog/content_index.h"
+#include "server/catalog/piece_finder.h"
 #include "shardkeep/v1/planning.pb.h"
 
 namespace shardkeep::server {
@@ -57,23 +57,27 @@ class ReadPlanPages {
     uint32_t entry;
     Box box;
   };
+  // A piece that holds some of a want.
   struct Overlap {
-    const Piece* piece;
-    Box piece_box;
-    Box box;
+    PieceId id;
+    uint32_t want;
+    uint32_t piece;
   };
 
   ReadPlanPages(RankView view, ContentIndex& contents, std::string_view project)
-      : view_(view), finder_(contents, project) {}
+      : view_(view), finder_(contents.packs(), project) {}
 
+  void FindMoreOverlaps();
   absl::Status AddRead(const Overlap& overlap, v1::PlannedRead* out);
 
   const RankView view_;
   PieceFinder finder_;
   std::vector<Want> wants_;
+  bool by_pack_ = false;
   int64_t wanted_bytes_ = 0;
   size_t next_want_ = 0;
-  std::deque<Overlap> pending_;  // Of the want before that.
+  std::vector<Overlap> overlaps_;  // Of some of the wants before that.
+  size_t next_overlap_ = 0;
   std::optional<PackId> lost_;
 };
 

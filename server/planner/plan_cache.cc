@@ -39,8 +39,8 @@ absl::StatusOr<std::shared_ptr<const KnownPlan>> PlanCache::Add(std::string_view
 
   // A list is charged to the plan that brought it, which keeps it alive after its own eviction. It
   // is compared in full, because the shards were validated against ours.
-  plan.shards.shrink_to_fit();
-  auto bytes = static_cast<int64_t>(plan.shards.size() * sizeof(LocalShard));
+  plan.shards.Shrink();
+  int64_t bytes = plan.shards.MemoryBytes();
   if (shared != plan.entries && *shared == *plan.entries) {
     plan.entries = shared;
   } else {
@@ -65,6 +65,7 @@ absl::StatusOr<std::shared_ptr<const ReadyPlan>> PlanCache::Reconcile(
   auto ready = std::make_shared<ReadyPlan>();
   ASSIGN_OR_RETURN(static_cast<GlobalPlan&>(*ready), server::Reconcile(locals));
   ready->encoded_layout = ready->layout->Encode();
+  ready->layout_sha256 = Sha256(ready->encoded_layout);
   int64_t bytes = ready->layout->MemoryBytes() + std::ssize(ready->encoded_layout);
   for (const RankPlan& rank : ready->ranks) {
     bytes += static_cast<int64_t>((rank.write.size() + rank.compare.size()) * sizeof(ShardRef));

@@ -24,6 +24,7 @@ struct KnownPlan {
 // A global plan, with its layout ready to store.
 struct ReadyPlan : GlobalPlan {
   std::string encoded_layout;
+  std::string layout_sha256;
 };
 
 // Thread-safe. Fingerprints can be forged, so each project sees only its own plans.

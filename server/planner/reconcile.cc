@@ -30,7 +30,10 @@ class Reconciler {
   absl::StatusOr<GlobalPlan> Run() && {
     GroupByEntry();
     SettleTies();
-    shards_.reserve(std::min<size_t>(holdings_.size(), kMaxShards));
+    const size_t most_shards = std::min<size_t>(holdings_.size(), kMaxShards);
+    shards_.Reserve(most_shards);
+    writers_.reserve(most_shards);
+    holders_.reserve(most_shards);
     for (uint32_t entry = 0; entry < entries_.size(); ++entry) {
       entries_[entry].first_shard = shards_.size();
       if (entries_[entry].entry.tied_to.empty()) RETURN_IF_ERROR(AddShards(entry));
@@ -39,7 +42,7 @@ class Reconciler {
     std::vector<RankPlan> ranks = Assign();
     return GlobalPlan{
         std::make_shared<Layout>(plans_.size(), std::move(entries_), std::move(shards_),
-                                 std::move(merged_.rank_key_sets)),
+                                 std::move(writers_), std::move(merged_.rank_key_sets)),
         std::move(ranks)};
   }
 
@@ -52,7 +55,7 @@ class Reconciler {
   void ForEachHolding(const Visit& visit) const {
     for (int rank = 0; rank < std::ssize(plans_); ++rank) {
       const std::vector<uint32_t>& entry_ids = *merged_.ids[rank];
-      const std::vector<LocalShard>& shards = plans_[rank]->shards;
+      const ShardList& shards = plans_[rank]->shards;
       for (uint32_t local = 0; local < shards.size(); ++local) {
         const Box& box = shards[local].box;
         if (!box.empty()) visit(entry_ids[shards[local].entry], Holding{&box, rank, local});
@@ -109,7 +112,8 @@ class Reconciler {
         ++count;
       }
       boxes_.push_back(held[0].box);
-      shards_.push_back({*held[0].box, entry, held[0].rank});
+      shards_.Add(entry, *held[0].box);
+      writers_.push_back(held[0].rank);
       holders_.push_back(held.first(count));
       held = held.subspan(count);
     }
@@ -124,11 +128,12 @@ class Reconciler {
   absl::Status Describe(uint32_t index, const TilingFault& fault) {
     const Entry& entry = entries_[index].entry;
     if (fault.overlap) {
-      const LayoutShard& a = shards_[entries_[index].first_shard + fault.overlap->first];
-      const LayoutShard& b = shards_[entries_[index].first_shard + fault.overlap->second];
-      return Error({Reason::kBadTiling, {entry.key}, {a.rank, b.rank}},
+      const size_t a = entries_[index].first_shard + fault.overlap->first;
+      const size_t b = entries_[index].first_shard + fault.overlap->second;
+      return Error({Reason::kBadTiling, {entry.key}, {writers_[a], writers_[b]}},
                    "{}: rank {}'s shard {} and rank {}'s shard {} overlap in {}", Quote(entry.key),
-                   a.rank, a.box.ToString(), b.rank, b.box.ToString(), fault.region.ToString());
+                   writers_[a], shards_[a].box.ToString(), writers_[b], shards_[b].box.ToString(),
+                   fault.region.ToString());
     }
     std::vector<int> ranks;
     for (int rank = 0; rank < std::ssize(plans_); ++rank) {
@@ -142,7 +147,7 @@ class Reconciler {
   // Past this check, no sum of shards' sizes overflows.
   absl::Status CheckPieces() const {
     uint64_t pieces = 0;
-    for (const LayoutShard& shard : shards_) {
+    for (const EntryBox shard : shards_.All()) {
       const DType dtype = entries_[shard.entry].entry.dtype;
       pieces += PieceCut(shard.box, ElementBytes(dtype), kPieceBytes).count();
       RETURN_IF_ERROR(CheckLimit("pieces", pieces, kMaxPieces));
@@ -151,7 +156,7 @@ class Reconciler {
   }
 
   // 0 for a value or a file.
-  int64_t TensorBytes(const LayoutShard& shard) const {
+  int64_t TensorBytes(EntryBox shard) const {
     const Entry& entry = entries_[shard.entry].entry;
     return entry.kind == EntryKind::kTensor ? shard.box.elements() * ElementBytes(entry.dtype) : 0;
   }
@@ -162,7 +167,7 @@ class Reconciler {
     for (uint32_t shard = 0; shard < shards_.size(); ++shard) {
       const int64_t bytes = TensorBytes(shards_[shard]);
       if (holders_[shard].size() == 1 || bytes == 0) {
-        ranks[shards_[shard].rank].tensor_bytes += bytes;
+        ranks[writers_[shard]].tensor_bytes += bytes;
       } else {
         replicated.emplace_back(-bytes, shard);
       }
@@ -170,18 +175,21 @@ class Reconciler {
     std::ranges::sort(replicated);
     for (const auto& [negated_bytes, shard] : replicated) {
       const auto load = [&](const Holding& holder) { return ranks[holder.rank].tensor_bytes; };
-      shards_[shard].rank = std::ranges::min(holders_[shard], {}, load).rank;
-      ranks[shards_[shard].rank].tensor_bytes -= negated_bytes;
+      writers_[shard] = std::ranges::min(holders_[shard], {}, load).rank;
+      ranks[writers_[shard]].tensor_bytes -= negated_bytes;
     }
   }
 
   std::vector<RankPlan> Assign() {
     std::vector<RankPlan> ranks(plans_.size());
     Balance(ranks);
+    std::vector<size_t> counts(ranks.size());
+    for (const int writer : writers_) ++counts[writer];
+    for (size_t rank = 0; rank < ranks.size(); ++rank) ranks[rank].write.reserve(counts[rank]);
     for (uint32_t shard = 0; shard < shards_.size(); ++shard) {
       for (const Holding& holder : holders_[shard]) {
         const ShardRef ref{holder.local, shard};
-        if (holder.rank == shards_[shard].rank) ranks[holder.rank].write.push_back(ref);
+        if (holder.rank == writers_[shard]) ranks[holder.rank].write.push_back(ref);
         if (holders_[shard].size() > 1) ranks[holder.rank].compare.push_back(ref);
       }
     }
@@ -200,7 +208,8 @@ class Reconciler {
   std::vector<LayoutEntry>& entries_;
   std::vector<Holding> holdings_;
   std::vector<size_t> starts_;  // Of each entry's holdings.
-  std::vector<LayoutShard> shards_;
+  ShardList shards_;
+  std::vector<int> writers_;       // Of each shard.
   std::vector<Holdings> holders_;  // Of each shard, by ascending rank.
   std::vector<const Box*> boxes_;  // Scratch.
 };

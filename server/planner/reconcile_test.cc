@@ -11,7 +11,7 @@ const Entry kMatrix{.key = "w", .dtype = DType::kFloat32, .shape = {4, 6}};
 
 LocalPlan Holding(const Entry& entry, const std::vector<Box>& boxes) {
   LocalPlan plan{std::make_shared<const std::vector<Entry>>(1, entry)};
-  for (const Box& box : boxes) plan.shards.push_back({0, box});
+  for (const Box& box : boxes) plan.shards.Add(0, box);
   return plan;
 }
 
@@ -53,12 +53,12 @@ TEST(Reconcile, ReplicasAreWrittenOnceAndSharedOutByBytes) {
   std::vector<Entry> entries;
   LocalPlan plan;
   for (const int64_t bytes : {900, 100, 400, 500, 300, 200, 600}) {
-    plan.shards.push_back({static_cast<uint32_t>(entries.size()), Box::Whole({bytes})});
+    plan.shards.Add(entries.size(), Box::Whole({bytes}));
     entries.push_back({.key = std::to_string(bytes), .shape = {bytes}});
   }
   plan.entries = std::make_shared<const std::vector<Entry>>(entries);
   const GlobalPlan global = Must(Of({plan, plan, plan}));
-  EXPECT_EQ(global.layout->shards().size(), 7);
+  EXPECT_EQ(global.layout->shard_count(), 7);
   for (const RankPlan& rank : global.ranks) {
     EXPECT_NEAR(rank.tensor_bytes, 1000, 100);
     EXPECT_EQ(rank.compare.size(), 7);

@@ -1,27 +1,12 @@
 #include "server/rpc/call.h"
 
 #include "absl/strings/numbers.h"
-#include "server/store/store.h"
+#include "common/clock.h"
 #include "transport/byte_buffer.h"
 #include "transport/convert.h"
 #include "transport/heartbeat.h"
 
 namespace shardkeep::server {
-namespace {
-
-absl::Status CheckRole(RequiredRole role, const Roles& roles) {
-  // What it knows is stale. A client that dials again may find its successor.
-  if (roles.store != nullptr && roles.store->ledger.replaced()) return roles.store->ledger.Health();
-  if (role == RequiredRole::kCatalog && roles.store == nullptr) {
-    return absl::FailedPreconditionError("this is a data server; connect to its catalog");
-  }
-  if (role == RequiredRole::kData && roles.link == nullptr) {
-    return absl::FailedPreconditionError("this is a catalog; use the data servers that it names");
-  }
-  return absl::OkStatus();
-}
-
-}  // namespace
 
 Call::Call(const Method& method, Lane& lane, const Serving& serving,
            std::shared_ptr<const void> keep)
@@ -70,9 +55,7 @@ void Call::Begin() {
   caller_.emplace(serving_.access, Header("authorization"));
   if (uint32_t ms = 0; absl::SimpleAtoi(std::string(Header(kHeartbeatHeader)), &ms)) {
     const MutexLock lock(mu_);
-    beat_every_ = absl::Milliseconds(ms);
-    beat_at_ = Clock::Real().Steady();
-    lane_messages_ = lane_.messages();
+    pulse_.Start(absl::Milliseconds(ms), lane_);
   }
   if (const absl::Status known = caller_->Authenticate(); known.ok()) {
     lane_.Enter(*this, Party());
@@ -103,13 +86,9 @@ void Call::EvictIfIdleFor(absl::Duration limit) {
 
 void Call::BeatIfDue(absl::Time now) {
   const MutexLock lock(mu_);
-  if (now - beat_at_ < beat_every_) return;
-  beat_at_ = now;
-  v1::Heartbeat heartbeat;
-  const uint64_t messages_before = std::exchange(lane_messages_, lane_.messages());
-  heartbeat.set_advancing(!admitted_ && lane_messages_ > messages_before);
-  heartbeat.set_waiting_for(serving_.roles.blobs.waits().LongerThan(beat_every_));
-  heartbeat_ = EncodeHeartbeat(heartbeat);
+  const std::optional<v1::Heartbeat> due = pulse_.BeatIfDue(now, lane_, admitted_, serving_);
+  if (!due) return;
+  heartbeat_ = EncodeHeartbeat(*due);
   StartOperations();
 }
 
@@ -150,7 +129,7 @@ Call::Turn Call::NextTurn(bool waiting) {
 }
 
 bool Call::Advance() {
-  if (const absl::Status fit = CheckRole(method_.role, serving_.roles); !fit.ok()) {
+  if (const absl::Status fit = serving_.CheckRole(method_.role); !fit.ok()) {
     End(fit);
     return false;
   }
@@ -161,7 +140,7 @@ bool Call::Advance() {
         self->Wake();
       }
     };
-    handler_ = method_.make_handler({serving_.roles, *caller_, wake});
+    handler_ = method_.make_handler({serving_.roles, *caller_, wake, lane_});
   }
   Handler::Step step = handler_->Poll();
   if (std::holds_alternative<Handler::Hold>(step)) return true;
@@ -192,10 +171,7 @@ bool Call::Deliver() {
 
 void Call::End(const absl::Status& status) {
   handler_ = nullptr;
-  if (absl::IsUnauthenticated(status) || absl::IsPermissionDenied(status)) {
-    ++serving_.roles.metrics.refused_calls;
-  }
-  const WireStatus wire = ToWire(status);
+  const WireStatus wire = serving_.Conclude(status);
   const MutexLock lock(mu_);
   outcome_.emplace(static_cast<grpc::StatusCode>(wire.code), wire.message, wire.details);
   StartOperations();

@@ -14,8 +14,7 @@
 #include <memory>
 #include <optional>
 
-#include "server/rpc/handler.h"
-#include "server/rpc/lane.h"
+#include "server/rpc/serving.h"
 
 namespace shardkeep::server {
 
@@ -34,12 +33,6 @@ class Completion {
   const Function function_;
   // The queue orders these two already, but where ThreadSanitizer cannot see it.
   std::atomic<bool> made_ = false;
-};
-
-// What all the calls of one listener share.
-struct Serving {
-  const Roles& roles;
-  const Access& access;
 };
 
 // Its pending completions and tasks own it.
@@ -108,9 +101,7 @@ class Call final : public Lane::Occupant, public std::enable_shared_from_this<Ca
   std::optional<Outbound> reply_ ABSL_GUARDED_BY(mu_);
   std::optional<grpc::Status> outcome_ ABSL_GUARDED_BY(mu_);
   absl::Time active_at_ ABSL_GUARDED_BY(mu_);
-  absl::Duration beat_every_ ABSL_GUARDED_BY(mu_) = absl::InfiniteDuration();
-  absl::Time beat_at_ ABSL_GUARDED_BY(mu_);
-  uint64_t lane_messages_ ABSL_GUARDED_BY(mu_) = 0;  // At the last heartbeat.
+  Pulse pulse_ ABSL_GUARDED_BY(mu_);
   std::optional<Outbound> heartbeat_ ABSL_GUARDED_BY(mu_);
 };
 

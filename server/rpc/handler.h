@@ -1,4 +1,4 @@
-// What one call does, apart from gRPC and from threads.
+// What one call does, apart from its transport and from threads.
 #pragma once
 
 #include <functional>
@@ -10,15 +10,16 @@
 #include "absl/status/status.h"
 #include "server/access/access.h"
 #include "server/base/threads.h"
+#include "server/rpc/lane.h"
 #include "server/rpc/roles.h"
 #include "transport/frame.h"
 
 namespace shardkeep::server {
 
-// Its methods run one at a time, and may block on the disk but never on a client. Poll is repeated
-// until it says to wait, and only then is a request delivered, so a client that does not read its
-// replies is not read from either. A handler is destroyed when its call ends, however that happens,
-// and before the client is told.
+// Its methods run one at a time. They may block on the disk, but on a client only to receive the
+// payload of the request in hand. Poll is repeated until it says to wait, and only then is a
+// request delivered, so a client that does not read its replies is not read from either. A handler
+// is destroyed when its call ends, however that happens, and before the client is told.
 class Handler {
  public:
   // For a request, or for the waker.
@@ -43,6 +44,9 @@ struct CallContext {
   // Authenticated. The handler requires its rights before it touches the store.
   Caller caller;
   Waker wake;
+  const Lane& lane;
+  // Whether a reply's payload may have Outbound::files.
+  bool takes_files = false;
 };
 
 // Calls of each kind have threads and a limit of their own, so that none can starve another.

@@ -50,6 +50,7 @@ void Lane::AdmitWaiting() {
     ++admitted_;
     party->admitted.back()->Admit();
   }
+  has_queue_ = admitted_ < places_.size();
 }
 
 void Lane::Tick(absl::Duration idle_limit) {
@@ -57,7 +58,7 @@ void Lane::Tick(absl::Duration idle_limit) {
   const MutexLock lock(mu_);
   for (const auto& [occupant, place] : places_) {
     occupant->BeatIfDue(now);
-    if (place.admitted && admitted_ < places_.size()) occupant->EvictIfIdleFor(idle_limit);
+    if (place.admitted && has_queue_) occupant->EvictIfIdleFor(idle_limit);
   }
 }
 

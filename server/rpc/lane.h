@@ -43,6 +43,7 @@ class Lane {
   // Counts the messages of admitted occupants, by which the others know that the queue is moving.
   void NoteMessage() { ++messages_; }
   uint64_t messages() const { return messages_; }
+  bool has_queue() const { return has_queue_; }
 
  private:
   struct Party {
@@ -63,6 +64,7 @@ class Lane {
 
   const size_t capacity_;
   std::atomic<uint64_t> messages_ = 0;
+  std::atomic<bool> has_queue_ = false;
   Mutex mu_;
   Parties parties_ ABSL_GUARDED_BY(mu_);  // Least recently served first.
   std::map<std::string, Parties::iterator> by_name_ ABSL_GUARDED_BY(mu_);

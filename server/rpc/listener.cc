@@ -15,8 +15,10 @@
 #include "common/limits.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "server/base/logging.h"
 #include "server/rpc/acceptor.h"
 #include "server/rpc/call.h"
+#include "server/rpc/direct_call.h"
 #include "server/rpc/methods.h"
 #include "transport/credentials.h"
 #include "transport/grpc_setup.h"
@@ -27,6 +29,8 @@ namespace {
 constexpr int kPlanningThreads = 16;
 constexpr int kChangeThreads = 8;
 constexpr int kQueryThreads = 4;
+// For the calls that leave the queue, since a direct call keeps its thread.
+constexpr int kSpareDataThreads = 1;
 constexpr int kLongCalls = 4;
 // Calls of each method that gRPC can hand over without waiting for us.
 constexpr int kOffers = 4;
@@ -80,8 +84,9 @@ void Configure(grpc::ServerBuilder& builder, const ListenOptions& options) {
   // gRPC would inflate a message before it checked that limit.
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
-  // Every connection, even an idle one, holds a buffer of this size. The default is 4 MiB.
-  builder.AddChannelArgument(GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE, 256 * 1024);
+  // Every connection, even an idle one, holds a buffer of this size, and a job has one for each
+  // rank. The default is 4 MiB.
+  builder.AddChannelArgument(GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE, 64 * 1024);
   // A connection with no call holds a descriptor for nothing. Its client dials again when it has
   // one.
   const auto unused_ms = static_cast<int>(absl::ToInt64Milliseconds(options.unused_limit));
@@ -94,17 +99,20 @@ void Configure(grpc::ServerBuilder& builder, const ListenOptions& options) {
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
 }
 
+int ThreadsForCores() {
+  return static_cast<int>(std::clamp(std::thread::hardware_concurrency(), 2U, 16U));
+}
+
 class GrpcListener final : public Listener {
  public:
   GrpcListener(const ListenOptions& options, std::unique_ptr<Acceptor> acceptor)
-      : acceptor_(std::move(acceptor)),
-        data_(options.max_streams, options.max_streams),
-        ticker_(kTickEvery, [this, limit = options.idle_limit] {
-          for (Lane* lane : lanes_) lane->Tick(limit);
-        }) {}
+      : idle_limit_(options.idle_limit),
+        acceptor_(std::move(acceptor)),
+        data_(options.max_streams + kSpareDataThreads, options.max_streams) {}
 
   ~GrpcListener() override {
     acceptor_->Stop();
+    if (lobby_) lobby_->Stop();
     if (server_) server_->Shutdown(std::chrono::system_clock::now());
     keep_ = nullptr;
     calls_gone_.get_future().wait();
@@ -135,21 +143,25 @@ class GrpcListener final : public Listener {
     }
     queue_ = builder.AddCompletionQueue();
     server_ = builder.BuildAndStart();
-    for (unsigned i = 0; i < std::clamp(std::thread::hardware_concurrency(), 2U, 16U); ++i) {
+    for (int i = 0; i < ThreadsForCores(); ++i) {
       pollers_.emplace_back([this] { RunCompletions(); });
     }
     if (!server_) return absl::InternalError("cannot start gRPC");
     server_->GetHealthCheckService()->SetServingStatus(false);
-    acceptor_->Start([this](int socket) {
-      grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection{
-          .fd = socket};
-      door_->HandleNewConnection(&connection);
+    if (options.direct && !options.address.starts_with("unix:"))
+      RETURN_IF_ERROR(OpenLobby(options));
+    ticker_.emplace(kTickEvery, [this] {
+      for (Lane* lane : lanes_) lane->Tick(idle_limit_);
+      if (lobby_) lobby_->Tick();
     });
+    acceptor_->Start([this](int socket) { lobby_ ? lobby_->Take(socket) : HandToGrpc(socket); });
     return absl::OkStatus();
   }
 
   void Serve(const Roles& roles, const Access& access) override {
     serving_.emplace(Serving{roles, access});
+    if (lobby_) venue_.emplace(DirectCall::Venue{*serving_, methods_, data_, *lobby_, idle_limit_});
+    is_serving_ = true;
     for (RawService& service : services_) {
       for (int i = 0; i < kOffers * service.descriptor().method_count(); ++i) {
         Offer(service, i / kOffers, keep_);
@@ -159,10 +171,38 @@ class GrpcListener final : public Listener {
   }
 
   const std::string& address() const override { return acceptor_->address(); }
+  bool has_direct_channel() const override { return lobby_ != nullptr; }
   const Counter& refused_connections() const override { return acceptor_->refused(); }
   void AnnounceShutdown() override { server_->GetHealthCheckService()->Shutdown(); }
 
  private:
+  void HandToGrpc(int socket) {
+    grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection{.fd =
+                                                                                           socket};
+    door_->HandleNewConnection(&connection);
+  }
+
+  absl::Status OpenLobby(const ListenOptions& options) {
+    Lobby::Options lobby{.unused_limit = options.unused_limit};
+    if (!options.tls_cert_file.empty()) {
+      const absl::StatusOr<TlsContext> tls = TlsContext::ForServer(
+          {options.tls_client_ca_file, options.tls_cert_file, options.tls_key_file});
+      if (!tls.ok()) {  // gRPC has taken the same files, and is enough.
+        Log(Level::kWarning, "serving without the direct channel", {{"error", tls.status()}});
+        return absl::OkStatus();
+      }
+      lobby.tls = *tls;
+    }
+    lobby.to_grpc = [this](int socket) { HandToGrpc(socket); };
+    lobby.begin_call = [this](const std::shared_ptr<DirectLine>& line,
+                              const v1::DirectCall& asked) {
+      if (!is_serving_) return lobby_->Return(line, /*for_another_call=*/false);
+      DirectCall::Begin(*venue_, line, asked, keep_);
+    };
+    ASSIGN_OR_RETURN(lobby_, Lobby::Open(std::move(lobby), ThreadsForCores()));
+    return absl::OkStatus();
+  }
+
   void RunCompletions() {
     void* tag = nullptr;
     for (bool ok = false; queue_->Next(&tag, &ok);) {
@@ -182,7 +222,10 @@ class GrpcListener final : public Listener {
             [this, &service, index, keep] { Offer(service, index, keep); });
   }
 
+  const absl::Duration idle_limit_;
   std::optional<Serving> serving_;
+  std::optional<DirectCall::Venue> venue_;
+  std::atomic<bool> is_serving_ = false;
   const Methods methods_ = AllMethods();
   const std::unique_ptr<Acceptor> acceptor_;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> door_;
@@ -192,6 +235,7 @@ class GrpcListener final : public Listener {
   std::deque<RawService> services_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<Lobby> lobby_;  // Null without the direct channel.
   Lane saves_{kPlanningThreads, Lane::kUnlimited};
   Lane loads_{kPlanningThreads, Lane::kUnlimited};
   Lane changes_{kChangeThreads, Lane::kUnlimited};
@@ -202,7 +246,7 @@ class GrpcListener final : public Listener {
   // By Traffic.
   const std::array<Lane*, 7> lanes_ = {&saves_,     &loads_,      &changes_, &data_,
                                        &long_work_, &heartbeats_, &queries_};
-  Periodic ticker_;
+  std::optional<Periodic> ticker_;
   std::vector<std::jthread> pollers_;
 };
 

@@ -1,4 +1,4 @@
-// The gRPC server: it accepts calls, and gives each to the handler of its method.
+// Accepts calls, over gRPC and over the direct channel, and gives each to its method's handler.
 #pragma once
 
 #include <memory>
@@ -22,6 +22,8 @@ struct ListenOptions {
   int max_streams = 32;
   // Lets clients on this host move bytes through shared memory and lent packs.
   bool same_host = true;
+  // Offers the direct channel, on the same address. A Unix socket never has it.
+  bool direct = true;
   // How long a stream may idle while others wait for its place.
   absl::Duration idle_limit = absl::Seconds(30);
   // How long a connection may go without a call.
@@ -38,6 +40,7 @@ class Listener {
   virtual void Serve(const Roles& roles, const Access& access) = 0;
   // With the port that was picked.
   virtual const std::string& address() const = 0;
+  virtual bool has_direct_channel() const = 0;
   virtual const Counter& refused_connections() const = 0;
   // Makes health checks answer NOT_SERVING.
   virtual void AnnounceShutdown() = 0;

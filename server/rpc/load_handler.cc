@@ -26,7 +26,8 @@ class LoadHandler final : public Handler {
       return Error(absl::StatusCode::kAborted, "{}: an operator aborted this load", name_);
     }
     if (!listing_ && !reads_) return finished_ ? Step(absl::OkStatus()) : Wait();
-    v1::LoadResponse response;
+    google::protobuf::Arena arena;
+    auto& response = *google::protobuf::Arena::CreateMessage<v1::LoadResponse>(&arena);
     if (listing_) {
       NextListing(*response.mutable_listing());
     } else if (const absl::Status planned = NextReads(*response.mutable_plan()); !planned.ok()) {
@@ -36,7 +37,8 @@ class LoadHandler final : public Handler {
   }
 
   absl::Status OnRequest(const Inbound& frame) override {
-    v1::LoadRequest request;
+    google::protobuf::Arena arena;
+    auto& request = *google::protobuf::Arena::CreateMessage<v1::LoadRequest>(&arena);
     RETURN_IF_ERROR(Decode(frame, &request).status());
     if (request.has_open() == (reader_ != nullptr)) {
       return InvalidArgument("a load's first message, and only that, is `open`");
@@ -102,6 +104,7 @@ class LoadHandler final : public Handler {
                      ReadPlanPages::Make(*view_, store_.contents, ProjectOf(name_), wants));
     reader_->Want(reads.wanted_bytes());
     reads_.emplace(std::move(reads));
+    is_streamed_ = wants.streamed();
     return absl::OkStatus();
   }
 
@@ -119,8 +122,10 @@ class LoadHandler final : public Handler {
       ASSIGN_OR_RETURN(const PackId home, store_.catalog.HomeOf(*reads_->lost()));
       store_.inspector.InspectReported(ProjectOf(name_), home, std::nullopt).IgnoreError();
     }
-    if (!planned.ok() || !page.last()) return planned;
-    reads_.reset();
+    RETURN_IF_ERROR(planned);
+    if (page.last()) reads_.reset();
+    if (!page.last() && !is_streamed_) return absl::OkStatus();
+    page.set_direct(context_.roles.direct);
     ASSIGN_OR_RETURN(const std::vector<std::string> servers, context_.roles.roster->Serving());
     page.mutable_data_servers()->Assign(servers.begin(), servers.end());
     return absl::OkStatus();
@@ -136,6 +141,7 @@ class LoadHandler final : public Handler {
   std::optional<RankView> view_;
   std::optional<ListingPages> listing_;
   std::optional<ReadPlanPages> reads_;
+  bool is_streamed_ = false;
   bool finished_ = false;
 };
 

@@ -7,6 +7,7 @@ namespace shardkeep::server {
 
 class BlobStore;
 class CatalogLink;
+class CheckedPieces;
 class ReadHistory;
 class Roster;
 struct Store;
@@ -16,6 +17,7 @@ struct Roles {
   Metrics& metrics;
   BlobStore& blobs;
   ReadHistory& read_history;
+  CheckedPieces& checked_pieces;
   // Both are null on a data server.
   Store* store = nullptr;
   Roster* roster = nullptr;
@@ -23,6 +25,8 @@ struct Roles {
   CatalogLink* link = nullptr;
   // Whether a client on this host may be given descriptors.
   bool same_host = false;
+  // Whether plans offer the direct channel.
+  bool direct = false;
   const Counter* refused_connections = nullptr;
 };
 

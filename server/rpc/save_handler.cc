@@ -46,7 +46,7 @@ class PlanPages {
       ASSIGN_OR_RETURN(entries_.emplace_back(), FromProto(entry));
     }
     for (const v1::PlanShard& shard : page.shards()) {
-      shards_.push_back({shard.entry(), FromProto(shard.box())});
+      shards_.Add(shard.entry(), FromProto(shard.box()));
     }
     return absl::OkStatus();
   }
@@ -58,7 +58,7 @@ class PlanPages {
  private:
   size_t bytes_ = 0;
   std::vector<Entry> entries_;
-  std::vector<LocalShard> shards_;
+  ShardList shards_;
 };
 
 Seat SeatOf(const v1::JoinSave& join, Waker wake) {
@@ -103,7 +103,8 @@ class SaveHandler final : public Handler {
   }
 
   absl::Status OnRequest(const Inbound& frame) override {
-    v1::SaveRequest request;
+    google::protobuf::Arena arena;
+    auto& request = *google::protobuf::Arena::CreateMessage<v1::SaveRequest>(&arena);
     absl::Status status = Decode(frame, &request).status();
     if (status.ok()) status = Handle(request);
     return status.ok() || !rank_.in_save() ? status : rank_.GiveUp(Annotate(status, Rank()));
@@ -127,6 +128,7 @@ class SaveHandler final : public Handler {
 
   absl::Status Complete(v1::AssignmentPage& page) const {
     page.mutable_plan_fingerprint()->assign(rank_.plan()->fingerprint.encoded());
+    page.set_direct(context_.roles.direct);
     page.set_attempt(rank_.save().attempt());
     ASSIGN_OR_RETURN(const std::vector<std::string> servers, context_.roles.roster->Serving());
     const size_t first = Number(rank_.save().terms().id) % servers.size() + rank_.rank();

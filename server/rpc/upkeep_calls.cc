@@ -77,7 +77,7 @@ absl::Status GetTensorStats(const CallContext& call, const v1::GetTensorStatsReq
   const std::set<std::string_view> keys(request.keys().begin(), request.keys().end());
   const std::vector<LayoutEntry>& entries = opened.manifest->layout().entries();
   const Pace pace = [&](int64_t) { return replies.KeepAlive(v1::GetTensorStatsResponse()); };
-  PieceFinder finder(call.store().contents, name.project());
+  PieceFinder finder(call.store().contents.packs(), name.project());
   v1::GetTensorStatsResponse response;
   for (uint32_t id = 0; id < entries.size(); ++id) {
     const Entry& entry = entries[id].entry;

@@ -26,7 +26,7 @@ class WriteHandler final : public Handler {
 
   absl::Status OnRequest(const Inbound& frame) override {
     v1::WriteRequest request;
-    ASSIGN_OR_RETURN(SliceReader payload, Decode(frame, &request));
+    ASSIGN_OR_RETURN(PayloadReader payload, Decode(frame, &request));
     if (request.has_start() == pack_.has_value()) {
       return InvalidArgument("a pack's first message, and only that, has `start`");
     }
@@ -50,7 +50,9 @@ class WriteHandler final : public Handler {
  private:
   absl::Status Start(const v1::WriteRequest& request) {
     RETURN_IF_ERROR(ValidateProject(project_));
-    const PackId id = context_.roles.link->NewPackId(SaveId{request.start().save_id()});
+    const SaveId save{request.start().save_id()};
+    const PackId id =
+        context_.roles.link->NewPackId(request.start().spread() ? Spread(save) : save);
     ASSIGN_OR_RETURN(pack_, PackWriter::Create(context_.roles.blobs, project_, id, Reserve::kKeep));
     if (request.has_mailbox() && context_.roles.same_host) {
       window_ = Window::Offer(request.mailbox(), kWindowBytes);
@@ -61,18 +63,19 @@ class WriteHandler final : public Handler {
     return absl::OkStatus();
   }
 
-  // A client that changes these bytes too soon spoils only its own pieces, as a load will find.
-  absl::StatusOr<SliceReader> InWindow(const v1::WriteRequest& request) {
+  // These bytes are hashed once they are copied, so a client that changes them too soon is refused.
+  absl::StatusOr<PayloadReader> InWindow(const v1::WriteRequest& request) {
     uint64_t bytes = 0;
     for (const v1::PieceHeader& piece : request.pieces()) bytes += piece.length_bytes();
     if (!window_ || request.window_offset_bytes() + bytes > kWindowBytes) {
       return InvalidArgument("the frame is not inside a window");
     }
     context_.roles.metrics.window_bytes += static_cast<int64_t>(bytes);
-    return SliceReader({window_->bytes().subspan(request.window_offset_bytes(), bytes)});
+    return PayloadReader(
+        std::vector<Bytes>{window_->bytes().subspan(request.window_offset_bytes(), bytes)});
   }
 
-  absl::Status Add(const v1::PieceHeader& header, SliceReader& payload) {
+  absl::Status Add(const v1::PieceHeader& header, PayloadReader& payload) {
     ASSIGN_OR_RETURN(const PieceForm form, FromProto(header));
     if (form.length_bytes > payload.remaining()) {
       return InvalidArgument("the payload is shorter than its pieces");
@@ -89,20 +92,16 @@ class WriteHandler final : public Handler {
   }
 
   // Both return whether the piece matches its digest.
-  absl::StatusOr<bool> AppendPlain(const PieceForm& form, SliceReader& payload) {
-    absl::Status appended;
-    payload.Consume(form.length_bytes, [&](Bytes part) {
-      hasher_.Add(part);
-      if (appended.ok()) appended = pack_->Append(part);
-    });
-    RETURN_IF_ERROR(appended);
+  absl::StatusOr<bool> AppendPlain(const PieceForm& form, PayloadReader& payload) {
+    RETURN_IF_ERROR(pack_->AppendFrom(
+        form.length_bytes, [&](MutableBytes room) { return payload.CopyTo(room, &hasher_); }));
     return hasher_.Finish() == form.digest;
   }
 
-  absl::StatusOr<bool> AppendEncoded(const PieceForm& form, SliceReader& payload) {
+  absl::StatusOr<bool> AppendEncoded(const PieceForm& form, PayloadReader& payload) {
     const std::array buffers = {TakeFrameBuffer(), TakeFrameBuffer()};
     const MutableBytes stored(buffers[0].get(), form.length_bytes);
-    payload.CopyTo(stored);
+    RETURN_IF_ERROR(payload.CopyTo(stored));
     RETURN_IF_ERROR(pack_->Append(stored));
     return DecodePiece(form, stored, {buffers[1].get(), form.decoded_bytes}).ok();
   }

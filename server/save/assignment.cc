@@ -26,24 +26,44 @@ absl::StatusOr<Assignment> Assignment::Make(const Catalog& catalog, Task task,
   made.lost_packs_ = std::move(lost_packs);
   const std::optional<LeasedManifest>& base = made.task_.save->base;
   if (!base) return made;
-  for (const ShardRef ref : made.task_.shards->write) made.AddKnown(ref, *base->manifest);
+  const auto add = made.task_.save->BaseHasSameLayout() ? &Assignment::AddKnownOfSameLayout
+                                                        : &Assignment::AddKnown;
+  made.known_.reserve(made.task_.shards->write.size());
+  for (const ShardRef ref : made.task_.shards->write) (made.*add)(ref, *base->manifest);
+  RETURN_IF_ERROR(made.DropDamaged(catalog));
+  return made;
+}
 
+absl::Status Assignment::DropDamaged(const Catalog& catalog) {
+  ASSIGN_OR_RETURN(const v1::AppliedRow totals, catalog.Applied());
+  if (totals.damaged_pieces() == 0) return absl::OkStatus();
   PieceSets damaged;
-  for (const Known& known : made.known_) {
-    const auto [slots, is_new] = damaged.try_emplace(known.piece.id.origin);
+  for (const Known& known : known_) {
+    const auto [slots, is_new] = damaged.try_emplace(PieceOf(known).id.origin);
     if (!is_new) continue;
     ASSIGN_OR_RETURN(slots->second, catalog.DamagedSlots(slots->first));
   }
-  std::erase_if(made.known_, [&](const Known& known) {
-    return damaged[known.piece.id.origin].Has(known.piece.id.slot);
+  std::erase_if(known_, [&](const Known& known) {
+    const PieceId id = PieceOf(known).id;
+    return damaged[id.origin].Has(id.slot);
   });
-  return made;
+  return absl::OkStatus();
+}
+
+// As in a job's every save but the first. Nothing has to be searched for.
+void Assignment::AddKnownOfSameLayout(ShardRef ref, const Manifest& base) {
+  if (base.piece_bytes() != kPieceBytes) return AddKnown(ref, base);
+  const uint32_t part = base.PartFor(ref.shard, task_.rank);
+  const PieceCut cut = base.Cut(part);
+  for (uint32_t index = 0; index < cut.count(); ++index) {
+    known_.push_back({ref.local, index, static_cast<uint32_t>(cut.PieceBytes(index)),
+                      base.FirstPieceOf(part) + index});
+  }
 }
 
 void Assignment::AddKnown(ShardRef ref, const Manifest& base) {
   const Layout& layout = *task_.save->global->layout;
-  const LayoutShard& shard = layout.shards()[ref.shard];
-  const LayoutEntry& ours = layout.entries()[shard.entry];
+  const LayoutEntry& ours = layout.entries()[layout.shard(ref.shard).entry];
   const std::optional<uint32_t> found = base.layout().Find(ours.entry.key, ours.owner);
   if (!found) return;
   const LayoutEntry& theirs = base.layout().entries()[*found];
@@ -56,8 +76,9 @@ void Assignment::AddKnown(ShardRef ref, const Manifest& base) {
   for (uint32_t index = 0; index < cut.count(); ++index) {
     const Box box = cut.Piece(index);
     if (box.ndim() != stored.ndim() || !stored.Contains(box)) continue;
-    base.ForEachPiece(*found, box, task_.rank, [&](const Piece& piece, const Box& its, const Box&) {
-      if (its == box) known_.push_back({ref.local, index, cut.PieceBytes(index), piece});
+    base.ForEachPiece(*found, box, task_.rank, [&](uint32_t piece, const Box& its, const Box&) {
+      if (its == box)
+        known_.push_back({ref.local, index, static_cast<uint32_t>(cut.PieceBytes(index)), piece});
     });
   }
 }
@@ -79,7 +100,7 @@ void Assignment::NextPage(v1::AssignmentPage* page) {
   for (const Known& known : on_this_page(known_)) {
     page->add_known_shards(known.local_shard);
     page->add_known_pieces(known.index);
-    page->mutable_known_digests()->append(known.piece.digest.encoded());
+    page->mutable_known_digests()->append(PieceOf(known).digest.encoded());
   }
   sent_ = items_sent_ >= passed;
   if (!sent_) return;
@@ -87,18 +108,20 @@ void Assignment::NextPage(v1::AssignmentPage* page) {
   page->set_piece_bytes(kPieceBytes);
   page->mutable_ticket()->set_project(task_.save->project);
   page->mutable_ticket()->set_save_id(Number(task_.save->id));
+  page->mutable_ticket()->set_spread(true);
   for (const PackId pack : lost_packs_) page->add_lost_packs(pack.Encode());
 }
 
 absl::Status Assignment::AddReport(const v1::ReportPage& page) {
   RETURN_IF_ERROR(CheckLimit("pieces", reported_.size() + page.pieces_size(), kMaxPieces));
+  reported_.reserve(task_.shards->write.size());
   for (const v1::PieceReport& piece : page.pieces()) {
     Reported& reported = reported_.emplace_back();
     reported.local_shard = piece.shard();
     ASSIGN_OR_RETURN(reported.digest, Digest::Decode(piece.digest()));
     if (piece.pack_id().empty()) continue;
     ASSIGN_OR_RETURN(const PackId pack, PackId::Decode(piece.pack_id()));
-    if (pack.save != task_.save->id) return Misfit("it names another save's pack");
+    if (StemOf(pack.save) != StemOf(task_.save->id)) return Misfit("it names another save's pack");
     reported.id = {pack, piece.slot()};
   }
   for (const v1::ValueLength& length : page.value_lengths()) {
@@ -144,7 +167,7 @@ absl::StatusOr<Assignment::Packs> Assignment::ReadPacks(const Catalog& catalog,
     }
     RETURN_IF_ERROR(read.status());
     index = std::make_shared<const PackIndex>(*std::move(read));
-    contents.Remember(index);
+    contents.packs().Remember(index, task_.save->global->layout->shard_count());
     return absl::OkStatus();
   }));
   lost_packs_.clear();
@@ -157,7 +180,8 @@ absl::StatusOr<Assignment::Packs> Assignment::ReadPacks(const Catalog& catalog,
 absl::StatusOr<RankReport> Assignment::MatchReport(const Packs& packs) const {
   const Layout& layout = *task_.save->global->layout;
   RankReport report{.shards = task_.shards, .replica_digests = replica_digests_};
-  report.pieces.reserve(reported_.size());
+  report.parts.reserve(task_.shards->write.size());
+  report.pieces.Reserve(reported_.size());
   auto reported = reported_.begin();
   auto known = known_.begin();
   auto value = value_lengths_.begin();
@@ -178,7 +202,7 @@ absl::StatusOr<RankReport> Assignment::MatchReport(const Packs& packs) const {
         return Misfit(Quote(entry.key) + " lacks a piece");
       }
       const auto is_this = [&](PieceId id, int64_t length, const Digest& digest) {
-        report.pieces.push_back({id, digest});
+        report.pieces.Add({id, digest});
         return length == cut.PieceBytes(index) && digest == reported->digest;
       };
       bool fits = false;
@@ -191,7 +215,7 @@ absl::StatusOr<RankReport> Assignment::MatchReport(const Packs& packs) const {
         const auto place = [](const Known& it) { return std::pair(it.local_shard, it.index); };
         while (known != known_.end() && place(*known) < std::pair(ref.local, index)) ++known;
         fits = known != known_.end() && place(*known) == std::pair(ref.local, index) &&
-               is_this(known->piece.id, known->length_bytes, known->piece.digest);
+               is_this(PieceOf(*known).id, known->length_bytes, PieceOf(*known).digest);
       }
       if (!fits) return Misfit(Quote(entry.key) + " has a piece that is not where it says");
     }

@@ -21,6 +21,10 @@ namespace shardkeep::server {
 
 // What all the ranks of a planned save share.
 struct SavePlan {
+  bool BaseHasSameLayout() const {
+    return base && base->manifest->stored_layout().sha256 == global->layout_sha256;
+  }
+
   SaveId id{};
   std::string project;
   std::shared_ptr<const ReadyPlan> global;
@@ -42,13 +46,13 @@ struct RankReport {
     uint32_t piece_count = 0;
   };
 
-  std::span<const Piece> PiecesOf(const Part& part) const {
-    return std::span(pieces).subspan(part.first_piece, part.piece_count);
+  auto PiecesOf(const Part& part) const {
+    return pieces.Range(part.first_piece, part.first_piece + part.piece_count);
   }
 
   std::shared_ptr<const RankPlan> shards;
   std::vector<Part> parts;  // One for each of shards->write.
-  std::vector<Piece> pieces;
+  PieceList pieces;
   std::vector<Digest> replica_digests;  // One for each of shards->compare.
   std::vector<v1::PackRecord> new_packs;
   int64_t stored_bytes = 0;
@@ -77,8 +81,8 @@ class Assignment {
   struct Known {
     uint32_t local_shard;
     uint32_t index;
-    int64_t length_bytes;
-    Piece piece;
+    uint32_t length_bytes;
+    uint32_t base_piece;
   };
   struct Reported {
     uint32_t local_shard;
@@ -90,6 +94,11 @@ class Assignment {
   explicit Assignment(Task task) : task_(std::move(task)) {}
 
   void AddKnown(ShardRef ref, const Manifest& base);
+  void AddKnownOfSameLayout(ShardRef ref, const Manifest& base);
+  absl::Status DropDamaged(const Catalog& catalog);
+  Piece PieceOf(const Known& known) const {
+    return task_.save->base->manifest->pieces()[known.base_piece];
+  }
   absl::StatusOr<Packs> ReadPacks(const Catalog& catalog, ContentIndex& contents);
   absl::StatusOr<RankReport> MatchReport(const Packs& packs) const;
 

@@ -14,9 +14,12 @@ constexpr size_t kMaxDifferingKeys = 100;
 
 using Reports = std::span<const std::shared_ptr<const RankReport>>;
 
+// A part of a rank's report.
 struct Source {
-  const RankReport* report = nullptr;
-  const RankReport::Part* part = nullptr;
+  int rank = -1;
+  uint32_t part = 0;
+
+  bool is_set() const { return rank >= 0; }
 };
 
 // The ranks that hold the same data for a shard.
@@ -36,16 +39,16 @@ void ForEachReplica(Reports reports, const Visit& visit) {
   }
 }
 
-Source WrittenBy(const RankReport& report, uint32_t local) {
-  const std::vector<ShardRef>& write = report.shards->write;
+Source WrittenBy(Reports reports, int rank, uint32_t local) {
+  const std::vector<ShardRef>& write = reports[rank]->shards->write;
   const auto found = std::ranges::lower_bound(write, local, {}, &ShardRef::local);
   if (found == write.end() || found->local != local) return {};
-  return {&report, &report.parts[found - write.begin()]};
+  return {rank, static_cast<uint32_t>(found - write.begin())};
 }
 
 // By shard, for those whose replicas differ. The lowest rank's copy comes first.
 std::map<uint32_t, std::vector<Copy>> FindCopies(const Layout& layout, Reports reports) {
-  std::vector<const Digest*> first(layout.shards().size());
+  std::vector<const Digest*> first(layout.shard_count());
   std::vector<bool> differs(first.size());
   ForEachReplica(reports, [&](int, ShardRef ref, const Digest& digest) {
     if (first[ref.shard] == nullptr) first[ref.shard] = &digest;
@@ -62,7 +65,7 @@ std::map<uint32_t, std::vector<Copy>> FindCopies(const Layout& layout, Reports r
     if (is_new) all.push_back({.first_local = ref.local});
     Copy& copy = all[position->second];
     copy.ranks.push_back(rank);
-    if (copy.source.part == nullptr) copy.source = WrittenBy(*reports[rank], ref.local);
+    if (!copy.source.is_set()) copy.source = WrittenBy(reports, rank, ref.local);
   });
   return copies;
 }
@@ -74,7 +77,7 @@ absl::Status CheckMayDiffer(const Layout& layout, uint32_t shard, const std::vec
                "{}: {} and {} hold different data for {}; if pipeline stages share this key, give "
                "each its own, and if it is per-rank state, declare it so",
                Quote(entry.key), DescribeRanks(copies[0].ranks), DescribeRanks(copies[1].ranks),
-               layout.shards()[shard].box.ToString());
+               layout.shard(shard).box.ToString());
 }
 
 std::vector<std::string> UnevenKeys(const Layout& layout) {
@@ -86,26 +89,38 @@ std::vector<std::string> UnevenKeys(const Layout& layout) {
   return keys;
 }
 
-std::shared_ptr<const Manifest> MakeManifest(const GlobalPlan& plan, Reports reports,
-                                             const std::map<uint32_t, std::vector<Copy>>& copies) {
-  std::vector<Source> sources(plan.layout->shards().size());
-  for (const std::shared_ptr<const RankReport>& report : reports) {
-    for (size_t i = 0; i < report->parts.size(); ++i) {
-      sources[report->shards->write[i].shard] = {report.get(), &report->parts[i]};
-    }
+std::shared_ptr<Manifest> MakeManifest(const GlobalPlan& plan, Reports reports,
+                                       const std::map<uint32_t, std::vector<Copy>>& copies) {
+  std::vector<Source> sources(plan.layout->shard_count());
+  size_t most_pieces = 0;
+  for (int rank = 0; rank < std::ssize(reports); ++rank) {
+    const RankReport& report = *reports[rank];
+    most_pieces += report.pieces.size();
+    for (uint32_t i = 0; i < report.parts.size(); ++i)
+      sources[report.shards->write[i].shard] = {rank, i};
   }
   for (const auto& [shard, all] : copies) sources[shard] = all.front().source;
-
-  auto manifest = std::make_shared<Manifest>(plan.layout, kPieceBytes);
-  const auto add = [&](uint32_t shard, Source source, std::span<const int> ranks) {
-    CHECK(source.part != nullptr);
-    manifest->AddPart(shard, source.part->length_bytes, source.report->PiecesOf(*source.part),
-                      ranks);
+  const auto for_each_part = [&](const auto& visit) {
+    for (uint32_t shard = 0; shard < sources.size(); ++shard) visit(shard, sources[shard], {});
+    for (const auto& [shard, all] : copies) {
+      for (const Copy& copy : std::span(all).subspan(1)) visit(shard, copy.source, copy.ranks);
+    }
   };
-  for (uint32_t shard = 0; shard < sources.size(); ++shard) add(shard, sources[shard], {});
-  for (const auto& [shard, all] : copies) {
-    for (const Copy& copy : std::span(all).subspan(1)) add(shard, copy.source, copy.ranks);
-  }
+
+  PieceList pieces;
+  pieces.Reserve(most_pieces);
+  for_each_part([&](uint32_t, Source source, std::span<const int>) {
+    CHECK(source.is_set());
+    const RankReport& report = *reports[source.rank];
+    for (const Piece& piece : report.PiecesOf(report.parts[source.part])) pieces.Add(piece);
+  });
+  auto manifest = std::make_shared<Manifest>(plan.layout, kPieceBytes, std::move(pieces));
+  for_each_part([&](uint32_t shard, Source source, std::span<const int> ranks) {
+    const bool is_tensor = plan.layout->EntryOf(shard).kind == EntryKind::kTensor;
+    const int64_t length_bytes =
+        is_tensor ? 0 : reports[source.rank]->parts[source.part].length_bytes;
+    CHECK(manifest->AddPart(shard, length_bytes, ranks));
+  });
   return manifest;
 }
 
@@ -123,7 +138,7 @@ absl::StatusOr<Assembly> BuildManifest(const GlobalPlan& plan, Reports reports) 
     if (keys.size() < kMaxDifferingKeys && (keys.empty() || keys.back() != key))
       keys.push_back(key);
     for (const Copy& copy : all) {
-      if (copy.source.part != nullptr) continue;
+      if (copy.source.is_set()) continue;
       const int rank = copy.ranks.front();
       RankPlan& task = more.try_emplace(rank, *reports[rank]->shards).first->second;
       task.write.push_back({copy.first_local, shard});

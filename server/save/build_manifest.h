@@ -15,7 +15,7 @@ struct Assembly {
   // If replicas differed, the ranks that have a copy still to write, and their new tasks.
   std::map<int, std::shared_ptr<const RankPlan>> more_work;
   // Set when there is no more work.
-  std::shared_ptr<const Manifest> manifest;
+  std::shared_ptr<Manifest> manifest;
   std::vector<std::string> differing_keys;
 };
 

@@ -42,7 +42,7 @@ OpenSave::OpenSave(SaveTerms terms, const absl::StatusOr<uint64_t>& to_replace,
       attempts_(attempts),
       clock_(clock),
       opened_at_(clock.Steady()),
-      lease_(std::in_place, leases, terms_.id),
+      lease_(std::in_place, leases, StemOf(terms_.id)),
       phase_began_(opened_at_),
       progressed_at_(opened_at_),
       heartbeat_at_(opened_at_) {

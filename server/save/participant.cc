@@ -72,7 +72,7 @@ absl::Status Participant::AddReport(const v1::ReportPage& page) {
   if (!assignment_ || !assignment_->sent()) return InvalidArgument("it has nothing to report on");
   RETURN_IF_ERROR(assignment_->AddReport(page));
   if (!page.last()) return absl::OkStatus();
-  RETURN_IF_ERROR(leases_.Confirm(save_->terms().id));
+  RETURN_IF_ERROR(leases_.Confirm(StemOf(save_->terms().id)));
   ASSIGN_OR_RETURN(std::optional<RankReport> report, assignment_->Check(catalog_, steps_.contents));
   if (!report) {
     if (++rewrites_ > kMaxRewrites) return Damaged("the packs that it writes keep being lost");

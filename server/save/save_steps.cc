@@ -3,6 +3,7 @@
 #include "common/status.h"
 #include "server/base/logging.h"
 #include "server/save/build_manifest.h"
+#include "server/save/store_layout.h"
 
 namespace shardkeep::server {
 namespace {
@@ -48,19 +49,22 @@ absl::StatusOr<SaveSteps::Conclusion> SaveSteps::Conclude(const SaveTerms& terms
   ASSIGN_OR_RETURN(Assembly assembly, BuildManifest(*harvest.plan->global, harvest.reports));
   if (!assembly.manifest) return Conclusion{.more_work = std::move(assembly.more_work)};
 
-  PieceSets used;
-  for (const Piece& piece : assembly.manifest->pieces()) used[piece.id.origin].Add(piece.id.slot);
+  ASSIGN_OR_RETURN(LayoutHome layout,
+                   StoreLayout(*harvest.plan, catalog, inspector, contents.blobs()));
+  assembly.manifest->SetStoredLayout(std::move(layout.stored));
+
+  PieceSets used = assembly.manifest->Uses();
   v1::CommitRecord commit;
   for (const auto& [origin, slots] : used) {
     v1::PieceSet& use = *commit.add_uses();
     use.set_origin_pack_id(origin.Encode());
     use.set_slots(slots.bits());
   }
-  for (const auto& report : harvest.reports) {
-    for (const v1::PackRecord& pack : report->new_packs) {
-      if (used.erase(*PackId::Decode(pack.pack_id())) > 0) *commit.add_new_packs() = pack;
-    }
-  }
+  const auto add_if_used = [&](const v1::PackRecord& pack) {
+    if (used.erase(*PackId::Decode(pack.pack_id())) > 0) *commit.add_new_packs() = pack;
+  };
+  for (const auto& report : harvest.reports) std::ranges::for_each(report->new_packs, add_if_used);
+  std::ranges::for_each(layout.new_packs, add_if_used);
   std::vector<PackId> reused;
   for (const auto& [origin, slots] : used) reused.push_back(origin);
   RETURN_IF_ERROR(inspector.Glance(reused));

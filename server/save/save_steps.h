@@ -57,6 +57,7 @@ struct SaveSteps {
   // The packs are durable already. This makes the manifest durable, and then the log record.
   absl::StatusOr<Conclusion> Conclude(const SaveTerms& terms, const SaveHarvest& harvest) const;
 
+  const Catalog& catalog;
   PlanCache& plans;
   ContentIndex& contents;
   Checkpoints& checkpoints;

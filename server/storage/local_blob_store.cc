@@ -115,11 +115,18 @@ class LocalBlobStore final : public BlobStore {
 
     // Even aligned bytes are copied, which costs less than writing from small pages.
     absl::Status Append(Bytes bytes) override {
-      while (!bytes.empty()) {
-        const size_t taken = std::min<size_t>(bytes.size(), kHugePageBytes - buffered_bytes_);
-        CopyBytes(bytes.first(taken), buffer_.get() + buffered_bytes_);
+      return AppendFrom(bytes.size(), [&](MutableBytes room) {
+        CopyBytes(std::exchange(bytes, bytes.subspan(room.size())).first(room.size()), room.data());
+        return absl::OkStatus();
+      });
+    }
+
+    absl::Status AppendFrom(size_t length_bytes, Fill fill) override {
+      while (length_bytes > 0) {
+        const size_t taken = std::min<size_t>(length_bytes, kHugePageBytes - buffered_bytes_);
+        RETURN_IF_ERROR(fill({buffer_.get() + buffered_bytes_, taken}));
         buffered_bytes_ += taken;
-        bytes = bytes.subspan(taken);
+        length_bytes -= taken;
         if (buffered_bytes_ == kHugePageBytes) RETURN_IF_ERROR(Flush());
       }
       return absl::OkStatus();

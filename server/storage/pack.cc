@@ -25,15 +25,6 @@ class Uncached final : public ReadableFile {
   const ReadableFile& file_;
 };
 
-absl::Status CheckStored(const PieceForm& form, Bytes stored) {
-  if (form.codec == Codec::kNone) {
-    return Digest::Of(stored) == form.digest ? absl::OkStatus()
-                                             : Damaged("a piece fails its checksum");
-  }
-  const std::shared_ptr<std::byte[]> elements = TakeFrameBuffer();
-  return DecodePiece(form, stored, {elements.get(), form.decoded_bytes});
-}
-
 // Runs `read`, and if that finds damage, runs it again past any cache, which may be all that is
 // bad.
 absl::Status ConfirmingDamage(const ReadableFile& pack,
@@ -48,7 +39,8 @@ absl::Status ConfirmingDamage(const ReadableFile& pack,
 absl::StatusOr<PackIndex> PackIndex::Read(BlobStore& blobs, std::string_view project, PackId id) {
   const std::string name = PackName(project, id);
   ASSIGN_OR_RETURN(const std::unique_ptr<ReadableFile> file, blobs.Open(name));
-  v1::PackIndex record;
+  google::protobuf::Arena arena;
+  auto& record = *google::protobuf::Arena::CreateMessage<v1::PackIndex>(&arena);
   const absl::StatusOr<int64_t> start_bytes = ReadRecord(*file, RecordKind::kPack, &record);
   if (!start_bytes.ok()) return Annotate(start_bytes.status(), name);
   ASSIGN_OR_RETURN(PackIndex index, FromProto(record, file->size_bytes()));
@@ -144,6 +136,11 @@ absl::Status PackWriter::Append(Bytes bytes) {
   return blob_->Append(bytes);
 }
 
+absl::Status PackWriter::AppendFrom(size_t length_bytes, BlobWriter::Fill fill) {
+  appended_bytes_ += static_cast<int64_t>(length_bytes);
+  return blob_->AppendFrom(length_bytes, fill);
+}
+
 absl::StatusOr<PackIndex> PackWriter::Seal() && {
   CHECK(appended_bytes_ == index_.PiecesBytes());
   const std::string record = SealRecord(RecordKind::kPack, index_.ToProto().SerializeAsString());
@@ -161,12 +158,13 @@ absl::Status ReadStoredPiece(const ReadableFile& pack, int64_t offset_bytes, con
   });
 }
 
-std::optional<Bytes> ReadStoredPieceDirect(const ReadableFile& pack, int64_t offset_bytes,
-                                           const PieceForm& form, std::byte* frame_buffer) {
-  static_assert(kPieceBytes + 2 * kPageAlignment <= kMaxFrameBytes);
-  const std::optional<Bytes> stored =
-      pack.ReadDirect(offset_bytes, form.length_bytes, {frame_buffer, kMaxFrameBytes});
-  return stored && CheckStored(form, *stored).ok() ? stored : std::nullopt;
+absl::Status CheckStored(const PieceForm& form, Bytes stored) {
+  if (form.codec == Codec::kNone) {
+    return Digest::Of(stored) == form.digest ? absl::OkStatus()
+                                             : Damaged("a piece fails its checksum");
+  }
+  const std::shared_ptr<std::byte[]> elements = TakeFrameBuffer();
+  return DecodePiece(form, stored, {elements.get(), form.decoded_bytes});
 }
 
 absl::Status ReadElements(const ReadableFile& pack, const PieceRead& read, ElementReader& reader,

@@ -75,9 +75,10 @@ class PackWriter {
   // The id of the next piece, if it is a new one.
   PieceId NextId() const { return {index_.id(), static_cast<uint32_t>(index_.pieces().size())}; }
 
-  // Adds a piece, whose bytes the caller then passes to Append.
+  // Adds a piece, whose bytes the caller then appends.
   absl::Status StartPiece(PieceId id, const PieceForm& form);
   absl::Status Append(Bytes bytes);
+  absl::Status AppendFrom(size_t length_bytes, BlobWriter::Fill fill);
 
   // OK survives power loss.
   absl::StatusOr<PackIndex> Seal() &&;
@@ -101,9 +102,7 @@ absl::Status ReadStoredPiece(const ReadableFile& pack, int64_t offset_bytes, con
 absl::Status ReadElements(const ReadableFile& pack, const PieceRead& read, ElementReader& reader,
                           MutableBytes out);
 
-// Reads a piece as it is stored, past the page cache, into a frame buffer, and checks it. Nothing
-// leaves it to the functions above, which find out why.
-std::optional<Bytes> ReadStoredPieceDirect(const ReadableFile& pack, int64_t offset_bytes,
-                                           const PieceForm& form, std::byte* frame_buffer);
+// Checks a piece's bytes as they are stored.
+absl::Status CheckStored(const PieceForm& form, Bytes stored);
 
 }  // namespace shardkeep::server

@@ -3,8 +3,7 @@
 namespace shardkeep::server {
 
 bool ReadHistory::NoteRead(PackId pack, int64_t offset_bytes, int64_t length_bytes) {
-  // Compacted packs are of no save, and have nothing to do with each other.
-  const PackId group = pack.save == SaveId{} ? pack : PackId{pack.save};
+  const PackId group = pack.Group();
   if (length_bytes < kLargeBytes || wanted_twice_.Find(group)) return false;
   const auto stretches = packs_.Insert(pack, std::make_shared<Stretches>(), sizeof(Stretches));
   if (!stretches->read.at(offset_bytes / kLargeBytes).test_and_set()) return true;

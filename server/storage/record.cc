@@ -1,5 +1,6 @@
 #include "server/storage/record.h"
 
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 #include <google/protobuf/message_lite.h>
 
 #include <array>
@@ -20,12 +21,38 @@ std::string_view Magic(RecordKind kind) {
   return kMagics.at(static_cast<size_t>(kind));
 }
 
+// All of the trailer but its digest.
+std::string Describe(RecordKind kind, size_t length, uint64_t version) {
+  return BigEndian(length) + BigEndian(version) + std::string(Magic(kind));
+}
+
+// Hashes and writes a record as it is encoded, so that a large one is never in memory twice.
+class RecordSink final : public google::protobuf::io::CopyingOutputStream {
+ public:
+  explicit RecordSink(BlobWriter& writer) : writer_(writer) {}
+
+  bool Write(const void* data, int length) override {
+    const Bytes bytes(static_cast<const std::byte*>(data), length);
+    hasher_.Add(bytes);
+    if (status_.ok()) status_ = writer_.Append(bytes);
+    return status_.ok();
+  }
+
+  absl::Status End(const std::string& description) {
+    if (!Write(description.data(), static_cast<int>(description.size()))) return status_;
+    return writer_.Append(AsBytes(hasher_.Finish().encoded()));
+  }
+
+ private:
+  BlobWriter& writer_;
+  Hasher hasher_;
+  absl::Status status_;
+};
+
 }  // namespace
 
 std::string SealRecord(RecordKind kind, std::string body, uint64_t version) {
-  body += BigEndian(body.size());
-  body += BigEndian(version);
-  body += Magic(kind);
+  body += Describe(kind, body.size(), version);
   body += Digest::Of(AsBytes(body)).encoded();
   return body;
 }
@@ -53,7 +80,8 @@ absl::StatusOr<int64_t> ReadRecord(const ReadableFile& file, RecordKind kind,
   if (Digest::Of(AsBytes(covered)).encoded() != trailer.substr(24)) {
     return Damaged("it fails its checksum");
   }
-  if (const uint64_t version = FromBigEndian(trailer.substr(8, 8)); version != kFormatVersion) {
+  if (const uint64_t version = FromBigEndian(trailer.substr(8, 8));
+      version < kFirstFormatVersion || version > kFormatVersion) {
     return Error(absl::StatusCode::kUnimplemented,
                  "it has format version {}, and this release reads up to {}; upgrade Shardkeep",
                  version, kFormatVersion);
@@ -65,13 +93,19 @@ absl::StatusOr<int64_t> ReadRecord(const ReadableFile& file, RecordKind kind,
 }
 
 absl::Status PutRecord(BlobStore& blobs, const std::string& name, RecordKind kind,
-                       const google::protobuf::MessageLite& record, Reserve reserve) {
-  std::string body;
-  if (!record.SerializeToString(&body)) {
+                       const google::protobuf::MessageLite& record, Reserve reserve,
+                       uint64_t version) {
+  const size_t length = record.ByteSizeLong();
+  if (length > kMaxRecordBytes) {
     return Error({Reason::kLimitExceeded}, "{} would be larger than 2 GiB", name);
   }
   ASSIGN_OR_RETURN(const std::unique_ptr<BlobWriter> writer, blobs.Create(name, reserve));
-  RETURN_IF_ERROR(writer->Append(AsBytes(SealRecord(kind, std::move(body)))));
+  RecordSink sink(*writer);
+  {
+    google::protobuf::io::CopyingOutputStreamAdaptor stream(&sink);
+    record.SerializeToZeroCopyStream(&stream);  // It fails only if the sink does.
+  }
+  RETURN_IF_ERROR(sink.End(Describe(kind, length, version)));
   return writer->Commit();
 }
 

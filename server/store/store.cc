@@ -55,8 +55,8 @@ Store::Store(const StoreOptions& options, std::unique_ptr<Metrics> counted,
       inspector(*blobs, catalog, ledger, *metrics),
       plans(options.cache_bytes / 2),
       attempts(clock),
-      saves({plans, contents, checkpoints, inspector, *metrics}, catalog, ledger, attempts, leases,
-            clock),
+      saves({catalog, plans, contents, checkpoints, inspector, *metrics}, catalog, ledger, attempts,
+            leases, clock),
       loads(contents, catalog, attempts, *metrics, clock) {}
 
 absl::StatusOr<std::unique_ptr<Store>> Store::Open(const StoreOptions& options) {

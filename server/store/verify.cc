@@ -16,7 +16,7 @@ constexpr int kMaxKeysNamed = 100;
 absl::StatusOr<std::shared_ptr<const Manifest>> ReadIfLive(Store& store, ManifestId id) {
   ASSIGN_OR_RETURN(const std::optional<v1::ManifestRow> row, store.catalog.FindManifest(id));
   if (!row) return nullptr;
-  return store.contents.ReadManifest(id);
+  return store.contents.ReadManifest(row->project(), id);
 }
 
 // The damaged ones among `unread`, which are leased.
@@ -53,7 +53,7 @@ v1::Damage DescribeDamage(const Manifest& manifest, const PieceSets& damaged) {
     for (const Piece& piece : manifest.PiecesOf(part)) {
       const auto slots = damaged.find(piece.id.origin);
       if (slots == damaged.end() || !slots->second.Has(piece.id.slot)) continue;
-      hit.insert(&layout.entries()[layout.shards()[manifest.ShardOf(part)].entry]);
+      hit.insert(&layout.entries()[layout.shard(manifest.ShardOf(part)).entry]);
     }
   }
   v1::Damage damage;
@@ -64,7 +64,8 @@ v1::Damage DescribeDamage(const Manifest& manifest, const PieceSets& damaged) {
     if (damage.keys_size() < kMaxKeysNamed) damage.add_keys(key);
   }
   damage.set_key_count(keys.size());
-  damage.set_problem("pieces are gone or fail their checksum");
+  damage.set_problem(keys.empty() ? "one of the two copies of its layout is damaged; it still loads"
+                                  : "pieces are gone or fail their checksum");
   return damage;
 }
 
@@ -127,7 +128,7 @@ absl::StatusOr<std::vector<v1::Damage>> FindDamage(Store& store,
     ASSIGN_OR_RETURN(const auto manifest, ReadOrNote(store, id, found));
     RETURN_IF_ERROR(pace(0));
     if (!manifest) continue;
-    for (const Piece& piece : manifest->pieces()) used[piece.id.origin].Add(piece.id.slot);
+    for (const auto& [origin, slots] : manifest->Uses()) used[origin].AddAll(slots);
   }
   ASSIGN_OR_RETURN(const PieceSets damaged, InspectPieces(store, std::move(used), pace));
   RETURN_IF_ERROR(NoteUsers(store, damaged, found));

@@ -110,7 +110,7 @@ absl::Status Collector::CondemnOrphans(Pass& pass) {
     if (condemned) return std::nullopt;
     if (const std::optional<PackId> pack = ParsePackName(name)) {
       ASSIGN_OR_RETURN(const auto record, catalog_.FindPack(*pack));
-      if (!record) return pack->save;
+      if (!record) return StemOf(pack->save);
     } else if (const std::optional<ManifestId> manifest = ParseManifestName(name)) {
       ASSIGN_OR_RETURN(const auto row, catalog_.FindManifest(*manifest));
       if (!row) return *manifest;
@@ -132,7 +132,7 @@ absl::Status Collector::CondemnOrphans(Pass& pass) {
       if (!leased || !leases_.Claim(*leased)) continue;
       if (!pass.dry_run) record.mutable_condemn()->add_orphans(blob.name);
       pass.result.freed_bytes += blob.size_bytes;
-      if (std::holds_alternative<SaveId>(*leased)) ++pass.result.deleted_packs;
+      if (std::holds_alternative<SaveStem>(*leased)) ++pass.result.deleted_packs;
     }
     return absl::OkStatus();
   });
@@ -204,7 +204,7 @@ absl::Status Collector::NoteIfSparse(v1::PackRecord pack, PieceSets live, Pass& 
   const bool is_fragment = pass.fragments.contains(id);
   if (sparse.live_pieces == sparse.record.pieces() && !is_fragment) return absl::OkStatus();
   const absl::StatusOr<std::shared_ptr<const PackIndex>> index =
-      contents_.PackFor(sparse.record.project(), sparse.live.begin()->first);
+      contents_.packs().Get(sparse.record.project(), sparse.live.begin()->first);
   if (absl::IsDataLoss(index.status())) return absl::OkStatus();  // For the scrub to record.
   ASSIGN_OR_RETURN(sparse.index, index);
 

@@ -24,8 +24,7 @@ std::vector<Generation> SmallestFirst(std::span<const PackSize> used, int64_t pa
     // Any two must fit in one.
     if (pack.bytes >= std::min(kSmallBytes, pack_bytes / 2) || pack.pieces > kMaxPackPieces / 2)
       continue;
-    const bool is_merged = pack.id.save == SaveId{};
-    Generation& generation = by_writer[is_merged ? pack.id : PackId{pack.id.save}];
+    Generation& generation = by_writer[pack.id.Group()];
     generation.bytes += pack.bytes;
     generation.packs.push_back(pack.id);
   }

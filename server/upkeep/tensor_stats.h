@@ -4,7 +4,8 @@
 #include <cstdint>
 
 #include "server/base/pace.h"
-#include "server/catalog/content_index.h"
+#include "server/catalog/piece_finder.h"
+#include "server/format/manifest.h"
 #include "shardkeep/v1/admin.pb.h"
 
 namespace shardkeep::server {

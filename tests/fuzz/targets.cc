@@ -3,6 +3,7 @@
 #include <google/protobuf/text_format.h>
 #include <rocksdb/env.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 
 #include "client/formats/safetensors.h"
 #include "common/limits.h"
@@ -15,7 +16,7 @@
 #include "server/planner/reconcile.h"
 #include "server/storage/record.h"
 #include "transport/convert.h"
-#include "transport/frame.h"
+#include "transport/direct_line.h"
 #include "transport/piece_read.h"
 
 namespace shardkeep {
@@ -66,12 +67,61 @@ bool Frame(std::string_view input) {
   const Inbound frame{{bytes.first(bytes.size() / 3), bytes.subspan(bytes.size() / 3)}};
   v1::WriteRequest ours;
   v1::WriteRequest theirs;
-  absl::StatusOr<SliceReader> payload = Decode(frame, &ours);
+  absl::StatusOr<PayloadReader> payload = Decode(frame, &ours);
   if (!payload.ok() || !Parse(input, theirs)) return false;
   std::string copied(payload->remaining(), '\0');
-  payload->CopyTo(AsMutableBytes(copied));
+  CHECK(payload->CopyTo(AsMutableBytes(copied)).ok());
   CHECK(copied == theirs.payload() && ours.pieces_size() == theirs.pieces_size());
   return std::ranges::all_of(ours.pieces(), [](const auto& it) { return FromProto(it).ok(); });
+}
+
+// The frames in `input`, which arrives `step` bytes at a time, encoded again. Nothing if one is
+// refused.
+std::optional<std::string> ReceiveFrames(std::string_view input, size_t step) {
+  std::array<int, 2> ends{};
+  CHECK(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);
+  const OwnedFd peer(ends[0]);
+  DirectLine line(OwnedFd{ends[1]}, {nullptr, nullptr});
+  std::string seen;
+  for (size_t at = 0; at < input.size(); at += step) {
+    const std::string_view part = input.substr(at, step);
+    CHECK(write(peer.number(), part.data(), part.size()) == std::ssize(part));
+    for (bool is_getting_on = true; is_getting_on;) {
+      if (line.payload_bytes() > 0) {
+        std::string payload(std::min<size_t>(line.payload_bytes(), 5000), '\0');
+        payload.resize(*line.TryReceivePayload(AsMutableBytes(payload)));
+        seen += payload;
+        is_getting_on = !payload.empty();
+        continue;
+      }
+      const absl::StatusOr<std::optional<DirectFrame>> frame = line.TryReceive(1000);
+      if (!frame.ok()) return std::nullopt;
+      is_getting_on = frame->has_value();
+      if (!is_getting_on) continue;
+      const auto& [kind, head] = **frame;
+      seen += static_cast<char>(kind) +
+              BigEndian(head.size() << 32 | line.payload_bytes()).substr(1) + head;
+      if (kind == FrameKind::kEnd) FromDetails(head).IgnoreError();
+    }
+  }
+  return seen;
+}
+
+// However the bytes arrive, the same frames come of them, and those are what was sent.
+bool DirectFrames(std::string_view input) {
+  const std::optional<std::string> at_once = ReceiveFrames(input, input.size());
+  CHECK(at_once == ReceiveFrames(input, 1 + input.size() % 61));
+  CHECK(!at_once || input.starts_with(*at_once));
+  return at_once.has_value();
+}
+
+std::string DirectSeed() {
+  const auto frame = [](char kind, const std::string& head, const std::string& payload) {
+    return kind + BigEndian(head.size() << 32 | payload.size()).substr(1) + head + payload;
+  };
+  return frame('C', FromText<v1::DirectCall>(R"(method: "DataService/Write")"), "") +
+         frame('M', FromText<v1::WriteRequest>("pieces { length_bytes: 3 }"), "abc") +
+         frame('H', "", "") + frame('E', ToWire(Damaged("rot")).details, "");
 }
 
 // A read and its pack. The digest is put right, so that damage gets past it.
@@ -155,8 +205,7 @@ std::optional<LocalPlan> ValidPlan(std::string_view encoded) {
     entries->push_back(*entry);
   }
   LocalPlan plan{entries};
-  for (const auto& shard : page.shards())
-    plan.shards.push_back({shard.entry(), FromProto(shard.box())});
+  for (const auto& shard : page.shards()) plan.shards.Add(shard.entry(), FromProto(shard.box()));
   return ValidatePlan(plan).ok() ? std::optional(plan) : std::nullopt;
 }
 
@@ -216,11 +265,13 @@ std::string PlanSeed(int row) {
 std::string ManifestSeed() {
   const std::array plans = {*ValidPlan(PlanSeed(0)), *ValidPlan(PlanSeed(1))};
   const std::shared_ptr<const Layout> layout = Reconcile(std::array{&plans[0], &plans[1]})->layout;
-  Manifest manifest(layout, kPieceBytes);
-  for (uint32_t shard = 0; shard < layout->shards().size(); ++shard) {
-    manifest.AddPart(shard, 5, std::array{Piece{{{}, shard}, Digest::Of({})}});
-  }
-  manifest.AddPart(0, 5, std::array{Piece{{{}, 9}, Digest::Of({})}}, std::array{1});
+  PieceList pieces;
+  for (uint32_t slot = 0; slot <= layout->shard_count(); ++slot)
+    pieces.Add({{{}, slot}, Digest::Of({})});
+  Manifest manifest(layout, kPieceBytes, pieces);
+  for (uint32_t shard = 0; shard < layout->shard_count(); ++shard)
+    CHECK(manifest.AddPart(shard, 5));
+  CHECK(manifest.AddPart(0, 5, std::array{1}));
   return Pair(layout->Encode(), manifest.EncodePieces());
 }
 
@@ -231,6 +282,7 @@ const std::map<std::string, FuzzTarget>& FuzzTargets() {
   const std::string piece = R"(pieces { length_bytes: 3 digest: "\0010123456789abcdef" )";
   static const std::map<std::string, FuzzTarget> targets = {
       {"frame", {Frame, {FromText<v1::WriteRequest>(piece + R"(} seal: true payload: "abc")")}}},
+      {"direct", {DirectFrames, {DirectSeed()}}},
       {"piece",
        {StoredPiece,
         {CompressedSeed(),

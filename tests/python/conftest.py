@@ -40,6 +40,12 @@ def store(server):
         yield store
 
 
+@pytest.fixture(params=["direct", "grpc"])
+def either_channel(request, monkeypatch):
+    """Runs a test twice: with the direct channel, and with new servers that have only gRPC."""
+    monkeypatch.setattr(Server, "has_direct_channel", request.param == "direct")
+
+
 @pytest.fixture
 def start_server(tmp_path):
     """Starts a server with some flags. Calls with the same `name` share a data directory."""

@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "common/text.h"
+#include "server/catalog/piece_finder.h"
 #include "server/store/store.h"
 #include "tests/support/boxes.h"
 
@@ -71,7 +72,7 @@ absl::StatusOr<State> ReadState(Store& store, const std::string& name) {
   ASSIGN_OR_RETURN(const OpenedCheckpoint opened,
                    store.contents.Open(*CheckpointName::Parse(name)));
   const Manifest& manifest = *opened.manifest;
-  PieceFinder finder(store.contents, ProjectOf(name));
+  PieceFinder finder(store.contents.packs(), ProjectOf(name));
   const std::shared_ptr<std::byte[]> scratch = TakeFrameBuffer();
   State state;
   for (const LayoutEntry& stored : manifest.layout().entries()) {

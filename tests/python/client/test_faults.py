@@ -143,6 +143,7 @@ def test_a_job_restarted_in_mid_save_never_mixes_its_attempts(ranks, store, name
     assert_same(store.read(name), whole(2, 2))
 
 
+@pytest.mark.usefixtures("either_channel")
 def test_a_save_rides_through_a_restart_of_the_server(own_server, name):
     store = shardkeep.connect(own_server.address, timeout=60)
     states = [share(rank, 5) for rank in range(3)]
@@ -156,6 +157,7 @@ def test_a_save_rides_through_a_restart_of_the_server(own_server, name):
     assert_same(store.read(name), whole(5))
 
 
+@pytest.mark.usefixtures("either_channel")
 def test_a_flipped_bit_is_an_error_that_names_the_key(own_server, name):
     state = {"intact": torch.randn(1000), "damaged": torch.randn(1000)}
     store = shardkeep.connect(own_server.address, timeout=60)

@@ -13,6 +13,8 @@ from proxy import Proxy
 from servers import wait_until
 from wire import digest
 
+pytestmark = pytest.mark.usefixtures("either_channel")
+
 MIB = 1 << 20
 SIZE = 64 * MIB
 STATE = {

@@ -69,6 +69,7 @@ def test_a_passing_refusal_is_retried_by_the_server(start_on_bucket, s3_proxy, r
     assert_holds(connect(start_on_bucket(name="empty", via=s3_proxy)), "run/a", A)
 
 
+@pytest.mark.usefixtures("either_channel")
 def test_a_reply_that_breaks_off_is_not_taken_for_damage(start_on_bucket, s3_proxy):
     def break_off(request):
         reply = s3_proxy.forward(request)
@@ -221,6 +222,7 @@ def test_listing_works_while_many_saves_wait_for_the_bucket(start_on_bucket, s3_
     assert len(results(saves)) == len(store.list("other")) == 24
 
 
+@pytest.mark.usefixtures("either_channel")
 def test_an_outage_fails_calls_clearly_and_loses_nothing(
     start_on_bucket, s3_proxy, names_in_the_bucket
 ):

@@ -109,6 +109,7 @@ def test_a_piece_is_always_read_from_the_server_that_wrote_it(cluster):
 
 @pytest.mark.parametrize("change", ["lost", "stopped", "added", "replaced"])
 @pytest.mark.parametrize("during", ["save", "load"])
+@pytest.mark.usefixtures("either_channel")
 def test_a_change_of_servers_in_mid_transfer_costs_a_retry(cluster, seaweed, during, change):
     state = weights(24)
     if during == "load":
@@ -195,6 +196,7 @@ def test_each_role_refuses_the_calls_of_the_other(cluster):
 
 
 @pytest.mark.parametrize("damage", ["flipped", "gone"])
+@pytest.mark.usefixtures("either_channel")
 def test_damage_that_a_data_server_finds_is_recorded_by_the_catalog(cluster, bucket, damage):
     server, state = cluster.add(), weights(2)
     cluster.store.save("run/a", state)
@@ -261,6 +263,7 @@ def tokens(tmp_path):
     return "--token-file", tmp_path / "tokens"
 
 
+@pytest.mark.usefixtures("either_channel")
 def test_rights_hold_on_data_servers(start_on_bucket, tokens, tmp_path):
     cluster = Cluster(start_on_bucket, *tokens, token="root")
     server = cluster.add(*tokens, "--catalog-token-file", tmp_path / "root")
@@ -302,6 +305,7 @@ def test_a_catalog_with_tokens_takes_only_trusted_and_guarded_servers(
     assert "--token-file" in cluster.refusal_of("--catalog-token-file", tmp_path / "root")
 
 
+@pytest.mark.usefixtures("either_channel")
 def test_a_cluster_works_over_mutual_tls(start_on_bucket, pki):
     mutual = *serving(pki), "--tls-client-ca", pki / "ca.pem"
     to_catalog = "--catalog-tls-ca", pki / "ca.pem"

@@ -11,6 +11,8 @@ from observations import events, scrape
 from random_weights import assert_holds, weights
 from servers import wait_until
 
+pytestmark = pytest.mark.usefixtures("either_channel")
+
 STATE = weights(4)
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import shardkeep
 from compare import assert_same
-from write_store_fixture import FILES, save, state_of
+from write_store_fixture import FILES, save, state_of, wide_state
 
 ROOT = Path(__file__).parents[3]
 NEWEST = int(
@@ -30,6 +30,9 @@ def test_a_released_store_opens_whole(start_server, tmp_path, version, with_cata
     store = shardkeep.connect(start_server("--lease-seconds", "0.01").address)
     assert store.status().damaged_pieces == 0
     store.gc()
+    if version >= 2:
+        assert_same(store.read("wide/step-2"), wide_state(2))
+        store.delete("wide/step-2")
 
     checkpoints = [it for run in store.runs() for it in store.list(run)]
     assert [(it.name, it.step, it.pinned) for it in checkpoints] == [

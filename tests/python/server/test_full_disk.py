@@ -12,6 +12,8 @@ import torch
 import shardkeep
 from namespaces import beside, unshare
 
+pytestmark = pytest.mark.usefixtures("either_channel")
+
 
 def state_of(step):
     return {"w": torch.full([4 << 20], step, dtype=torch.int32)}

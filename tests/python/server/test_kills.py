@@ -16,6 +16,8 @@ import churn
 import shardkeep
 from servers import program, wait_until
 
+pytestmark = pytest.mark.usefixtures("either_channel")
+
 # It lets collection run between the kills.
 SHORT_LEASE = "--lease-seconds", "0.05"
 

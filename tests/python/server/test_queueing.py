@@ -11,6 +11,8 @@ from interruptions import interruptible, while_sending
 from random_weights import MIB
 from servers import wait_until
 
+pytestmark = pytest.mark.usefixtures("either_channel")
+
 
 @pytest.fixture
 def store(start_server):

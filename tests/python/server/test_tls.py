@@ -10,6 +10,8 @@ import shardkeep
 from certificates import identity, serving
 from servers import program
 
+pytestmark = pytest.mark.usefixtures("either_channel")
+
 
 def assert_round_trip(store):
     weight = torch.randn(3, 1 << 20)

@@ -28,21 +28,32 @@ class Server:
     as they do between hosts, unless `same_host` is set.
     """
 
+    has_direct_channel = True
+
     def __init__(
-        self, root: Path, *flags, under=(), same_host=False, env=None, listen="127.0.0.1:0"
+        self,
+        root: Path,
+        *flags,
+        under=(),
+        same_host=False,
+        env=None,
+        listen="127.0.0.1:0",
+        path=None,
     ):
         self.data_dir = root / "data"
         self.log = root / "server.log"
         self.address = listen
         self._address_file = root / "address"
         self._flags = flags if same_host else (*flags, "--no-same-host")
+        self._flags += () if self.has_direct_channel else ("--no-direct",)
         self._under, self._env = under, env
+        self._path = path or program("shardkeep-server")
         root.mkdir(parents=True, exist_ok=True)
         self.start()
 
     def start(self, *more_flags):
         self._address_file.unlink(missing_ok=True)
-        command = [program("shardkeep-server"), "--data-dir", self.data_dir, *self._flags]
+        command = [self._path, "--data-dir", self.data_dir, *self._flags]
         command += ["--listen", self.address, "--address-file", self._address_file, *more_flags]
         with self.log.open("a") as log:
             self.process = subprocess.Popen(

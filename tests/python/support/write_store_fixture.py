@@ -33,6 +33,11 @@ def state_of(step, rank=0):
     }
 
 
+def wide_state(step):
+    """Since format 2. Its layout is large enough to be stored apart from its manifests."""
+    return {f"{i:01000}": torch.tensor([i, step]) for i in range(300)}
+
+
 def save(store, step):
     def save_rank(rank):
         state = state_of(step, rank) | {"loader": shardkeep.PerRank([rank] * (rank + 1))}
@@ -59,12 +64,21 @@ def make_history(store, steps):
 def write(server):
     store = shardkeep.connect(server.address)
     make_history(store, [1, 2, 3, 4])
+    for step in 1, 2:
+        store.save(f"wide/step-{step}", wide_state(step))
+    store.delete("wide/step-1")
+    # These make the snapshot too large for one blob.
+    store.save("bulk/0", {}, labels={f"l{i}": "x" * 1024 for i in range(64)})
+    for i in range(1, 90):
+        store.copy("bulk/0", f"bulk/{i}")
 
     # A server that finds a hole in its log takes a snapshot, and a rebuild then depends on that.
     server.stop()
     sorted(server.data_dir.glob("log/*"))[1].unlink()
     server.start()
-    wait_until(lambda: any(server.data_dir.glob("snapshots/*")), "it has a snapshot")
+    wait_until(lambda: len([*server.data_dir.glob("snapshots/*")]) == 2, "it has both parts")
+    for i in range(90):
+        store.delete(f"bulk/{i}")
     store.set_retention("team/run")
     make_history(store, [5, 8, 6, 7])
 

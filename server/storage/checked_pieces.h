@@ -1,0 +1,38 @@
+// The pieces from which parts were taken lately.
+//
+// A part has no digest of its own, so the whole piece must be read and checked. When a checkpoint
+// is resharded, several ranks want parts of one piece at about the same time, and that is done
+// once.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "common/limits.h"
+#include "server/base/lru_cache.h"
+#include "server/storage/file_system.h"
+#include "transport/piece_read.h"
+
+namespace shardkeep::server {
+
+struct CheckedPiece {
+  std::unique_ptr<std::byte[]> elements;
+  // What it was compressed with, or 0.
+  int word_bytes = 0;
+};
+
+// Thread-safe.
+class CheckedPieces {
+ public:
+  // The whole piece that `read` is of. `pack` is the blob called `pack_name`. Fails as
+  // ReadElements.
+  absl::StatusOr<std::shared_ptr<const CheckedPiece>> Get(const std::string& pack_name,
+                                                          const ReadableFile& pack,
+                                                          const PieceRead& read);
+
+ private:
+  LruCache<std::string, CheckedPiece> pieces_{128 * kMiB};
+};
+
+}  // namespace shardkeep::server
