@@ -4,6 +4,7 @@ CLANG_FORMAT ?= clang-format-22
 CLANG_TIDY ?= clang-tidy-22
 FUZZ_SECONDS ?= 600
 TORCH_VERSIONS ?= 2.9.1 2.14.1
+RELEASED ?= e793038
 JOBS ?= $(shell nproc)
 
 BUILD := build/release
@@ -13,7 +14,7 @@ export PATH := $(VENV)/bin:$(CURDIR)/.tools/bin:$(PATH)
 FILES = git ls-files --cached --others --exclude-standard
 
 .PHONY: build build-all configure packages demo test soak bench lint lint-tools format asan tsan
-.PHONY: clean seaweedfs fuzz image-test wheel wheel-test test-versions
+.PHONY: clean seaweedfs fuzz image-test wheel wheel-test test-versions test-released
 
 build: configure
 	cmake --build --preset release -j $(JOBS) --target shardkeep-server shardkeep_cli _core
@@ -56,11 +57,17 @@ test: build-all $(VENV)/frameworks seaweedfs
 soak: build-all $(VENV)/frameworks seaweedfs
 	SHARDKEEP_SOAK=1 ctest --preset release --timeout 7200
 	$(VENV)/bin/python -m pytest -m slow -rP \
+	  --ignore=tests/python/server/test_released.py \
 	  $(addprefix --ignore=tests/python/deploy/test_,api_server.py image.py wheel.py)
 
 # The oldest and the newest PyTorch that is supported. Each takes several GB.
 test-versions: build
 	for version in $(TORCH_VERSIONS); do scripts/test-with-torch $$version || exit; done
+
+# The last release's client, server and stores against this one's.
+test-released: build seaweedfs
+	scripts/build-release $(RELEASED) build/released $(VENV)/bin/python
+	$(VENV)/bin/python -m pytest -m slow tests/python/server/test_released.py
 
 # The compiler has the name and the flags that `build` gives it, so ccache has the objects.
 wheel: $(VENV)/installed
