@@ -1,6 +1,7 @@
 """A catalog of 10,000 checkpoints beside one of 100."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -45,3 +46,17 @@ def run(rounds: int) -> Iterator[Row]:
         ):
             ratios = interleave("", rounds, {"few": small, "many": large}).speedup("few", "many")
             yield Row("10,000 checkpoints", f"{what}: time to that with 100", "x", ratios.values)
+
+        steps = itertools.count(10_000)
+
+        def retained(store: shardkeep.Store, run: str) -> Callable[[], Sample]:
+            """Under a policy that keeps all that is there, and only the last of what follows."""
+            store.set_retention(run, keep_last=1, keep_every=1)
+            state = {"w": torch.ones(1)}
+            return repeated(lambda _: store.save(f"{run}/{next(steps)}-new", state), run)
+
+        contenders = {"few": retained(few, "page"), "many": retained(many, "run")}
+        ratios = interleave("", rounds, contenders).speedup("few", "many").values
+        yield Row(
+            "10,000 checkpoints", "a save under retention: time to that with 100", "x", ratios
+        )

@@ -18,6 +18,7 @@ class DelayLine(contextlib.ExitStack):
         self._port, self._seconds = int(server.rpartition(":")[2]), round_trip_seconds / 2
         self._listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self.passed_bytes = 0
         self._start(self._accept)
 
     @staticmethod
@@ -40,6 +41,7 @@ class DelayLine(contextlib.ExitStack):
 
     def _receive(self, source: socket.socket, line: SimpleQueue[tuple[float, bytes]]) -> None:
         while chunk := source.recv(1 << 20):
+            self.passed_bytes += len(chunk)
             line.put((time.monotonic() + self._seconds, chunk))
 
     def _deliver(self, line: SimpleQueue[tuple[float, bytes]], sink: socket.socket) -> None:

@@ -25,6 +25,7 @@ State = dict[str, torch.Tensor]
 class Sample:
     seconds: float
     cpu_seconds: float | None = None
+    server_cpu_seconds: float | None = None
 
 
 @dataclass
@@ -67,6 +68,17 @@ class Results:
         ratios = [b / a for a, b in zip(self.seconds(ours), self.seconds(theirs), strict=True)]
         return Row(self.work, f"{ours} against {theirs}", "x", ratios, at_least)
 
+    def server_cpu(self, name: str, size_bytes: int, at_most: float | None = None) -> Row:
+        used = [(it.server_cpu_seconds or 0) * 1e9 / size_bytes for it in self.samples[name]]
+        return Row(self.work, f"{name}: the server alone", "CPU s/GB", used, at_most=at_most)
+
+    def cpu_ratio(self, ours: str, theirs: str, at_most: float | None = None) -> Row:
+        pairs = zip(self.samples[ours], self.samples[theirs], strict=True)
+        ratios = [
+            a.cpu_seconds / b.cpu_seconds for a, b in pairs if a.cpu_seconds and b.cpu_seconds
+        ]
+        return Row(self.work, f"{ours}: CPU to that of {theirs}", "x", ratios, at_most=at_most)
+
     def pick(self, choose: Callable[..., str], *names: str) -> str:
         """The contender whose median time `choose`, min or max, prefers."""
         return choose(names, key=lambda name: statistics.median(self.seconds(name)))
@@ -93,12 +105,13 @@ def process_figure(pid: int, file: str, name: str) -> int:
 def timed(work: Callable[[], object], server: "Server | None" = None) -> Sample:
     """The CPU time is this process's and the server's together."""
 
-    def cpu() -> float:
-        return time.process_time() + (server.cpu_seconds() if server else 0)
+    def server_cpu() -> float:
+        return server.cpu_seconds() if server else 0
 
-    cpu_before, start = cpu(), time.perf_counter()
+    own, served, start = time.process_time(), server_cpu(), time.perf_counter()
     work()
-    return Sample(time.perf_counter() - start, cpu() - cpu_before)
+    seconds, served = time.perf_counter() - start, server_cpu() - served
+    return Sample(seconds, time.process_time() - own + served, served)
 
 
 def run_program(name: str, *arguments: object) -> list[float]:
@@ -153,8 +166,8 @@ class Server(contextlib.AbstractContextManager["Server"]):
         self._process.wait()
 
     def cpu_seconds(self) -> float:
-        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        """By the process's CPU clock, whose id is made as clock_getcpuclockid makes it."""
+        return time.clock_gettime(~self.pid << 3 | 2)
 
     def peak_mib(self) -> float:
         return process_figure(self.pid, "status", "VmHWM") / 1024

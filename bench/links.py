@@ -1,4 +1,4 @@
-"""TLS, a link with delay, and compression on slow links, which need root."""
+"""A link with delay, and compression on slow links, which need root."""
 
 import contextlib
 import os
@@ -61,24 +61,6 @@ def far_server(shaping: str) -> Iterator[Server]:
         shell(f"ip netns delete {name}")
 
 
-def tls(folder: Path, rounds: int) -> Iterator[Row]:
-    state, key, cert = weights(64, (2048, 4096)), folder / "key.pem", folder / "cert.pem"
-    shell(
-        f"openssl req -x509 -newkey rsa:2048 -nodes -keyout {key} -out {cert} -subj /CN=bench "
-        "-addext subjectAltName=IP:127.0.0.1"
-    )
-    with (
-        Server(folder / "plain", TCP_ONLY) as plain_server,
-        Server(folder / "tls", TCP_ONLY, "--tls-cert", cert, "--tls-key", key) as server,
-    ):
-        plain = Ours(plain_server, state)
-        secure = Ours(server, state, shardkeep.connect(server.address, ca_cert=cert))
-        for work, a, b in ("Save", secure.save, plain.save), ("Load", secure.load, plain.load):
-            yield interleave(f"{work} 1 GiB", rounds, {"TLS": a, "plain": b}).speedup(
-                "TLS", "plain"
-            )
-
-
 def delay(folder: Path, rounds: int) -> Iterator[Row]:
     state = weights(64, (2048, 4096))
     with (
@@ -120,7 +102,6 @@ def run(rounds: int) -> Iterator[Row]:
     model = {key: tensor.bfloat16().clone() for key, tensor in model.items()}
     with scratch() as folder:
         yield from codec(folder, model, rounds)
-        yield from tls(folder, rounds)
         yield from delay(folder, rounds)
         try:
             yield from slow_links(model, rounds)

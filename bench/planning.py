@@ -36,11 +36,11 @@ def run(rounds: int) -> Iterator[Row]:
     planner.set_up_planner({}, is_coordinator=True)
     gc.collect()
     with scratch() as folder, Server(folder / "data") as server:
-        first = []
+        first: list[Sample] = []
 
         def rendezvous() -> Sample:
             whole, cached = run_program("bench-parts", "rendezvous", RANKS, server.address)
-            first.append(1000 * whole)
+            first.append(Sample(whole))
             return Sample(cached)
 
         results = interleave(
@@ -52,7 +52,8 @@ def run(rounds: int) -> Iterator[Row]:
                 "DCP": lambda: timed(lambda: planner.create_global_plan(plans)),
             },
         )
+    results.samples["first save, with RPCs"] = first[1:]
     yield from results.times()
-    yield Row(results.work, "first save, with RPCs", "ms", first)
+    yield results.speedup("first save, with RPCs", "DCP")
     yield results.speedup("planner", "DCP", 40)
     yield results.speedup("cached, with RPCs", "DCP", 100)

@@ -1,6 +1,5 @@
 // What this machine can do with no Shardkeep in the way. Prints the seconds that one GiB takes.
-// Usage: bench-raw disk-write FILE | disk-read FILE | tcp | grpc-serve | grpc-pull PORT
-#include <arpa/inet.h>
+// Usage: bench-raw disk-write FILE | disk-read FILE | grpc-serve | grpc-pull PORT
 #include <fcntl.h>
 #include <grpcpp/create_channel.h>
 #include <grpcpp/generic/async_generic_service.h>
@@ -58,26 +57,6 @@ double Disk(const std::string& path, bool writing) {
     if (!writing) return Transfer(read, file, memory + stream * kShareBytes, kShareBytes);
     Transfer(write, file, memory + stream * kShareBytes, kShareBytes);
     CHECK(fdatasync(file.number()) == 0);
-  });
-}
-
-double Tcp() {
-  std::byte* memory = Memory();
-  const OwnedFd listener(socket(AF_INET, SOCK_STREAM, 0));
-  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-  auto* name = reinterpret_cast<sockaddr*>(&address);
-  socklen_t size = sizeof address;
-  CHECK(bind(listener.number(), name, size) == 0 && listen(listener.number(), kStreams) == 0 &&
-        getsockname(listener.number(), name, &size) == 0);
-  return OnStreams([&](int stream) {
-    const std::jthread receiver([&] {
-      const OwnedFd in(accept(listener.number(), nullptr, nullptr));
-      const std::shared_ptr<std::byte[]> block = TakeFrameBuffer();
-      for (int i = 0; i < kBlocks; ++i) Transfer(read, in, block.get(), kPieceBytes);
-    });
-    const OwnedFd out(socket(AF_INET, SOCK_STREAM, 0));
-    CHECK(connect(out.number(), name, size) == 0);
-    Transfer(write, out, memory + stream * kShareBytes, kShareBytes);
   });
 }
 
@@ -161,9 +140,7 @@ int main(int argc, char** argv) {
   const std::string argument = argc > 2 ? argv[2] : "";
   shardkeep::SetUpGrpc();
   if (mode == "grpc-serve") shardkeep::GrpcServe();
-  if (mode == "tcp") {
-    std::cout << shardkeep::Tcp();
-  } else if (mode == "grpc-pull") {
+  if (mode == "grpc-pull") {
     std::cout << shardkeep::GrpcPull(argument);
   } else if (mode == "disk-write" || mode == "disk-read") {
     std::cout << shardkeep::Disk(argument, mode == "disk-write");
