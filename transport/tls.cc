@@ -66,7 +66,7 @@ absl::Status Trust(SSL_CTX* context, const std::string& path) {
 }
 
 absl::StatusOr<std::shared_ptr<SSL_CTX>> NewContext(const TlsFiles& files) {
-  const std::shared_ptr<SSL_CTX> context(SSL_CTX_new(TLS_method()), SSL_CTX_free);
+  std::shared_ptr<SSL_CTX> context(SSL_CTX_new(TLS_method()), SSL_CTX_free);
   if (!context || SSL_CTX_set_min_proto_version(context.get(), TLS1_3_VERSION) != 1 ||
       SSL_CTX_set_ciphersuites(context.get(), kCiphers) != 1) {
     return TlsError();

@@ -19,7 +19,7 @@ void KeyFilter::ForEachMatch(std::string_view key,
                              absl::FunctionRef<void(std::string_view)> visit) const {
   for (size_t end = 0; end <= key.size(); ++end) {
     if (end < key.size() && key[end] != '.') continue;
-    const auto found = literals_.find(absl::string_view(key.data(), end));
+    const auto found = literals_.find(absl::string_view(key.data(), key.size()).substr(0, end));
     if (found != literals_.end()) visit(*found);
   }
   const std::string text(key);

@@ -154,7 +154,7 @@ absl::StatusOr<size_t> DirectStream::ReceiveSome(MutableBytes out) {
   for (;;) {
     const absl::StatusOr<size_t> got = line().TryReceivePayload(out);
     if (!got.ok()) return Fail(got.status());
-    if (*got > 0) return got;
+    if (*got > 0) return *got;
     RETURN_IF_ERROR(AwaitBytes(*payload_tick_));
   }
 }

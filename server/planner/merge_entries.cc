@@ -116,8 +116,9 @@ class Merger {
 
   // Valid until the next call.
   const Entry& AsStored(const Entry& entry) {
-    if (uneven_.empty() || !uneven_.contains(entry.key)) return entry;
-    if (entry.per_rank || entry.kind == EntryKind::kFile) return entry;  // To be refused.
+    const bool is_refused = entry.per_rank || entry.kind == EntryKind::kFile;
+    // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): the plans outlive the merge.
+    if (uneven_.empty() || !uneven_.contains(entry.key) || is_refused) return entry;
     copy_ = entry;
     copy_.per_rank = copy_.may_differ = true;
     return copy_;

@@ -118,13 +118,13 @@ def test_a_second_server_and_a_rebuild_are_refused_while_one_runs(server, refusa
 def test_a_newer_format_is_refused_and_left_as_it_is(server, refusal, with_catalog):
     newest = max(server.data_dir.glob("log/*"))
     covered = newest.read_bytes()[:-17]
-    covered = covered[:-16] + (2).to_bytes(8, "big") + covered[-8:]
+    covered = covered[:-16] + (3).to_bytes(8, "big") + covered[-8:]
     newest.write_bytes(covered + digest(covered))
     if not with_catalog:
         shutil.rmtree(server.data_dir / "catalog")
     before = files_of(server)
-    assert "format version 2, and this release reads up to 1" in refusal()
-    assert "format version 2" in rebuild(server, "--salvage").stderr
+    assert "format version 3, and this release reads up to 2" in refusal()
+    assert "format version 3" in rebuild(server, "--salvage").stderr
     assert files_of(server) == before
 
 
