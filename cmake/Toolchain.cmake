@@ -27,6 +27,11 @@ if(SHARDKEEP_SANITIZE)
                       -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${SHARDKEEP_SANITIZE})
 endif()
+if(SHARDKEEP_SANITIZE STREQUAL thread)
+  # With this macro, protobuf's headers give a map other fields than its library was built with. The
+  # standard library still has to know.
+  add_compile_options(-U__SANITIZE_THREAD__ -D_GLIBCXX_TSAN=1)
+endif()
 
 # Link this privately for the project's warnings and its root-relative includes.
 add_library(shardkeep_warnings INTERFACE)
