@@ -17,7 +17,6 @@ import shardkeep
 
 YOUNG, OLD = 10, 3000
 TENSORS, CHANGED = 2000, 2
-# The clock that counts a process's CPU time is coarse.
 LOADS_PER_SAMPLE = 200
 # Longer than the collector sleeps.
 QUIET_SECONDS = 2.5
@@ -89,7 +88,7 @@ def compare(
     work = f"Load after {OLD:,}, keeping {old.keep_last or 'all'}"
     for (what, unit), pairs in found.items():
         yield Row(work, what, unit, [late for _, late in pairs])
-        ratios = [late / early for early, late in pairs]
+        ratios = [late / max(early, 1e-9) for early, late in pairs]  # A warm load may make none.
         yield Row(work, f"{what}, to that after {YOUNG}", "x", ratios, at_most=2)
 
 

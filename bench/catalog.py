@@ -51,7 +51,7 @@ def run(rounds: int) -> Iterator[Row]:
 
         def retained(store: shardkeep.Store, run: str) -> Callable[[], Sample]:
             """Under a policy that keeps all that is there, and only the last of what follows."""
-            store.set_retention(run, keep_last=1, keep_every=1)
+            store.set_retention(run, keep_last=1, keep_every_steps=1)
             state = {"w": torch.ones(1)}
             return repeated(lambda _: store.save(f"{run}/{next(steps)}-new", state), run)
 

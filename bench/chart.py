@@ -8,15 +8,16 @@ import matplotlib as mpl
 from matplotlib.figure import Figure
 
 BARS = {
-    "Save 1 GiB, TCP": ("Save 1 GiB", "TCP against DCP"),
+    "Save 1 GiB, TCP": ("Save 1 GiB", "TCP against DCP's best"),
     "Load it cold, TCP": ("Load 1 GiB, cold", "TCP against DCP"),
+    "Load it warm, TCP": ("Load 1 GiB, warm", "TCP against DCP"),
     "Load it warm, same host": ("Load 1 GiB, warm", "same host against DCP"),
     "Reshard, TCP": ("4 ranks of rows to 3 of columns", "TCP against DCP"),
     "Reshard, same host": ("4 ranks of rows to 3 of columns", "same host against DCP"),
     "Save 20,000 tensors": ("Save 20,000 x 8 KiB", "native against DCP"),
     "Load 20,000 tensors": ("Load 20,000 x 8 KiB", "native against DCP"),
     "Save with 98% frozen": ("Save with 98% frozen", "TCP against DCP"),
-    "Plan 1,024 ranks": ("Plan 1,024 x 1,000", "planner against DCP"),
+    "Plan 1,024 ranks, first save": ("Plan 1,024 x 1,000", "first save, with RPCs against DCP"),
 }
 
 
@@ -24,7 +25,7 @@ def main(source: str, target: str) -> None:
     rows = json.loads(Path(source).read_text())["rows"]
     medians = {(row["work"], row["what"]): row["median"] for row in rows}
     ratios = [medians[key] for key in BARS.values()]
-    figure = Figure(figsize=(7, 3.2), layout="constrained")
+    figure = Figure(figsize=(7, 3.5), layout="constrained")
     axes = figure.subplots()
     bars = axes.barh(list(BARS), ratios)
     axes.axvline(1, color="black", linewidth=0.8)
