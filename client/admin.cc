@@ -1,7 +1,10 @@
 #include "shardkeep/admin.h"
 
+#include "client/copy/sync.h"
 #include "client/rpc/convert.h"
+#include "client/rpc/features.h"
 #include "client/rpc/stream.h"
+#include "common/features.h"
 #include "common/limits.h"
 #include "common/names.h"
 #include "common/status.h"
@@ -40,6 +43,19 @@ Operation FromProto(const v1::Operation& operation) {
   return out;
 }
 
+// Makes one of the calls that change a checkpoint's labels or tags.
+template <typename Reply>
+absl::StatusOr<CheckpointInfo> Edit(internal::Connection& connection, std::string_view method,
+                                    auto request, std::string_view name, const CallOptions& call) {
+  RETURN_IF_ERROR(
+      internal::RequireFeature(connection, kTagsFeature, "change labels or tags", call));
+  request.mutable_name()->assign(name);
+  request.set_request_id(RandomId());
+  Reply reply;
+  RETURN_IF_ERROR(internal::Ask(connection, method, request, &reply, call));
+  return internal::InfoFromProto(reply.checkpoint());
+}
+
 }  // namespace
 
 absl::StatusOr<CheckpointInfo> Admin::Copy(std::string_view source, std::string_view destination,
@@ -68,6 +84,45 @@ absl::StatusOr<CheckpointInfo> Admin::SetPinned(std::string_view name, bool pinn
   return internal::InfoFromProto(reply.checkpoint());
 }
 
+absl::StatusOr<CheckpointInfo> Admin::Label(
+    std::string_view name, const std::map<std::string, std::optional<std::string>>& labels,
+    const CallOptions& call) const {
+  RETURN_IF_ERROR(CheckpointName::Parse(name).status());
+  v1::EditLabelsRequest request;
+  std::map<std::string, std::string> set;
+  for (const auto& [label, value] : labels) {
+    RETURN_IF_ERROR(ValidateLabels({{label, ""}}));
+    value ? void(set[label] = *value) : request.add_remove(label);
+  }
+  RETURN_IF_ERROR(ValidateLabels(set));
+  request.mutable_set()->insert(set.begin(), set.end());
+  return Edit<v1::EditLabelsResponse>(*connection_, "AdminService/EditLabels", request, name, call);
+}
+
+absl::StatusOr<CheckpointInfo> Admin::Tag(std::string_view name, std::string_view tag,
+                                          const CallOptions& call) const {
+  ASSIGN_OR_RETURN(const CheckpointName parsed, CheckpointName::Parse(name));
+  RETURN_IF_ERROR(parsed.Tag(tag).status());
+  v1::SetTagRequest request;
+  request.mutable_tag()->assign(tag);
+  return Edit<v1::SetTagResponse>(*connection_, "AdminService/SetTag", request, name, call);
+}
+
+absl::StatusOr<CheckpointInfo> Admin::Untag(std::string_view tag, const CallOptions& call) const {
+  RETURN_IF_ERROR(CheckpointName::ParseExact(tag).status());
+  return Edit<v1::DeleteTagResponse>(*connection_, "AdminService/DeleteTag", v1::DeleteTagRequest(),
+                                     tag, call);
+}
+
+absl::Status Admin::Sync(std::string_view source, const Client& to, std::string_view destination,
+                         const SyncOptions& options) const {
+  // An older one would not record where its copies came from, and so could not be resumed.
+  RETURN_IF_ERROR(internal::RequireFeature(
+      *to.connection_, kTagsFeature, fmt::format("sync to {}", to.connection_->options().address),
+      options.call));
+  return internal::Sync(Client(connection_), source, to, destination, options);
+}
+
 absl::StatusOr<RetentionResult> Admin::SetRetention(std::string_view run,
                                                     const Retention& retention, bool dry_run,
                                                     const CallOptions& call) const {
@@ -75,6 +130,10 @@ absl::StatusOr<RetentionResult> Admin::SetRetention(std::string_view run,
   if (retention.keep_last < 0 || retention.keep_every_steps < 0 || retention.keep_best < 0 ||
       retention.keep_within < absl::ZeroDuration()) {
     return InvalidArgument("a retention rule cannot be negative");
+  }
+  if (retention.keep_unscored) {
+    RETURN_IF_ERROR(
+        internal::RequireFeature(*connection_, kTagsFeature, "keep the unscored", call));
   }
   v1::SetRetentionRequest request;
   request.mutable_run()->assign(run);
@@ -85,6 +144,7 @@ absl::StatusOr<RetentionResult> Admin::SetRetention(std::string_view run,
   rules.set_keep_best(retention.keep_best);
   rules.set_best_label(retention.best_label);
   rules.set_best_is_highest(retention.best_is_highest);
+  rules.set_keep_unscored(retention.keep_unscored);
   rules.set_keep_within_seconds(
       absl::ToInt64Seconds(absl::Ceil(retention.keep_within, absl::Seconds(1))));
   v1::SetRetentionResponse reply;
@@ -107,7 +167,8 @@ absl::StatusOr<Retention> Admin::GetRetention(std::string_view run, const CallOp
                    static_cast<int>(rules.keep_best()),
                    rules.best_label(),
                    rules.best_is_highest(),
-                   absl::Seconds(rules.keep_within_seconds())};
+                   absl::Seconds(rules.keep_within_seconds()),
+                   rules.keep_unscored()};
 }
 
 absl::StatusOr<CollectResult> Admin::Collect(bool dry_run, const CallOptions& call) const {

@@ -2,6 +2,7 @@
 #include "shardkeep/client.h"
 
 #include "client/rpc/convert.h"
+#include "client/rpc/features.h"
 #include "client/rpc/stream.h"
 #include "common/names.h"
 #include "common/status.h"
@@ -16,16 +17,11 @@ absl::StatusOr<Client> Client::Create(const ClientOptions& options) {
 }
 
 absl::Status Client::Ping(const CallOptions& call) const {
-  v1::PingResponse reply;
-  RETURN_IF_ERROR(
-      internal::Ask(*connection_, "AdminService/Ping", v1::PingRequest(), &reply, call));
-  connection_->NoteFeatures({reply.features().begin(), reply.features().end()});
-  return absl::OkStatus();
+  return internal::Ping(*connection_, call);
 }
 
 absl::StatusOr<bool> Client::Supports(std::string_view feature, const CallOptions& call) const {
-  if (!connection_->IsKnownToHave(feature)) RETURN_IF_ERROR(Ping(call));
-  return connection_->IsKnownToHave(feature);
+  return internal::HasFeature(*connection_, feature, call);
 }
 
 absl::StatusOr<CheckpointInfo> Client::Get(std::string_view name, const CallOptions& call) const {

@@ -1,6 +1,7 @@
 add_library(shardkeep_common STATIC
-  box.cc bytes.cc cast.cc codec.cc digest.cc dtype.cc file_writes.cc limits.cc local_plan.cc
-  names.cc numbers.cc parallel.cc piece_cut.cc shard_list.cc status.cc strided.cc text.cc tiling.cc validate.cc)
+  box.cc bytes.cc cast.cc codec.cc delta.cc digest.cc dtype.cc file_writes.cc limits.cc
+  local_plan.cc names.cc numbers.cc parallel.cc piece_cut.cc shard_list.cc status.cc strided.cc
+  text.cc tiling.cc validate.cc zstd_frames.cc)
 target_include_directories(shardkeep_common PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 target_compile_features(shardkeep_common PUBLIC cxx_std_20)
@@ -10,7 +11,7 @@ target_link_libraries(shardkeep_common
   PRIVATE $<BUILD_INTERFACE:shardkeep_warnings> OpenSSL::Crypto PkgConfig::xxhash PkgConfig::zstd)
 shardkeep_unite(shardkeep_common)
 # Vectorises the conversion loops.
-set_source_files_properties(cast.cc codec.cc numbers.cc
+set_source_files_properties(cast.cc codec.cc delta.cc numbers.cc
   PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 
 include(CheckIncludeFile)
@@ -19,4 +20,4 @@ if(SHARDKEEP_XXH_DISPATCH)
   set_source_files_properties(digest.cc PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_XXH_DISPATCH)
 endif()
 
-shardkeep_test(common_test SOURCES geometry_test.cc values_test.cc LIBRARIES shardkeep_common)
+shardkeep_test(common_test SOURCES delta_test.cc geometry_test.cc values_test.cc LIBRARIES shardkeep_common)

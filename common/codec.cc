@@ -10,6 +10,7 @@
 
 #include "common/limits.h"
 #include "common/status.h"
+#include "common/zstd_frames.h"
 
 namespace shardkeep {
 namespace {
@@ -82,26 +83,6 @@ void TradeNibbles(MutableBytes tops, uint8_t subtract_first, uint8_t add_after) 
   }
 }
 
-ZSTD_CCtx* Compressor(bool exponents) {
-  thread_local const std::unique_ptr<ZSTD_CCtx, decltype(&ZSTD_freeCCtx)> context(ZSTD_createCCtx(),
-                                                                                  ZSTD_freeCCtx);
-  ZSTD_CCtx_reset(context.get(), ZSTD_reset_session_and_parameters);
-  ZSTD_CCtx_setParameter(context.get(), ZSTD_c_compressionLevel, 1);
-  if (exponents) {
-    // Short repeats among exponents are chance. They cost time, and more bits than Huffman codes.
-    ZSTD_CCtx_setParameter(context.get(), ZSTD_c_hashLog, 6);
-    ZSTD_CCtx_setParameter(context.get(), ZSTD_c_minMatch, 7);
-  }
-  return context.get();
-}
-
-bool Inflate(Bytes frame, MutableBytes out) {
-  thread_local const std::unique_ptr<ZSTD_DCtx, decltype(&ZSTD_freeDCtx)> context(ZSTD_createDCtx(),
-                                                                                  ZSTD_freeDCtx);
-  return ZSTD_decompressDCtx(context.get(), out.data(), out.size(), frame.data(), frame.size()) ==
-         out.size();
-}
-
 bool Expand(Bytes encoded, MutableBytes elements) {
   const size_t word_bytes = WordBytes(encoded);
   if (!std::has_single_bit(word_bytes) || word_bytes > 8 || elements.size() % word_bytes != 0) {
@@ -111,10 +92,10 @@ bool Expand(Bytes encoded, MutableBytes elements) {
   const bool paired = (encoded[0] & kPaired) == kPaired;
   const size_t frame_at = 1 + elements.size() - count + (paired ? 1 : 0);
   if (encoded.size() < frame_at) return false;
-  if (word_bytes == 1) return !paired && Inflate(encoded.subspan(frame_at), elements);
+  if (word_bytes == 1) return !paired && Inflate(encoded.subspan(frame_at), elements) == count;
 
   const std::shared_ptr<std::byte[]> tops = TakeFrameBuffer();
-  if (!Inflate(encoded.subspan(frame_at), {tops.get(), count})) return false;
+  if (Inflate(encoded.subspan(frame_at), {tops.get(), count}) != count) return false;
   if (paired) TradeNibbles({tops.get(), count}, 0, std::to_integer<uint8_t>(encoded[frame_at - 1]));
   const auto join = word_bytes == 2   ? Join<uint16_t>
                     : word_bytes == 4 ? Join<uint32_t>
@@ -157,9 +138,10 @@ Bytes Compress(int word_bytes, Bytes elements, MutableBytes room) {
     }
   }
   const size_t most_bytes = elements.size() - elements.size() / 32;
-  const size_t frame_bytes = ZSTD_compress2(Compressor(word_bytes > 1), &room[frame_at],
-                                            most_bytes - frame_at, tops.data(), tops.size());
-  return ZSTD_isError(frame_bytes) != 0 ? Bytes() : room.first(frame_at + frame_bytes);
+  const std::optional<size_t> frame_bytes =
+      Deflate(tops, word_bytes > 1 ? Redundancy::kFrequencies : Redundancy::kRepeats,
+              room.subspan(frame_at, most_bytes - frame_at));
+  return frame_bytes ? room.first(frame_at + *frame_bytes) : Bytes();
 }
 
 absl::Status DecodePiece(const PieceForm& form, Bytes stored, MutableBytes elements) {

@@ -26,6 +26,11 @@ struct PieceForm {
   // The size of the elements.
   uint32_t decoded_bytes = length_bytes;
 
+  // The form of what Compress has made of the same elements.
+  PieceForm CompressedTo(Bytes encoded) const {
+    return {static_cast<uint32_t>(encoded.size()), digest, Codec::kSplitZstd, decoded_bytes};
+  }
+
   friend bool operator==(const PieceForm&, const PieceForm&) = default;
 };
 

@@ -10,7 +10,14 @@ namespace shardkeep {
 inline constexpr std::string_view kNumpyFeature = "numpy";
 // DType::kBcomplex32.
 inline constexpr std::string_view kBcomplex32Feature = "bcomplex32";
+// Waiting for a run's next checkpoint.
+inline constexpr std::string_view kFollowFeature = "follow";
+// Saves and loads that send differences.
+inline constexpr std::string_view kDeltasFeature = "deltas";
+// Tags, edits of labels, Retention::keep_unscored, and where a checkpoint came from.
+inline constexpr std::string_view kTagsFeature = "tags";
 
-inline constexpr std::array kFeatures = {kNumpyFeature, kBcomplex32Feature};
+inline constexpr std::array kFeatures = {kNumpyFeature, kBcomplex32Feature, kFollowFeature,
+                                         kDeltasFeature, kTagsFeature};
 
 }  // namespace shardkeep

@@ -20,6 +20,7 @@ inline constexpr int64_t kMaxKeyBytes = 4 * kKiB;
 inline constexpr int64_t kMaxNestingBytes = 16 * kKiB;
 inline constexpr int64_t kMaxLabels = 64;
 inline constexpr int64_t kMaxLabelBytes = 1024;  // Of a label's name, and of its value.
+inline constexpr int64_t kMaxTags = 64;          // Of one checkpoint.
 
 // Of one checkpoint, and so of one rank's plan.
 inline constexpr int64_t kMaxEntries = 1 << 22;
@@ -34,6 +35,8 @@ inline constexpr int64_t kPieceBytes = 2 * kMiB;
 // A frame is one message of pieces. With its headers it fits gRPC's default limit of 4 MiB.
 inline constexpr int64_t kMaxFrameBytes = 3 * kMiB;
 inline constexpr int64_t kMaxFramePieces = 4096;
+// The older pieces that one read's delta may be made from.
+inline constexpr int64_t kMaxHeldParts = 64;
 inline constexpr int64_t kMaxMessageBytes = 4 * kMiB;
 inline constexpr int64_t kPageBytes = 1 * kMiB;
 
@@ -43,6 +46,9 @@ inline constexpr int64_t kMaxPackPieces = 1 << 17;
 // Of one server. A save counts until its late ranks have had their timeout.
 inline constexpr int64_t kMaxOpenSaves = 1 << 14;
 inline constexpr int64_t kMaxOpenLoads = 1 << 17;
+inline constexpr int64_t kMaxFollowers = 1 << 17;
+// Then a follower is told that there is no news, and asks again.
+inline constexpr int64_t kLongestAwaitSeconds = 20;
 
 // Replicas of a tensor up to this size may differ, and are then all kept.
 inline constexpr int64_t kSmallTensorBytes = 64 * kKiB;

@@ -65,6 +65,14 @@ CheckpointName CheckpointName::Latest() const {
   return CheckpointName(fmt::format("{}/latest", run()));
 }
 
+absl::StatusOr<CheckpointName> CheckpointName::Tag(std::string_view tag) const {
+  if (tag.empty() || tag == "latest" || tag.find('/') != std::string_view::npos) {
+    return InvalidArgument("{} cannot be a tag: give a name with no slash, other than 'latest'",
+                           Quote(tag));
+  }
+  return Parse(fmt::format("{}/{}", run(), tag));
+}
+
 std::optional<int64_t> CheckpointName::DefaultStep() const {
   const std::string_view digits = leaf().substr(leaf().find_last_not_of("0123456789") + 1);
   int64_t step = 0;

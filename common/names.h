@@ -21,6 +21,10 @@ absl::Status ValidateProject(std::string_view project);
 // The first component of a run or of a checkpoint's name.
 std::string_view ProjectOf(std::string_view name);
 
+// What comes before, and after, the last slash of a checkpoint's name.
+inline std::string_view RunOf(std::string_view name) { return name.substr(0, name.rfind('/')); }
+inline std::string_view LeafOf(std::string_view name) { return name.substr(name.rfind('/') + 1); }
+
 // A label's name is not empty.
 absl::Status ValidateLabels(const std::map<std::string, std::string>& labels);
 
@@ -40,6 +44,8 @@ class CheckpointName {
 
   // RUN/latest for this run.
   CheckpointName Latest() const;
+  // RUN/TAG for this run, if `tag` can be one.
+  absl::StatusOr<CheckpointName> Tag(std::string_view tag) const;
 
   // The trailing digits, if there are any and they fit.
   std::optional<int64_t> DefaultStep() const;

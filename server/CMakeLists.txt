@@ -10,13 +10,14 @@ add_library(shardkeep_store STATIC
   format/layout.cc format/manifest.cc format/piece_list.cc
   planner/merge_entries.cc planner/plan_cache.cc planner/reconcile.cc
   catalog/apply.cc catalog/catalog.cc catalog/checkpoints.cc catalog/content_index.cc
-  catalog/inspector.cc catalog/leases.cc catalog/ledger.cc catalog/pack_indexes.cc
+  catalog/followers.cc catalog/inspector.cc catalog/leases.cc catalog/ledger.cc catalog/pack_indexes.cc
   catalog/patient_env.cc catalog/piece_finder.cc catalog/recovery.cc catalog/retained_runs.cc
   catalog/retention.cc catalog/rows.cc catalog/snapshots.cc
   jobs/attempts.cc
   save/assignment.cc save/build_manifest.cc save/open_save.cc save/participant.cc
-  save/save_steps.cc save/saves.cc save/store_layout.cc
+  save/piece_rebuilder.cc save/save_steps.cc save/saves.cc save/store_layout.cc
   load/attendance.cc load/loads.cc load/pages.cc load/piece_source.cc load/reply_payload.cc
+  load/shared_deltas.cc
   upkeep/collector.cc upkeep/compaction.cc upkeep/fragments.cc upkeep/tensor_stats.cc
   store/store.cc store/verify.cc)
 target_link_libraries(shardkeep_store
@@ -27,8 +28,9 @@ target_link_libraries(shardkeep_store
 add_library(shardkeep_serving STATIC
   cluster/catalog_link.cc cluster/roster.cc
   rpc/acceptor.cc rpc/call.cc rpc/catalog_calls.cc rpc/cluster_calls.cc rpc/direct_call.cc
-  rpc/lane.cc rpc/listener.cc rpc/load_handler.cc rpc/lobby.cc rpc/methods.cc rpc/read_handler.cc
-  rpc/save_handler.cc rpc/serving.cc rpc/simple_calls.cc rpc/upkeep_calls.cc rpc/write_handler.cc
+  rpc/follow_handler.cc rpc/lane.cc rpc/listener.cc rpc/load_handler.cc rpc/lobby.cc rpc/methods.cc
+  rpc/read_handler.cc rpc/save_handler.cc rpc/serving.cc rpc/simple_calls.cc rpc/upkeep_calls.cc
+  rpc/write_handler.cc
   store/background.cc exporter.cc server.cc)
 target_compile_definitions(shardkeep_serving PUBLIC SHARDKEEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(shardkeep_serving

@@ -67,6 +67,10 @@ void AddActivity(const Metrics& counted, Scrape& scrape) {
   scrape.Total("window_bytes", counted.window_bytes, "Received bytes that came by shared memory.");
   scrape.Total("lent_packs", counted.lent_packs, "Packs lent to clients on this host to read.");
   scrape.Total("direct_calls", counted.direct_calls, "Streams of pieces on the direct channel.");
+  scrape.Total("refused_deltas", counted.refused_deltas,
+               "Deltas whose pieces had to be sent whole.");
+  scrape.Total("delta_reads", counted.delta_reads, "Reads by clients that held an older version.");
+  scrape.Total("deltas_formed", counted.deltas_formed, "Those that found no other reader's delta.");
   scrape.Total("reused_bytes", counted.reused_bytes, "Bytes that saves did not have to send.");
   scrape.Total("collected_bytes", counted.collected_bytes, "Bytes that collection freed.");
   scrape.Total("compacted_bytes", counted.compacted_bytes, "Live bytes that compaction rewrote.");
@@ -120,6 +124,7 @@ absl::Status AddCatalog(Store& store, Roster& roster, Scrape& scrape) {
   scrape.Gauge("read_only", store.ledger.Health().ok() ? 0 : 1, "1 if it has stopped writing.");
   scrape.Gauge("open_saves", store.saves.Open().size(), "Saves in progress.");
   scrape.Gauge("open_loads", store.loads.Describe().size(), "Loads in progress.");
+  scrape.Gauge("followers", store.followers.size(), "Calls that are waiting for a commit.");
   ASSIGN_OR_RETURN(const int64_t damaged_manifests, store.inspector.CountDamagedManifests());
   scrape.Gauge("damaged_manifests", damaged_manifests, "Found since the start, and still held.");
   ASSIGN_OR_RETURN(const v1::AppliedRow totals, store.catalog.Applied());

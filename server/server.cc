@@ -130,7 +130,7 @@ absl::Status Server::BecomeCatalog(const ServerOptions& options) {
   ASSIGN_OR_RETURN(const ClusterTerms terms, TermsOf(options, *store_->blobs));
   roster_ = std::make_unique<Roster>(terms, options.role == Role::kBoth, store_->clock);
   if (options.role == Role::kBoth) own_link_ = LinkInProcess(*store_, *roster_);
-  roles_.emplace(Roles{*store_->metrics, *store_->blobs, read_history_, checked_pieces_,
+  roles_.emplace(Roles{*store_->metrics, *store_->blobs, read_history_, checked_pieces_, deltas_,
                        store_.get(), roster_.get(), own_link_.get()});
   return absl::OkStatus();
 }
@@ -145,6 +145,7 @@ absl::Status Server::BecomeDataServer(const ServerOptions& options) {
                        .blobs = *data_blobs_,
                        .read_history = read_history_,
                        .checked_pieces = checked_pieces_,
+                       .deltas = deltas_,
                        .link = remote_link_.get()});
   return absl::OkStatus();
 }

@@ -7,6 +7,7 @@
 
 #include "server/cluster/catalog_link.h"
 #include "server/exporter.h"
+#include "server/load/shared_deltas.h"
 #include "server/rpc/listener.h"
 #include "server/storage/checked_pieces.h"
 #include "server/storage/read_history.h"
@@ -65,6 +66,7 @@ class Server {
 
   ReadHistory read_history_;
   CheckedPieces checked_pieces_;
+  SharedDeltas deltas_;
   std::optional<Roles> roles_;
   std::unique_ptr<Listener> listener_;
   std::unique_ptr<Exporter> exporter_;

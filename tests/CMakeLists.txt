@@ -5,7 +5,8 @@ target_link_libraries(shardkeep_testing
   PRIVATE shardkeep_warnings RocksDB::rocksdb-shared)
 target_compile_options(shardkeep_testing PRIVATE -O1)
 
-foreach(name coordination damage io_error latest many_ranks power_loss round_trip shared_layout space)
+foreach(name coordination damage io_error latest many_ranks power_loss publishing round_trip
+    shared_layout space)
   shardkeep_test(${name}_test SOURCES ${name}_test.cc LIBRARIES shardkeep_testing)
 endforeach()
 

@@ -40,6 +40,10 @@ class Workload {
     Save("run/1", {1, 5, 8, 9});
     Act("copy", {With("run/copy", now_.at("run/2"))},
         [&] { return server_->admin().Copy("run/2", "run/copy").status(); });
+    Tag("run/2");
+    Act("label", {With("run/1 score", {{"0.7", {}}})},
+        [&] { return server_->admin().Label("run/1", {{"score", "0.7"}}).status(); });
+    Tag("run/1");
     Delete("run/2");
     Collect();
     Maintain();
@@ -49,11 +53,18 @@ class Workload {
     });
     Delete("run/copy");
     EXPECT_GT(Collect().moved_bytes, 0) << "the workload must compact";
+    Act("untag", {Without("run/prod")}, [&] { return server_->admin().Untag("run/prod").status(); });
     Act("retain", {now_},
         [&] { return server_->admin().SetRetention("run", {.keep_last = 1}).status(); });
     const State last = NoisyState({1, 10, 11, 12});
     Act("save and expire", {With("run/3", last), {{"run/3", last}}},
         [&] { return server_->Save("run/3", last).status(); });
+    Act("save a base", {With("other/1", last)},
+        [&] { return server_->Save("other/1", last, {.delta = true}).status(); });
+    State patched = last;
+    patched["t1"].bytes[7] ^= 1;
+    Act("save a delta", {With("other/2", patched)},
+        [&] { return server_->Save("other/2", patched, {.delta = true}).status(); });
     Maintain();
     Collect();
     server_.reset();
@@ -64,6 +75,12 @@ class Workload {
   States With(const std::string& name, const State& state) const {
     States states = now_;
     states[name] = state;
+    return states;
+  }
+
+  States Without(const std::string& name) const {
+    States states = now_;
+    states.erase(name);
     return states;
   }
 
@@ -86,9 +103,12 @@ class Workload {
   }
 
   void Delete(const std::string& name) {
-    States without = now_;
-    without.erase(name);
-    Act("delete " + name, {without}, [&] { return server_->client().Delete(name); });
+    Act("delete " + name, {Without(name)}, [&] { return server_->client().Delete(name); });
+  }
+
+  void Tag(const std::string& name) {
+    Act("tag " + name, {With("run/prod", now_.at(name))},
+        [&] { return server_->admin().Tag(name, "prod").status(); });
   }
 
   void Maintain() {

@@ -1,5 +1,7 @@
 #include "transport/piece_read.h"
 
+#include <bit>
+
 #include "common/limits.h"
 #include "common/status.h"
 #include "common/strided.h"
@@ -71,6 +73,30 @@ absl::StatusOr<PieceRead> FromProto(const v1::PieceRead& asked) {
   read.element_bytes = read.form.decoded_bytes / elements;
   read.wanted_bytes = read.region->elements() * read.element_bytes;
   return read;
+}
+
+absl::StatusOr<HeldElements> HeldElements::Of(const v1::HeldElements& asked,
+                                              const PieceRead& read) {
+  const auto misfit = [] {
+    return InvalidArgument("what a read holds does not fit what it wants");
+  };
+  RETURN_IF_ERROR(CheckLimit("held parts in a read", asked.parts_size(), kMaxHeldParts));
+  const Dims sizes(asked.sizes().begin(), asked.sizes().end());
+  ASSIGN_OR_RETURN(const int64_t elements, TensorBytes(sizes, 1));
+  const uint32_t word_bytes = asked.word_bytes();
+  if (elements == 0 || !std::has_single_bit(word_bytes) || word_bytes > 8 ||
+      read.wanted_bytes % elements != 0 || read.wanted_bytes % word_bytes != 0) {
+    return misfit();
+  }
+  HeldElements held{sizes, read.wanted_bytes / elements, static_cast<int>(word_bytes)};
+  for (const v1::HeldElements::Part& listed : asked.parts()) {
+    Part& part = held.parts.emplace_back();
+    ASSIGN_OR_RETURN(part.read, FromProto(listed.read()));
+    part.box = FromProto(listed.box());
+    RETURN_IF_ERROR(ValidateBox(part.box, sizes));
+    if (part.box.elements() * held.element_bytes != part.read.wanted_bytes) return misfit();
+  }
+  return held;
 }
 
 absl::Status ElementReader::Read(const PieceRead& read, MutableBytes out, ReadStored read_stored) {

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <tuple>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
@@ -14,6 +15,7 @@
 namespace shardkeep {
 
 namespace v1 {
+class HeldElements;
 class PieceHeader;
 class PieceRead;
 }  // namespace v1
@@ -28,6 +30,22 @@ struct PieceRead {
   std::optional<Box> region;
   Dims piece_sizes;
   int64_t element_bytes = 0;
+};
+
+// A v1::HeldElements that makes sense for its read.
+struct HeldElements {
+  struct Part {
+    PieceRead read;
+    Box box;
+  };
+
+  static absl::StatusOr<HeldElements> Of(const v1::HeldElements& held, const PieceRead& read);
+
+  Dims sizes;
+  int64_t element_bytes = 0;
+  int word_bytes = 0;
+  // They lie inside `sizes`, but may leave gaps.
+  std::vector<Part> parts = {};
 };
 
 void ToProto(const PieceForm& form, v1::PieceHeader* out);

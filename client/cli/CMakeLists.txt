@@ -3,8 +3,8 @@ target_link_libraries(shardkeep_cli_text PUBLIC shardkeep_formats PRIVATE shardk
 
 add_executable(shardkeep_cli
   command.cc commands.cc context.cc main.cc parse.cc progress_bar.cc python.cc urls.cc
-  completion.cc cp.cc diff.cc export.cc gc.cc import.cc inspect.cc ls.cc pin.cc ping.cc
-  retention.cc rm.cc status.cc verify.cc)
+  completion.cc cp.cc diff.cc export.cc follow.cc gc.cc import.cc inspect.cc label.cc ls.cc pin.cc
+  ping.cc retention.cc rm.cc status.cc sync.cc tag.cc verify.cc)
 set_target_properties(shardkeep_cli PROPERTIES OUTPUT_NAME shardkeep)
 target_link_libraries(shardkeep_cli
   PRIVATE shardkeep_cli_text shardkeep_operations shardkeep_warnings CLI11::CLI11)

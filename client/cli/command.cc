@@ -55,6 +55,19 @@ absl::StatusOr<std::optional<int64_t>> Arguments::Integer(const std::string& nam
   return InvalidArgument("{} takes a whole number, not {}", name, Quote(Text(name)));
 }
 
+absl::StatusOr<std::map<std::string, std::string>> Arguments::Labels(
+    const std::string& name) const {
+  std::map<std::string, std::string> labels;
+  for (const std::string& label : List(name)) {
+    const size_t equals = label.find('=');
+    if (equals == 0 || equals == std::string::npos) {
+      return InvalidArgument("{} takes NAME=VALUE, not {}", name, Quote(label));
+    }
+    labels[label.substr(0, equals)] = label.substr(equals + 1);
+  }
+  return labels;
+}
+
 absl::StatusOr<std::optional<absl::Duration>> Arguments::Duration(const std::string& name) const {
   if (!Has(name)) return std::nullopt;
   const std::string text = Text(name);

@@ -75,6 +75,8 @@ class Arguments {
   absl::StatusOr<std::optional<int64_t>> Integer(const std::string& name) const;
   // Such as "90s", "1h30m" or "7d". A bare number counts seconds.
   absl::StatusOr<std::optional<absl::Duration>> Duration(const std::string& name) const;
+  // From words of the form NAME=VALUE.
+  absl::StatusOr<std::map<std::string, std::string>> Labels(const std::string& name) const;
 
  private:
   std::map<std::string, std::vector<std::string>> values_;
@@ -93,6 +95,8 @@ struct Command {
   Outcome (*run)(const Arguments&, Context&) = nullptr;
   std::vector<Command> subcommands = {};
   StoreUse store = StoreUse::kExisting;
+  // Its first and second names have credentials of their own: --source-token and so on.
+  bool has_sides = false;
 };
 
 }  // namespace shardkeep::internal::cli

@@ -9,13 +9,18 @@ namespace shardkeep::internal::cli {
 Command RootCommand();
 
 Command LsCommand();
+Command FollowCommand();
 Command InspectCommand();
 Command DiffCommand();
 Command VerifyCommand();
 Command StatusCommand();
 Command AbortCommand();
 Command CpCommand();
+Command SyncCommand();
 Command RmCommand();
+Command LabelCommand();
+Command TagCommand();
+Command UntagCommand();
 Command PinCommand();
 Command UnpinCommand();
 Command RetentionCommand();

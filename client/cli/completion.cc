@@ -125,7 +125,11 @@ absl::StatusOr<std::vector<std::string>> NamesOnServer(const Command& root, cons
       names.push_back(run.name + "/");
     } else {
       ASSIGN_OR_RETURN(const auto checkpoints, context.client().List(run.name, call));
-      for (const CheckpointInfo& info : checkpoints) names.push_back(info.name);
+      for (const CheckpointInfo& info : checkpoints) {
+        names.push_back(info.name);
+        for (const std::string& tag : info.tags)
+          names.push_back(fmt::format("{}/{}", run.name, tag));
+      }
       names.push_back(run.name + "/latest");
     }
   }

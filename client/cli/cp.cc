@@ -2,8 +2,9 @@
 #include "client/cli/context.h"
 #include "client/cli/describe.h"
 #include "client/cli/progress_bar.h"
+#include "client/copy/copy.h"
 #include "client/operations/addresses.h"
-#include "client/operations/copy.h"
+#include "client/operations/cautions.h"
 #include "common/names.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -22,11 +23,20 @@ absl::StatusOr<bool> WouldReplace(const std::string& name, bool overwrite, const
   const absl::StatusOr<CheckpointInfo> old = context.client().Get(name, context.call());
   if (absl::IsNotFound(old.status())) return false;
   RETURN_IF_ERROR(old.status());
-  if (!overwrite) {
+  if (!overwrite && old->name == name) {
     return Error(absl::StatusCode::kAlreadyExists, "{} exists; --overwrite replaces it", name);
   }
-  if (old->pinned) return Error({Reason::kPinned}, "{} is pinned; unpin it first", name);
+  RETURN_IF_ERROR(CheckRemovable(name, *old));
   return true;
+}
+
+// What the copy's CheckpointInfo::rewound_from would be.
+std::string WouldRewind(const CheckpointInfo& source, const std::string& name,
+                        const Context& context) {
+  const auto latest = context.client().Get(fmt::format("{}/latest", RunOf(name)), context.call());
+  const bool rewinds =
+      latest.ok() && latest->name != name && source.step && source.step < latest->step;
+  return rewinds ? latest->name : "";
 }
 
 Outcome Cp(const Arguments& arguments, Context& context) {
@@ -42,13 +52,16 @@ Outcome Cp(const Arguments& arguments, Context& context) {
   ASSIGN_OR_RETURN(const Retention rules, Admin(there.client()).GetRetention(run, context.call()));
   const bool trims = rules != Retention();
   const std::string warning = AddressWarning(there.client(), destination, context.call());
+  const std::string rewound_from = WouldRewind(source, destination, there);
+  PrintWarning(RewindWarning(destination, rewound_from));
   if (!dry_run) {
     ProgressBar bar;
+    const CopyOptions options{WithProgress(context.call(), bar.Callback(), source.logical_bytes),
+                              overwrite};
     const absl::StatusOr<CheckpointInfo> copy =
-        &there == &context ? Copy(context.client(), source.name, destination, overwrite,
-                                  context.call(), bar.Callback())
-                           : CopyBetween(context.client(), source.name, there.client(), destination,
-                                         overwrite, context.call(), bar.Callback());
+        &there == &context
+            ? Copy(context.client(), source.name, destination, options)
+            : CopyBetween(context.client(), source.name, there.client(), destination, options);
     RETURN_IF_ERROR(copy.status());
   }
   PrintWarning(warning);
@@ -74,7 +87,7 @@ Outcome Cp(const Arguments& arguments, Context& context) {
 Command CpCommand() {
   return {.name = "cp",
           .summary = "Copy a checkpoint, instantly within a project",
-          .parameters = {CheckpointParameter("SOURCE", "RUN/NAME or RUN/latest"),
+          .parameters = {CheckpointParameter("SOURCE", "RUN/NAME, RUN/TAG or RUN/latest"),
                          SecondCheckpointParameter("DESTINATION",
                                                    "The RUN/NAME to make, or RUN/ to keep the name",
                                                    StoreUse::kMakes),

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_join.h"
 #include "common/text.h"
 
 namespace shardkeep::internal::cli {
@@ -35,6 +36,8 @@ std::string HumanLabels(const std::map<std::string, std::string>& labels) {
   }
   return out;
 }
+
+std::string HumanTags(const CheckpointInfo& info) { return absl::StrJoin(info.tags, ", "); }
 
 std::string HumanNotes(std::span<const std::string> notes) {
   std::string out;
@@ -70,7 +73,9 @@ Json::Object CheckpointJson(const CheckpointInfo& info) {
           {"entries", info.entries},
           {"logical_bytes", info.logical_bytes},
           {"stored_bytes", info.stored_bytes},
-          {"pinned", info.pinned}};
+          {"pinned", info.pinned},
+          {"tags", Json::ArrayOf(info.tags)},
+          {"parent", info.parent.empty() ? Json() : info.parent}};
 }
 
 Json::Object TypeJson(const Entry& entry) {

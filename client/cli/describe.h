@@ -28,6 +28,9 @@ std::string HumanTime(absl::Time time, absl::Time now = absl::Now());
 // Such as "loss=1.9 stage=sft".
 std::string HumanLabels(const std::map<std::string, std::string>& labels);
 
+// Such as "best, prod".
+std::string HumanTags(const CheckpointInfo& info);
+
 // A printable line for each.
 std::string HumanNotes(std::span<const std::string> notes);
 

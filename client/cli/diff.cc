@@ -70,8 +70,8 @@ Outcome RunDiff(const Arguments& arguments, Context& context) {
 Command DiffCommand() {
   return {.name = "diff",
           .summary = "Compare two checkpoints, however each was sharded",
-          .parameters = {CheckpointParameter("BEFORE", "RUN/NAME or RUN/latest"),
-                         SecondCheckpointParameter("AFTER", "RUN/NAME or RUN/latest",
+          .parameters = {CheckpointParameter("BEFORE", "RUN/NAME, RUN/TAG or RUN/latest"),
+                         SecondCheckpointParameter("AFTER", "RUN/NAME, RUN/TAG or RUN/latest",
                                                    StoreUse::kExisting),
                          KeysParameter(),
                          {.name = "--values", .help = "Show each tensor's largest difference"}},

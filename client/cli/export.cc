@@ -100,7 +100,7 @@ Command ExportCommand() {
       .name = "export",
       .summary = "Write a checkpoint as safetensors, Hugging Face, torch.save or DCP files",
       .parameters =
-          {CheckpointParameter("CHECKPOINT", "RUN/NAME or RUN/latest"),
+          {CheckpointParameter("CHECKPOINT", "RUN/NAME, RUN/TAG or RUN/latest"),
            {.name = "PATH",
             .help = "A file for safetensors and torch, a folder for the others",
             .arity = Arity::kRequired,

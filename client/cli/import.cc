@@ -9,6 +9,7 @@
 #include "client/cli/python.h"
 #include "client/formats/import/series.h"
 #include "client/operations/addresses.h"
+#include "client/operations/cautions.h"
 #include "common/names.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -27,13 +28,7 @@ absl::StatusOr<ImportOptions> ImportOptionsFrom(const Arguments& arguments,
                                                 const Context& context) {
   SaveOptions save{.call = context.call(), .overwrite = arguments.Has("--overwrite")};
   ASSIGN_OR_RETURN(save.step, arguments.Integer("--step"));
-  for (const std::string& label : arguments.List("--label")) {
-    const size_t equals = label.find('=');
-    if (equals == 0 || equals == std::string::npos) {
-      return InvalidArgument("--label takes NAME=VALUE, not {}", Quote(label));
-    }
-    save.labels[label.substr(0, equals)] = label.substr(equals + 1);
-  }
+  ASSIGN_OR_RETURN(save.labels, arguments.Labels("--label"));
   return ImportOptions{std::move(save), arguments.Text("--add-prefix")};
 }
 
@@ -153,6 +148,7 @@ Outcome RunImport(const Arguments& arguments, Context& context) {
   RETURN_IF_ERROR(CheckpointName::ParseExact(name).status());
   const ImportTask task{arguments.Text("PATH"), name, options.save.step};
   ASSIGN_OR_RETURN(const ImportReport report, ImportOne(arguments, context, task, options));
+  PrintWarning(RewindWarning(report.checkpoint.name, report.checkpoint.rewound_from));
   context.Print([&] { return ReportJson(report); }, [&] { return ReportText(report); });
   return ExitCode::kOk;
 }

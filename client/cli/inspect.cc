@@ -51,6 +51,8 @@ std::string Heading(const CheckpointInfo& info) {
   table.Add({"Size",
              fmt::format("{} in {}; added {} to the store", HumanBytes(info.logical_bytes),
                          Count(info.entries, "entry", "entries"), HumanBytes(info.stored_bytes))});
+  if (!info.parent.empty()) table.Add({"Started from", info.parent});
+  if (!info.tags.empty()) table.Add({"Tags", HumanTags(info)});
   if (!info.labels.empty()) table.Add({"Labels", HumanLabels(info.labels)});
   return table.ToString();
 }
@@ -158,7 +160,7 @@ Outcome RunInspect(const Arguments& arguments, Context& context) {
 Command InspectCommand() {
   return {.name = "inspect",
           .summary = "Show a checkpoint's keys, dtypes, shapes and sharding",
-          .parameters = {CheckpointParameter("CHECKPOINT", "RUN/NAME or RUN/latest"),
+          .parameters = {CheckpointParameter("CHECKPOINT", "RUN/NAME, RUN/TAG or RUN/latest"),
                          KeysParameter(),
                          {.name = "--shards", .help = "List each shard and the rank that wrote it"},
                          {.name = "--stats", .help = "Add min, max, mean, and NaN and Inf counts"}},

@@ -36,11 +36,12 @@ std::string CheckpointsText(std::span<const CheckpointInfo> checkpoints) {
                Right("SIZE"),
                Right("STORED"),
                {"PINNED"},
+               {"TAGS"},
                {"LABELS"}});
   for (const CheckpointInfo& info : checkpoints) {
     table.Add({info.name, StepOf(info), HumanTime(info.commit_time),
                std::to_string(info.world_size), HumanBytes(info.logical_bytes),
-               HumanBytes(info.stored_bytes), info.pinned ? "pinned" : "",
+               HumanBytes(info.stored_bytes), info.pinned ? "pinned" : "", HumanTags(info),
                HumanLabels(info.labels)});
   }
   return table.ToString();

@@ -13,6 +13,16 @@
 namespace shardkeep::internal::cli {
 namespace {
 
+// The arguments with which to reach one of a command's two servers.
+Arguments ForSide(const Command& command, Arguments arguments, std::string_view side) {
+  if (!command.has_sides) return arguments;
+  for (const std::string_view option : {"token", "ca-cert"}) {
+    const std::string own = fmt::format("--{}-{}", side, option);
+    if (arguments.Has(own)) arguments.Set(fmt::format("--{}", option), arguments.List(own));
+  }
+  return arguments;
+}
+
 Outcome Run(const std::string& program, const std::vector<std::string>& words) {
   const Command root = RootCommand();
   ASSIGN_OR_RETURN(Invocation invocation, Parse(root, words));
@@ -22,10 +32,15 @@ Outcome Run(const std::string& program, const std::vector<std::string>& words) {
   }
   const Command& command = *invocation.command;
   Arguments& arguments = invocation.arguments;
-  ASSIGN_OR_RETURN(const SecondServer second, ResolveUrls(command, arguments));
-  ASSIGN_OR_RETURN(Context context, Context::Create(program, arguments, command.store));
-  if (!second.server.empty())
-    RETURN_IF_ERROR(context.AddSecond(second.server, second.store, arguments));
+  ASSIGN_OR_RETURN(SecondServer second, ResolveUrls(command, arguments));
+  if (command.has_sides && second.server.empty())
+    second = {arguments.Text("--server"), StoreUse::kMakes};
+  ASSIGN_OR_RETURN(Context context,
+                   Context::Create(program, ForSide(command, arguments, "source"), command.store));
+  if (!second.server.empty()) {
+    RETURN_IF_ERROR(
+        context.AddSecond(second.server, second.store, ForSide(command, arguments, "destination")));
+  }
   return command.run(arguments, context);
 }
 

@@ -26,7 +26,7 @@ Outcome SetPinned(const Arguments& arguments, Context& context) {
 Command PinCommand() {
   return {.name = "pin",
           .summary = "Protect a checkpoint from rm, overwriting and retention",
-          .parameters = {CheckpointParameter("CHECKPOINT", "RUN/NAME or RUN/latest")},
+          .parameters = {CheckpointParameter("CHECKPOINT", "RUN/NAME, RUN/TAG or RUN/latest")},
           .examples = {"pin llama/step-900"},
           .run = SetPinned<true>};
 }
@@ -34,7 +34,7 @@ Command PinCommand() {
 Command UnpinCommand() {
   return {.name = "unpin",
           .summary = "End that protection",
-          .parameters = {CheckpointParameter("CHECKPOINT", "RUN/NAME or RUN/latest")},
+          .parameters = {CheckpointParameter("CHECKPOINT", "RUN/NAME, RUN/TAG or RUN/latest")},
           .examples = {"unpin llama/step-900"},
           .run = SetPinned<false>};
 }

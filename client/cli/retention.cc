@@ -28,6 +28,8 @@ std::vector<std::string> Rules(const Retention& policy) {
                                 policy.best_is_highest ? "highest" : "lowest",
                                 Quote(policy.best_label)));
   }
+  if (policy.keep_unscored)
+    rules.push_back(fmt::format("those with no {} yet", Quote(policy.best_label)));
   if (policy.keep_within > absl::ZeroDuration()) {
     rules.push_back("those younger than " + DescribeAge(policy.keep_within));
   }
@@ -37,8 +39,8 @@ std::vector<std::string> Rules(const Retention& policy) {
 std::string PolicyText(std::string_view run, std::string_view verb, const Retention& policy) {
   const std::vector<std::string> rules = Rules(policy);
   if (rules.empty()) return fmt::format("{} {} every checkpoint.\n", Printable(run), verb);
-  return fmt::format("{} {} its latest checkpoint, pinned ones, and:\n  {}\n", Printable(run), verb,
-                     absl::StrJoin(rules, "\n  "));
+  return fmt::format("{} {} its latest checkpoint, pinned and tagged ones, and:\n  {}\n",
+                     Printable(run), verb, absl::StrJoin(rules, "\n  "));
 }
 
 Json PolicyJson(const Retention& policy) {
@@ -47,7 +49,8 @@ Json PolicyJson(const Retention& policy) {
                       {"keep_best", policy.keep_best},
                       {"best_label", policy.best_label},
                       {"best_is_highest", policy.best_is_highest},
-                      {"keep_within_seconds", absl::ToInt64Seconds(policy.keep_within)}};
+                      {"keep_within_seconds", absl::ToInt64Seconds(policy.keep_within)},
+                      {"keep_unscored", policy.keep_unscored}};
 }
 
 // 0 if not given. Typing 0 is refused, because it reads as "keep none" and would mean "no rule".
@@ -60,7 +63,8 @@ absl::StatusOr<int> RuleCount(const Arguments& arguments, const std::string& nam
 
 absl::StatusOr<Retention> PolicyFrom(const Arguments& arguments) {
   Retention policy{.best_label = arguments.Text("--by"),
-                   .best_is_highest = arguments.Has("--highest")};
+                   .best_is_highest = arguments.Has("--highest"),
+                   .keep_unscored = arguments.Has("--keep-unscored")};
   ASSIGN_OR_RETURN(policy.keep_last, RuleCount(arguments, "--keep-last"));
   ASSIGN_OR_RETURN(policy.keep_every_steps, RuleCount(arguments, "--keep-every"));
   ASSIGN_OR_RETURN(policy.keep_best, RuleCount(arguments, "--keep-best"));
@@ -75,6 +79,9 @@ absl::StatusOr<Retention> PolicyFrom(const Arguments& arguments) {
   if (policy.keep_best > 0 ? policy.best_label.empty()
                            : arguments.Has("--by") || policy.best_is_highest) {
     return InvalidArgument("--keep-best and --by go together, and --highest needs both");
+  }
+  if (policy.keep_unscored && policy.keep_best == 0) {
+    return InvalidArgument("--keep-unscored needs --keep-best and --by");
   }
   if (Rules(policy).empty() != arguments.Has("--keep-all")) {
     return InvalidArgument("give either rules, such as --keep-last 3, or --keep-all");
@@ -140,6 +147,7 @@ Command RetentionCommand() {
            {.name = "--keep-best", .value = "N", .help = "The N with the lowest number in a label"},
            {.name = "--by", .value = "LABEL", .help = "The label for --keep-best"},
            {.name = "--highest", .help = "The highest number is the best"},
+           {.name = "--keep-unscored", .help = "Those that do not have that label yet"},
            {.name = "--keep-within", .value = "DURATION", .help = "Those younger than this"},
            {.name = "--keep-all", .help = "Remove the rules"},
            DryRunParameter()},

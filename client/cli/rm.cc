@@ -3,6 +3,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/context.h"
 #include "client/cli/describe.h"
+#include "client/operations/cautions.h"
 #include "common/names.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -22,6 +23,7 @@ absl::StatusOr<std::vector<CheckpointInfo>> Find(const std::string& name, bool i
   }
   RETURN_IF_ERROR(CheckpointName::ParseExact(name).status());
   ASSIGN_OR_RETURN(CheckpointInfo info, context.client().Get(name, context.call()));
+  RETURN_IF_ERROR(CheckRemovable(name, info));
   return std::vector{std::move(info)};
 }
 
@@ -33,7 +35,7 @@ absl::StatusOr<std::vector<CheckpointInfo>> Plan(const Arguments& arguments,
   for (const std::string& name : arguments.List("NAME")) {
     ASSIGN_OR_RETURN(auto found, Find(name, arguments.Has("--run"), context));
     for (CheckpointInfo& info : found) {
-      if (info.pinned) return Error({Reason::kPinned}, "{} is pinned; unpin it first", info.name);
+      RETURN_IF_ERROR(CheckRemovable(info.name, info));
       if (seen.insert(info.name).second) doomed.push_back(std::move(info));
     }
   }

@@ -26,6 +26,7 @@ void BatchQueue::Add(std::vector<PendingRead> reads) {
   std::string_view pack_id;
   Queue* queue = nullptr;
   int64_t wanted_bytes = 0;
+  int listed = 0;  // The reads of the last batch, with those that describe what it holds.
   for (const PendingRead& pending : reads) {
     const v1::PieceRead& read = *pending.planned->read;
     const Queue* last = queue;
@@ -35,17 +36,18 @@ void BatchQueue::Add(std::vector<PendingRead> reads) {
     const auto is_full = [&](const Batch& batch) {
       return wanted_bytes + pending.planned->LengthBytes() > kPieceBytes ||
              batch.stored_bytes >= kBatchStoredBytes ||
-             std::ssize(batch.reads) == kMaxFramePieces ||
+             listed + 1 + read.held().parts_size() > kMaxFramePieces ||
              (is_new_pack && batch.packs == kBatchPacks);
     };
     if (queue != last || is_full(queue->batches.back())) {
       queue->batches.emplace_back();
       ++size_;
-      wanted_bytes = 0;
+      wanted_bytes = listed = 0;
     }
     Batch& batch = queue->batches.back();
     batch.packs += is_new_pack ? 1 : 0;
     batch.reads.push_back(pending);
+    listed += 1 + read.held().parts_size();
     batch.stored_bytes += read.piece().length_bytes();
     batch.has_parts |= read.has_region();
     wanted_bytes += pending.planned->LengthBytes();

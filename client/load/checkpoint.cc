@@ -1,10 +1,12 @@
 // A rank's conversation with the server about one open checkpoint. download.cc moves the bytes.
 #include "client/load/download.h"
 #include "client/load/listing.h"
+#include "client/rpc/features.h"
 #include "client/rpc/identity.h"
 #include "client/rpc/progress_reporter.h"
 #include "client/rpc/retrier.h"
 #include "client/rpc/stream.h"
+#include "common/features.h"
 #include "common/names.h"
 #include "common/status.h"
 #include "shardkeep/v1/planning.pb.h"
@@ -49,7 +51,7 @@ class OpenCheckpoint final : public Checkpoint {
     CallMonitor monitor(*connection_, call, PartyOf(open_.open().member(), "load"));
     Download download(info().name, monitor);
     RETURN_IF_ERROR(InSession(monitor, [&] {
-      ReadPlan plan(*session_, monitor, targets, ids);
+      ReadPlan plan(*session_, monitor, targets, ids, !open_.open().since().empty());
       ProgressReporter<v1::LoadRequest> reporter(*session_, monitor);
       return download.Fetch(plan, [&] { return reporter(); });
     }));
@@ -94,6 +96,12 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> Client::Open(std::string_view name,
   open.mutable_name()->assign(name);
   open.set_all_ranks(options.all_ranks);
   open.set_shards(options.shards);
+  if (!options.since.empty()) {
+    RETURN_IF_ERROR(Annotate(CheckpointName::Parse(options.since).status(), "since"));
+    RETURN_IF_ERROR(
+        internal::RequireFeature(*connection_, kDeltasFeature, "receive deltas", options.call));
+    open.set_since(options.since);
+  }
   auto checkpoint =
       std::make_unique<internal::OpenCheckpoint>(connection_, std::move(request), options.member);
   RETURN_IF_ERROR(checkpoint->List(options));

@@ -15,6 +15,16 @@ namespace {
 
 constexpr size_t kBatchesPerThread = 2;
 
+absl::Status UnfitReply(std::string_view checkpoint) {
+  return Error({Reason::kDamagedInTransit}, "{}: a reply does not fit its request", checkpoint);
+}
+
+// A whole piece's digest is in the plan too, and so comes from the saver itself.
+bool Describes(const v1::PieceHeader& sent, const PieceForm& form, const PlannedRead& read) {
+  return form.decoded_bytes == read.LengthBytes() &&
+         (read.read->has_region() || sent.digest() == read.read->piece().digest());
+}
+
 // Both fill `out`, and return whether the piece matches its digest.
 absl::StatusOr<bool> ReceiveInPlace(const PieceForm& form, PayloadReader& payload, MutableBytes out,
                                     Hasher& hasher) {
@@ -46,7 +56,10 @@ absl::Status Download::Fetch(ReadPlan& plan, absl::FunctionRef<absl::Status()> s
   const bool may_borrow =
       plan.data_servers() == std::vector<std::string>{""} && monitor_.connection().may_share_host();
   if (may_borrow) RETURN_IF_ERROR(Run(plan, /*tries_lent_packs=*/true, supervise));
-  return Run(plan, /*tries_lent_packs=*/false, supervise);
+  do {
+    RETURN_IF_ERROR(Run(plan, /*tries_lent_packs=*/false, supervise));
+  } while (has_misfits_.exchange(false));
+  return absl::OkStatus();
 }
 
 absl::Status Download::Run(ReadPlan& plan, bool tries_lent_packs,
@@ -109,6 +122,7 @@ absl::Status Download::ReadLentPacks(Pass& pass, const Tick& tick) {
       int64_t bytes = 0;
       for (const auto& [planned, arrived] : batch->reads) {
         if (!monitor_.connection().may_share_host()) break;
+        if (planned->read->has_held()) continue;
         ASSIGN_OR_RETURN(*arrived, packs.Fill(*planned));
         bytes += *arrived ? planned->LengthBytes() : 0;
       }
@@ -141,7 +155,7 @@ absl::Status Download::ReceiveOnOneStream(Pass& pass, size_t server, const Tick&
 absl::Status Download::Take(const Pass& pass, const Batch& batch, const v1::ReadResponse& reply,
                             PayloadReader& payload) {
   if (reply.results_size() != std::ssize(batch.reads)) {
-    return Error({Reason::kDamagedInTransit}, "{}: a reply does not fit its request", checkpoint_);
+    return UnfitReply(checkpoint_);
   }
   Hasher hasher;
   int64_t bytes = 0;
@@ -149,10 +163,15 @@ absl::Status Download::Take(const Pass& pass, const Batch& batch, const v1::Read
     const auto& [planned, arrived] = batch.reads[i];
     const v1::ReadResult& result = reply.results(i);
     if (result.outcome() != v1::READ_OUTCOME_OK) return Refusal(*planned, result.outcome());
-    RETURN_IF_ERROR(Place(pass, *planned, result.sent(), payload, hasher));
-    *arrived = true;
-    bytes += planned->LengthBytes();
-    received_bytes_ += result.sent().length_bytes();
+    if (result.delta_bytes() > 0) {
+      ASSIGN_OR_RETURN(*arrived, Patch(*planned, result, payload));
+      received_bytes_ += result.delta_bytes();
+    } else {
+      RETURN_IF_ERROR(Place(pass, *planned, result.sent(), payload, hasher));
+      *arrived = true;
+      received_bytes_ += result.sent().length_bytes();
+    }
+    bytes += *arrived ? planned->LengthBytes() : 0;
   }
   monitor_.Progress(bytes);
   monitor_.Gain();
@@ -168,10 +187,7 @@ absl::Status Download::Place(const Pass& pass, const PlannedRead& read, const v1
                  "{}: {} was damaged on its way here", checkpoint_, Quote(read.target->key));
   };
   const absl::StatusOr<PieceForm> form = FromProto(sent);
-  // A whole piece's digest is in the plan too, and so comes from the saver itself.
-  if (!form.ok() || form->decoded_bytes != read.LengthBytes() ||
-      payload.remaining() < form->length_bytes ||
-      (!read.read->has_region() && sent.digest() != read.read->piece().digest())) {
+  if (!form.ok() || !Describes(sent, *form, read) || payload.remaining() < form->length_bytes) {
     return damaged();
   }
   return read.Fill(monitor_, [&](MutableBytes out) {
@@ -180,6 +196,27 @@ absl::Status Download::Place(const Pass& pass, const PlannedRead& read, const v1
                                            : ReceiveApart(*form, payload, out));
     return sound ? absl::OkStatus() : damaged();
   });
+}
+
+// Whatever keeps a delta from giving its digest, the next pass asks for the elements themselves.
+absl::StatusOr<bool> Download::Patch(const PlannedRead& read, const v1::ReadResult& result,
+                                     PayloadReader& payload) {
+  if (!read.read->has_held() || result.delta_bytes() > read.LengthBytes() ||
+      result.delta_bytes() > payload.remaining()) {
+    return UnfitReply(checkpoint_);
+  }
+  const std::shared_ptr<std::byte[]> buffer = TakeFrameBuffer();
+  const MutableBytes encoded(buffer.get(), result.delta_bytes());
+  RETURN_IF_ERROR(payload.CopyTo(encoded));
+  const absl::StatusOr<PieceForm> form = FromProto(result.sent());
+  const std::optional<Delta> delta = Delta::Decode(encoded, read.LengthBytes());
+  if (delta && form.ok() && Describes(result.sent(), *form, read)) {
+    ASSIGN_OR_RETURN(const bool fits, read.Patch(monitor_, *delta, form->digest));
+    if (fits) return true;
+  }
+  read.read->clear_held();
+  has_misfits_ = true;
+  return false;
 }
 
 absl::Status Download::Refusal(const PlannedRead& read, v1::ReadOutcome outcome) {

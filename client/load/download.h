@@ -59,6 +59,9 @@ class Download {
                     PayloadReader& payload);
   absl::Status Place(const Pass& pass, const PlannedRead& read, const v1::PieceHeader& sent,
                      PayloadReader& payload, Hasher& hasher);
+  // Returns whether the target now has its elements.
+  absl::StatusOr<bool> Patch(const PlannedRead& read, const v1::ReadResult& result,
+                             PayloadReader& payload);
   absl::Status Refusal(const PlannedRead& read, v1::ReadOutcome outcome);
 
   const std::string checkpoint_;
@@ -66,6 +69,7 @@ class Download {
   std::deque<Arrival> arrivals_;  // For each read of the plan.
   std::atomic<int64_t> received_bytes_ = 0;
   std::atomic<bool> is_careful_ = false;
+  std::atomic<bool> has_misfits_ = false;  // Deltas of this pass that did not fit their targets.
   // Packs that were missing under an earlier plan, and under this one.
   absl::flat_hash_set<std::string> missed_before_;
   Mutex mu_;

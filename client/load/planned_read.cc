@@ -18,4 +18,23 @@ absl::Status PlannedRead::Fill(CallMonitor& monitor,
   return absl::OkStatus();
 }
 
+absl::StatusOr<bool> PlannedRead::Patch(CallMonitor& monitor, const Delta& delta,
+                                        const Digest& digest) const {
+  const Strides strides(target->box.sizes, ElementBytes(target->dtype), target->strides_bytes);
+  bool is_wrong = false;
+  const absl::Status filled = Fill(monitor, [&](MutableBytes elements) {
+    if (target->deliver) {
+      RETURN_IF_ERROR(monitor.Fatal(target->fetch(region, elements)));
+    } else if (!strides.DenseOffset(region)) {
+      strides.Gather(static_cast<const std::byte*>(target->data), region, elements.data());
+    }
+    delta.ApplyTo(elements);
+    is_wrong = Digest::Of(elements) != digest;
+    return is_wrong ? absl::AbortedError("nothing is to be delivered") : absl::OkStatus();
+  });
+  if (is_wrong) return false;
+  RETURN_IF_ERROR(filled);
+  return true;
+}
+
 }  // namespace shardkeep::internal

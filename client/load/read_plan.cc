@@ -16,6 +16,10 @@ namespace {
 // The server orders the reads of one batch by pack, so a batch is as large as a message can be.
 constexpr size_t kWantsBytes = 3 * kMiB;
 
+bool CanBePatched(const LoadTarget& target) {
+  return !target.is_blank && (!target.deliver || target.fetch);
+}
+
 absl::Status BadPlan(const LoadTarget& target) {
   return Error(absl::StatusCode::kInternal, "the server's plan does not fill {} exactly",
                Quote(target.key));
@@ -31,6 +35,7 @@ absl::Status ReadPlan::Ask(const Tick& tick) {
     v1::Want& want = *request.mutable_wants()->add_wants();
     want.set_entry_id(ids_[targets_.size() - unasked_.size() + count]);
     ToProto(unasked_[count].box, want.mutable_box());
+    want.set_held(wants_deltas_ && CanBePatched(unasked_[count]));
     bytes += want.ByteSizeLong() + 3;
   }
   asked_ = std::exchange(unasked_, unasked_.subspan(count)).first(count);
@@ -50,6 +55,7 @@ absl::Status ReadPlan::ReceivePage(const Tick& tick) {
     if (!ValidateBox(box, target.shape).ok() || box.empty() || !target.box.Contains(box)) {
       return BadPlan(target);
     }
+    if (planned.read().has_held() && !CanBePatched(target)) return BadPlan(target);
     reads_.push_back({&target, box.RelativeTo(target.box), planned.mutable_read()});
     if (reads_.back().LengthBytes() > kPieceBytes) return BadPlan(target);
   }

@@ -19,8 +19,13 @@ class ReadPlan {
  public:
   // `ids` has each target's entry.
   ReadPlan(Stream& session, CallMonitor& monitor, std::span<const LoadTarget> targets,
-           std::span<const uint32_t> ids)
-      : session_(session), monitor_(monitor), targets_(targets), ids_(ids), unasked_(targets) {}
+           std::span<const uint32_t> ids, bool wants_deltas)
+      : session_(session),
+        monitor_(monitor),
+        targets_(targets),
+        ids_(ids),
+        wants_deltas_(wants_deltas),
+        unasked_(targets) {}
 
   // Once it is, the reads are known to fill every target exactly.
   bool is_whole() const { return unasked_.empty() && asked_.empty(); }
@@ -42,6 +47,7 @@ class ReadPlan {
   CallMonitor& monitor_;
   const std::span<const LoadTarget> targets_;
   const std::span<const uint32_t> ids_;
+  const bool wants_deltas_;
   std::span<const LoadTarget> asked_;  // The batch whose pages are coming.
   std::span<const LoadTarget> unasked_;
   google::protobuf::Arena arena_;

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "client/rpc/direct_lines.h"
+#include "client/rpc/kept_copies.h"
 #include "common/mutex.h"
 #include "shardkeep/client.h"
 #include "transport/channel.h"
@@ -45,6 +46,7 @@ class Connection {
   void Return(Purpose purpose, const std::string& server, Line line, bool broken);
 
   DirectLines& direct_lines() { return direct_lines_; }
+  KeptCopies& kept_copies() { return kept_copies_; }
 
   // A connection to that server is given up after about this long without a sign of life.
   static absl::Duration LongestSilence(const std::string& server);
@@ -78,6 +80,7 @@ class Connection {
   const std::shared_ptr<grpc::ChannelCredentials> credentials_;
   const Reviver reviver_;
   DirectLines direct_lines_;
+  KeptCopies kept_copies_;
   std::atomic<bool> reached_ = false;
   std::atomic<bool> may_share_host_ = true;
   Mutex mu_;

@@ -16,7 +16,12 @@ inline CheckpointInfo InfoFromProto(const v1::Checkpoint& checkpoint) {
           .entries = static_cast<int64_t>(checkpoint.entries()),
           .logical_bytes = static_cast<int64_t>(checkpoint.logical_bytes()),
           .stored_bytes = static_cast<int64_t>(checkpoint.stored_bytes()),
-          .pinned = checkpoint.pinned()};
+          .pinned = checkpoint.pinned(),
+          .tags = {checkpoint.tags().begin(), checkpoint.tags().end()},
+          .parent = checkpoint.parent(),
+          .rewound_from = checkpoint.rewound_from(),
+          .content_id =
+              checkpoint.original_id() != 0 ? checkpoint.original_id() : checkpoint.manifest_id()};
 }
 
 }  // namespace shardkeep::internal

@@ -1,5 +1,7 @@
 #include "client/save/pack_sender.h"
 
+#include <algorithm>
+
 #include "common/limits.h"
 #include "common/status.h"
 #include "transport/piece_read.h"
@@ -24,6 +26,19 @@ void PieceFrame::Add(const PieceForm& form, Bytes bytes, Placement& placement) {
   placements.push_back(&placement);
 }
 
+void PieceFrame::MarkDelta(size_t length_bytes, const v1::PieceRead& base, bool compress) {
+  v1::PieceDelta& delta = *request.add_deltas();
+  delta.set_piece(request.pieces_size() - 1);
+  delta.set_length_bytes(length_bytes);
+  *delta.mutable_base() = base;
+  delta.set_compress(compress);
+}
+
+absl::StatusOr<bool> PackSender::TakesDeltas() {
+  if (!open_) RETURN_IF_ERROR(Open());
+  return open_->takes_deltas;
+}
+
 absl::Status PackSender::Send(PieceFrame frame) {
   if (!open_) RETURN_IF_ERROR(Open());
   RETURN_IF_ERROR(Collect(/*wait=*/false));
@@ -42,10 +57,7 @@ absl::Status PackSender::Send(PieceFrame frame) {
                           tick_, /*last=*/false));
   }
   ++pack.frames;
-  for (Placement* placement : frame.placements) {
-    placement->slot = pack.placements.size();
-    pack.placements.push_back(placement);
-  }
+  pack.placements.insert(pack.placements.end(), frame.placements.begin(), frame.placements.end());
   for (const v1::PieceHeader& piece : frame.request.pieces())
     pack.room_bytes -= piece.length_bytes();
   const bool full =
@@ -79,7 +91,11 @@ absl::Status PackSender::Collect(bool wait) {
                           : sealing_->stream->Receive(&reply, tick_));
     if (!reply.has_pack_id()) continue;
     const auto pack_id = std::make_shared<const std::string>(reply.pack_id());
-    for (Placement* placement : sealing_->placements) placement->pack_id = pack_id;
+    uint32_t slot = 0;
+    for (uint32_t i = 0; i < sealing_->placements.size(); ++i) {
+      if (!std::ranges::binary_search(reply.refused(), i))
+        *sealing_->placements[i] = {slot++, pack_id};
+    }
     sealing_->stream->Done();
     sealing_ = nullptr;
     monitor_.Gain();
@@ -112,6 +128,7 @@ absl::Status PackSender::Open() {
   }));
   open_->room_bytes =
       ready.pack_bytes() > 0 ? std::min<int64_t>(ready.pack_bytes(), kPackBytes) : kPackBytes;
+  open_->takes_deltas = ready.takes_deltas();
   if (!mailbox) return absl::OkStatus();
   if (ready.window_bytes() % kPieceBytes == 0)
     open_->window = Window::Accept(*mailbox, ready.window_bytes());

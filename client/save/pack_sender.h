@@ -18,13 +18,15 @@ namespace shardkeep::internal {
 // Where a piece went.
 struct Placement {
   uint32_t slot = 0;
-  // Set once the pack is durable.
+  // Set once the pack is durable, unless the piece was a delta that the server refused.
   std::shared_ptr<const std::string> pack_id = {};
 };
 
 // Up to kPieceBytes of pieces.
 struct PieceFrame {
   void Add(const PieceForm& form, Bytes bytes, Placement& placement);
+  // The piece that was added last is a delta from `base`.
+  void MarkDelta(size_t length_bytes, const v1::PieceRead& base, bool compress);
 
   v1::WriteRequest request;
   std::vector<Bytes> payload;
@@ -46,6 +48,8 @@ class PackSender {
         tick_(tick),
         wants_window_(wants_window) {}
 
+  // Whether the next frame may hold deltas. A frame must follow.
+  absl::StatusOr<bool> TakesDeltas();
   absl::Status Send(PieceFrame frame);
   // Makes all that was sent durable.
   absl::Status Finish();
@@ -57,6 +61,7 @@ class PackSender {
     size_t frames = 0;
     std::vector<Placement*> placements;
     int64_t room_bytes = 0;
+    bool takes_deltas = false;
   };
 
   absl::Status Open();

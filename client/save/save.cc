@@ -4,6 +4,7 @@
 #include <map>
 
 #include "client/rpc/convert.h"
+#include "client/rpc/features.h"
 #include "client/rpc/identity.h"
 #include "client/rpc/progress_reporter.h"
 #include "client/rpc/retrier.h"
@@ -42,6 +43,10 @@ absl::StatusOr<v1::SaveRequest> MakeJoin(std::string_view name, const SaveOption
 absl::Status AddOptions(const SaveOptions& options, v1::JoinSave& join) {
   RETURN_IF_ERROR(ValidateLabels(options.labels));
   if (!options.base.empty()) RETURN_IF_ERROR(CheckpointName::Parse(options.base).status());
+  if (!options.parent.empty()) RETURN_IF_ERROR(CheckpointName::ParseExact(options.parent).status());
+  join.set_deltas(options.delta);
+  join.set_parent(options.parent);
+  join.set_original_id(options.content_id);
   join.set_overwrite(options.overwrite);
   if (options.step) join.set_step(*options.step);
   join.set_base(options.base);
@@ -55,19 +60,16 @@ std::string_view FeatureFor(const Entry& entry) {
   return entry.from_numpy || entry.may_differ ? kNumpyFeature : "";
 }
 
-// An older server would drop the fields that it does not know, without a word.
-absl::Status CheckFeatures(const Client& client, std::span<const SaveEntry> state,
-                           const CallOptions& call) {
+absl::Status CheckFeatures(Connection& connection, std::span<const SaveEntry> state,
+                           const SaveOptions& options) {
   for (const SaveEntry& it : state) {
     const std::string_view feature = FeatureFor(it.entry);
     if (feature.empty()) continue;
-    ASSIGN_OR_RETURN(const bool supported, client.Supports(feature, call));
-    if (supported) continue;
-    return Error(absl::StatusCode::kFailedPrecondition,
-                 "cannot save {}, because the server lacks the feature {}; upgrade the server",
-                 Quote(it.entry.key), Quote(feature));
+    RETURN_IF_ERROR(
+        RequireFeature(connection, feature, "save " + Quote(it.entry.key), options.call));
   }
-  return absl::OkStatus();
+  if (!options.delta) return absl::OkStatus();
+  return RequireFeature(connection, kDeltasFeature, "send deltas", options.call);
 }
 
 absl::Status Abandon(Connection& connection, v1::SaveRequest request, std::string_view why,
@@ -97,11 +99,11 @@ std::atomic<uint64_t>& LastAttempt(const Connection& connection, const v1::JoinS
 class SaveCall {
  public:
   SaveCall(Connection& connection, const v1::SaveRequest& join, const HeldState& state,
-           const SaveOptions& options)
+           const SaveOptions& options, KeptPieces* kept)
       : join_(join),
         state_(state),
         monitor_(connection, options.call, PartyOf(join.join().member(), "save"), kGrace),
-        upload_(state, monitor_, options.compress) {}
+        upload_(state, monitor_, options.compress, kept) {}
 
   absl::StatusOr<SaveResult> Run() {
     Retrier retrier(monitor_);
@@ -212,7 +214,7 @@ absl::StatusOr<SaveResult> Client::Save(std::string_view name, std::span<const S
   v1::JoinSave& join = *request.mutable_join();
   const absl::StatusOr<internal::HeldState> held = internal::HeldState::Describe(state);
   absl::Status valid = held.ok() ? internal::AddOptions(options, join) : held.status();
-  if (valid.ok()) valid = internal::CheckFeatures(*this, state, options.call);
+  if (valid.ok()) valid = internal::CheckFeatures(*connection_, state, options);
   if (!valid.ok()) {
     internal::Abandon(*connection_, request, Message(valid), options.call).IgnoreError();
     return Annotate(valid, name);
@@ -220,7 +222,16 @@ absl::StatusOr<SaveResult> Client::Save(std::string_view name, std::span<const S
   join.mutable_plan_fingerprint()->assign(
       DigestPlan(held->plan(), options.member.rank, options.member.world_size)
           .fingerprint.encoded());
-  return internal::SaveCall(*connection_, request, *held, options).Run();
+  if (!options.delta)
+    return internal::SaveCall(*connection_, request, *held, options, nullptr).Run();
+
+  const internal::KeptCopies::Saver saver{std::string(RunOf(name)), options.member.group,
+                                          options.member.rank};
+  internal::KeptPieces kept = connection_->kept_copies().Take(saver, join.plan_fingerprint());
+  absl::StatusOr<SaveResult> result =
+      internal::SaveCall(*connection_, request, *held, options, &kept).Run();
+  connection_->kept_copies().Put(saver, join.plan_fingerprint(), std::move(kept));
+  return result;
 }
 
 absl::Status Client::AbandonSave(std::string_view name, std::string_view why,

@@ -14,6 +14,8 @@ namespace {
 
 // Below this, copying costs less than a slice of its own.
 constexpr int64_t kBorrowBytes = 32 * kKiB;
+// Below this, naming a base costs most of what a delta could save.
+constexpr uint32_t kLeastKeptBytes = 256;
 constexpr int64_t kFramesPerThread = 2;
 constexpr size_t kFramesForWindow = 16;
 constexpr int kReportPageItems = 16'384;
@@ -22,8 +24,7 @@ absl::Status Nonsense() { return absl::InternalError("the server's assignment ma
 
 }  // namespace
 
-absl::StatusOr<std::vector<std::vector<Upload::Piece*>>> Upload::Prepare(
-    const v1::AssignmentPage& assignment) {
+absl::StatusOr<std::vector<Upload::Piece*>> Upload::Prepare(const v1::AssignmentPage& assignment) {
   const auto is_held = [&](uint32_t shard) { return shard < state_.plan().shards.size(); };
   const int known = assignment.known_shards_size();
   if (assignment.piece_bytes() < 16 || assignment.piece_bytes() > kPieceBytes ||
@@ -33,12 +34,12 @@ absl::StatusOr<std::vector<std::vector<Upload::Piece*>>> Upload::Prepare(
       assignment.known_digests().size() != known * Digest::kEncodedBytes) {
     return Nonsense();
   }
+  StowCopies();
   if (std::exchange(piece_bytes_, assignment.piece_bytes()) != piece_bytes_) pieces_.clear();
   const absl::flat_hash_set<std::string> lost(assignment.lost_packs().begin(),
                                               assignment.lost_packs().end());
 
-  std::vector<std::vector<Piece*>> frames;
-  int64_t frame_bytes = 0;
+  std::vector<Piece*> pending;
   pieces_.reserve(assignment.write_size());
   for (const uint32_t shard : assignment.write()) {
     const PieceCut cut = state_.Cut(shard, piece_bytes_);
@@ -52,13 +53,7 @@ absl::StatusOr<std::vector<std::vector<Upload::Piece*>>> Upload::Prepare(
         continue;
       }
       piece = {shard, index, static_cast<uint32_t>(cut.PieceBytes(index))};
-      if (frames.empty() || frame_bytes + piece.length_bytes > kPieceBytes ||
-          std::ssize(frames.back()) == kMaxFramePieces) {
-        frames.emplace_back();
-        frame_bytes = 0;
-      }
-      frames.back().push_back(&piece);
-      frame_bytes += piece.length_bytes;
+      pending.push_back(&piece);
     }
   }
   for (int i = 0; i < known; ++i) {
@@ -66,11 +61,81 @@ absl::StatusOr<std::vector<std::vector<Upload::Piece*>>> Upload::Prepare(
     if (shard == pieces_.end()) return Nonsense();
     // A value may have shrunk since its pieces were stored.
     if (assignment.known_pieces(i) >= shard->second.size()) continue;
-    shard->second[assignment.known_pieces(i)].known_digest =
-        std::string_view(assignment.known_digests())
-            .substr(i * Digest::kEncodedBytes, Digest::kEncodedBytes);
+    Piece& piece = shard->second[assignment.known_pieces(i)];
+    piece.known_digest = std::string_view(assignment.known_digests())
+                             .substr(i * Digest::kEncodedBytes, Digest::kEncodedBytes);
+    const bool is_placed =
+        i < assignment.known_places_size() && assignment.known_places(i).has_piece();
+    piece.known_place = is_placed ? &assignment.known_places(i) : nullptr;
+  }
+  DealCopies();
+  return pending;
+}
+
+Upload::Frames Upload::Group(std::span<Piece* const> pieces) {
+  Frames frames;
+  int64_t frame_bytes = 0;
+  for (Piece* piece : pieces) {
+    if (frames.empty() || frame_bytes + piece->length_bytes > kPieceBytes ||
+        std::ssize(frames.back()) == kMaxFramePieces) {
+      frames.emplace_back();
+      frame_bytes = 0;
+    }
+    frames.back().push_back(piece);
+    frame_bytes += piece->length_bytes;
   }
   return frames;
+}
+
+void Upload::DealCopies() {
+  if (kept_ == nullptr) return;
+  for (auto& [shard, pieces] : pieces_) {
+    for (Piece& piece : pieces) {
+      const auto copy =
+          kept_->find(piece.placement.pack_id ? piece.digest.encoded() : piece.known_digest);
+      // A value may have another length than it had.
+      if (copy != kept_->end() && copy->second.size() == piece.length_bytes) {
+        piece.copy = kept_->extract(copy);
+      }
+    }
+  }
+  kept_->clear();
+}
+
+void Upload::UpdateCopy(Piece& piece, Bytes bytes) {
+  if (kept_ == nullptr || bytes.size() < kLeastKeptBytes) return;
+  if (!piece.copy) {
+    KeptPieces one;
+    piece.copy = one.extract(one.emplace());
+  }
+  if (piece.copy.key() == piece.digest.encoded()) return;
+  piece.copy.key() = piece.digest.encoded();
+  piece.copy.mapped().assign(AsText(bytes));
+}
+
+void Upload::StowCopies() {
+  if (kept_ == nullptr) return;
+  for (auto& [shard, pieces] : pieces_) {
+    for (Piece& piece : pieces) kept_->insert(std::move(piece.copy));
+  }
+}
+
+absl::StatusOr<Shortest> Upload::EncodeChanged(Piece& piece, Bytes bytes, MutableBytes room,
+                                               PackSender& sender) {
+  const int word_bytes = WordBytes(state_.EntryOf(piece.shard).dtype);
+  if (piece.copy && piece.known_place != nullptr) {
+    ASSIGN_OR_RETURN(const bool takes_deltas, sender.TakesDeltas());
+    if (takes_deltas) {
+      const MutableBytes copy = AsMutableBytes(piece.copy.mapped());
+      const Delta delta = Delta::Between(word_bytes, copy, bytes);
+      delta.ApplyTo(copy);  // Where little has changed, this is quicker than copying.
+      piece.copy.key() = piece.digest.encoded();
+      return Shortest::Of(delta, bytes, room);
+    }
+  }
+  const Bytes encoded = Compress(word_bytes, bytes, room);
+  if (encoded.empty()) return Shortest{Shortest::Kind::kPlain, bytes};
+  return Shortest{Shortest::Kind::kCompressed, encoded};
 }
 
 absl::Status Upload::SendFrame(std::span<Piece* const> pieces, PackSender& sender) {
@@ -80,7 +145,8 @@ absl::Status Upload::SendFrame(std::span<Piece* const> pieces, PackSender& sende
     if (!frame.buffer) frame.buffer = TakeFrameBuffer();
     return MutableBytes(frame.buffer.get() + buffered_bytes, bytes);
   };
-  const std::shared_ptr<std::byte[]> scratch = compress_ ? TakeFrameBuffer() : nullptr;
+  const bool encodes = compress_ || kept_ != nullptr;
+  const std::shared_ptr<std::byte[]> scratch = encodes ? TakeFrameBuffer() : nullptr;
   int64_t frame_bytes = 0;
   for (Piece* piece : pieces) {
     const uint32_t length_bytes = piece->length_bytes;
@@ -94,22 +160,25 @@ absl::Status Upload::SendFrame(std::span<Piece* const> pieces, PackSender& sende
     }
     piece->digest = Digest::Of(bytes);
     piece->reused = piece->digest.encoded() == piece->known_digest;
+    Shortest sent{Shortest::Kind::kPlain, bytes};
+    if (encodes && !piece->reused) {
+      ASSIGN_OR_RETURN(sent, EncodeChanged(*piece, bytes, {scratch.get(), length_bytes}, sender));
+    }
+    UpdateCopy(*piece, bytes);
     if (piece->reused) continue;
 
     PieceForm form{length_bytes, piece->digest};
-    const Bytes encoded = !compress_ ? Bytes()
-                                     : Compress(WordBytes(state_.EntryOf(piece->shard).dtype),
-                                                bytes, {scratch.get(), length_bytes});
-    if (!encoded.empty()) {
-      form = {static_cast<uint32_t>(encoded.size()), piece->digest, Codec::kSplitZstd,
-              length_bytes};
-      CopyBytes(encoded, room(encoded.size()).data());
-      bytes = room(encoded.size());
+    if (sent.kind == Shortest::Kind::kCompressed) form = form.CompressedTo(sent.bytes);
+    if (sent.kind != Shortest::Kind::kPlain) {
+      CopyBytes(sent.bytes, room(sent.bytes.size()).data());
+      bytes = room(sent.bytes.size());
       buffered = true;
     }
     if (buffered) buffered_bytes += bytes.size();
     frame.Add(form, bytes, piece->placement);
-    sent_bytes_ += form.length_bytes;
+    if (sent.kind == Shortest::Kind::kDelta)
+      frame.MarkDelta(bytes.size(), *piece->known_place, compress_);
+    sent_bytes_ += std::ssize(bytes);
   }
   if (!frame.placements.empty()) RETURN_IF_ERROR(sender.Send(std::move(frame)));
   monitor_.Progress(frame_bytes);
@@ -132,14 +201,28 @@ absl::Status Upload::DigestReplicas(const v1::AssignmentPage& assignment, const 
 
 absl::Status Upload::Fulfil(const v1::AssignmentPage& assignment,
                             absl::FunctionRef<absl::Status()> supervise) {
-  ASSIGN_OR_RETURN(const std::vector<std::vector<Piece*>> frames, Prepare(assignment));
+  ASSIGN_OR_RETURN(std::vector<Piece*> pending, Prepare(assignment));
+  RETURN_IF_ERROR(SendAll(pending, assignment, /*digests_replicas=*/true, supervise));
+  // What is left are the deltas that the server refused.
+  std::erase_if(pending, [](const Piece* it) { return it->reused || it->placement.pack_id; });
+  if (pending.empty()) return absl::OkStatus();
+  for (Piece* piece : pending) piece->known_place = nullptr;
+  RETURN_IF_ERROR(SendAll(pending, assignment, /*digests_replicas=*/false, supervise));
+  const auto is_lost = [](const Piece* it) { return !it->reused && !it->placement.pack_id; };
+  return std::ranges::any_of(pending, is_lost) ? Nonsense() : absl::OkStatus();
+}
+
+absl::Status Upload::SendAll(std::span<Piece* const> pieces, const v1::AssignmentPage& assignment,
+                             bool digests_replicas, absl::FunctionRef<absl::Status()> supervise) {
+  const Frames frames = Group(pieces);
   const std::vector<std::string> servers = monitor_.connection().Usable(
       {assignment.data_servers().begin(), assignment.data_servers().end()});
   std::atomic<size_t> next_server = 0;
   std::atomic<size_t> next_frame = 0;
   std::atomic_flag replicas_taken;
   const auto work = [&](const Tick& tick) {
-    if (!replicas_taken.test_and_set()) RETURN_IF_ERROR(DigestReplicas(assignment, tick));
+    if (digests_replicas && !replicas_taken.test_and_set())
+      RETURN_IF_ERROR(DigestReplicas(assignment, tick));
     PackSender sender(monitor_, {servers[next_server++ % servers.size()], assignment.direct()},
                       assignment.ticket(), tick, frames.size() >= kFramesForWindow);
     for (size_t i = next_frame++; i < frames.size(); i = next_frame++) {

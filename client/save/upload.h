@@ -12,6 +12,7 @@
 #include "client/rpc/call_monitor.h"
 #include "client/save/held_state.h"
 #include "client/save/pack_sender.h"
+#include "common/delta.h"
 
 namespace shardkeep::v1 {
 class AssignmentPage;
@@ -23,8 +24,10 @@ namespace shardkeep::internal {
 // One for the whole of a save, so that a retry sends nothing that is already durable.
 class Upload {
  public:
-  Upload(const HeldState& state, CallMonitor& monitor, bool compress)
-      : state_(state), monitor_(monitor), compress_(compress) {}
+  // With `kept` it sends deltas from those pieces, and leaves its own there when it is destroyed.
+  Upload(const HeldState& state, CallMonitor& monitor, bool compress, KeptPieces* kept)
+      : state_(state), monitor_(monitor), compress_(compress), kept_(kept) {}
+  ~Upload() { StowCopies(); }
 
   // Does what the assignment says, on other threads, while this one runs `supervise` every tick.
   absl::Status Fulfil(const v1::AssignmentPage& assignment,
@@ -44,19 +47,35 @@ class Upload {
     uint32_t length_bytes = 0;
     // What the server has for this piece already, if anything. Borrowed from the assignment.
     std::string_view known_digest = {};
+    // Where the server has it, if it may be the base of a delta. Borrowed likewise.
+    const v1::PieceRead* known_place = nullptr;
     Digest digest = {};
     bool reused = false;
     Placement placement = {};
+    // A delta save's copy: of the known piece until this one has been hashed, and then of this one.
+    KeptPieces::node_type copy = {};
   };
+  using Frames = std::vector<std::vector<Piece*>>;
 
-  // Returns the pieces still to be dealt with, grouped into frames.
-  absl::StatusOr<std::vector<std::vector<Piece*>>> Prepare(const v1::AssignmentPage& assignment);
+  // Returns the pieces still to be dealt with.
+  absl::StatusOr<std::vector<Piece*>> Prepare(const v1::AssignmentPage& assignment);
+  static Frames Group(std::span<Piece* const> pieces);
+  absl::Status SendAll(std::span<Piece* const> pieces, const v1::AssignmentPage& assignment,
+                       bool digests_replicas, absl::FunctionRef<absl::Status()> supervise);
   absl::Status SendFrame(std::span<Piece* const> pieces, PackSender& sender);
+  // How to send a changed piece. Unless that is plain, it uses `room`, of the piece's size.
+  absl::StatusOr<Shortest> EncodeChanged(Piece& piece, Bytes bytes, MutableBytes room,
+                                         PackSender& sender);
+  // Gives each piece the copy that it can use, and frees the others before any new one is made.
+  void DealCopies();
+  void UpdateCopy(Piece& piece, Bytes bytes);
+  void StowCopies();
   absl::Status DigestReplicas(const v1::AssignmentPage& assignment, const Tick& tick);
 
   const HeldState& state_;
   CallMonitor& monitor_;
   const bool compress_;
+  KeptPieces* const kept_;
   int64_t piece_bytes_ = 0;
   absl::flat_hash_map<uint32_t, std::vector<Piece>> pieces_;  // By shard.
   std::vector<Digest> replica_digests_;

@@ -34,6 +34,9 @@ struct Metrics {
   Counter window_bytes{};
   Counter lent_packs{};
   Counter direct_calls{};
+  Counter refused_deltas{};
+  Counter delta_reads{};
+  Counter deltas_formed{};
   Counter plan_cache_hits{};
   Counter plan_cache_misses{};
   Counter saves_committed{};

@@ -1,19 +1,24 @@
 #include "server/catalog/apply.h"
 
+#include <algorithm>
+
 #include "common/status.h"
 #include "server/catalog/catalog.h"
 #include "server/catalog/keys.h"
 #include "server/storage/blob_names.h"
+#include "server/storage/record.h"
 
 namespace shardkeep::server {
 namespace {
 
 using google::protobuf::MessageLite;
 
-std::string_view RunOf(std::string_view name) { return name.substr(0, name.rfind('/')); }
-
 std::string OrderKey(const v1::Checkpoint& checkpoint) {
   return keys::OrderOf(RunOf(checkpoint.name())) + BigEndian(checkpoint.version());
+}
+
+std::string TagKey(const v1::Checkpoint& checkpoint, std::string_view tag) {
+  return fmt::format("{}{}/{}", keys::kTag, RunOf(checkpoint.name()), tag);
 }
 
 // Reads see the changes made so far. The first failure is kept for the end, so that the rules below
@@ -38,6 +43,12 @@ class Applier {
         break;
       case v1::LogRecord::kPin:
         Pin(record.pin());
+        break;
+      case v1::LogRecord::kLabels:
+        Label(record.labels());
+        break;
+      case v1::LogRecord::kTag:
+        Tag(record.tag());
         break;
       case v1::LogRecord::kRetention:
         Put(keys::Of(keys::kRetention, record.retention().run()), record.retention().retention());
@@ -90,6 +101,7 @@ class Applier {
     if (!Read(keys::Of(keys::kName, name), &checkpoint)) return;
     Erase(keys::Of(keys::kName, name));
     Erase(OrderKey(checkpoint));
+    for (const std::string& tag : checkpoint.tags()) Erase(TagKey(checkpoint, tag));
     Count(checkpoint, -1);
   }
 
@@ -100,9 +112,34 @@ class Applier {
     PutCheckpoint(checkpoint);
   }
 
+  void Label(const v1::LabelRecord& edit) {
+    v1::Checkpoint checkpoint;
+    if (!Read(keys::Of(keys::kName, edit.name()), &checkpoint)) return;
+    *checkpoint.mutable_labels() = edit.labels();
+    PutCheckpoint(checkpoint);
+  }
+
+  void Tag(const v1::TagRecord& move) {
+    const std::string tag(LeafOf(move.tag()));
+    v1::Checkpoint checkpoint;
+    auto& tags = *checkpoint.mutable_tags();
+    if (Read(keys::Of(keys::kTag, move.tag()), &checkpoint)) {
+      tags.erase(std::remove(tags.begin(), tags.end(), tag), tags.end());
+      PutCheckpoint(checkpoint);
+      Erase(keys::Of(keys::kTag, move.tag()));
+    }
+    if (!Read(keys::Of(keys::kName, move.name()), &checkpoint)) return;
+    checkpoint.add_tags(tag);
+    std::sort(tags.begin(), tags.end());
+    PutCheckpoint(checkpoint);
+  }
+
+  // Each of its names has the whole row, so that one read resolves any of them.
   void PutCheckpoint(const v1::Checkpoint& checkpoint) {
     Put(keys::Of(keys::kName, checkpoint.name()), checkpoint);
     Put(OrderKey(checkpoint), checkpoint);
+    for (const std::string& tag : checkpoint.tags()) Put(TagKey(checkpoint, tag), checkpoint);
+    last_put_ = checkpoint;
   }
 
   // Adds a checkpoint to everything that counts checkpoints, or takes it away.
@@ -185,8 +222,7 @@ class Applier {
     v1::OutcomeRow outcome;
     *outcome.mutable_request_ids() = record.request().request_ids();
     outcome.set_time_us(record.time_us());
-    *outcome.mutable_checkpoint() =
-        record.has_copy() ? record.copy() : record.commit().checkpoint();
+    *outcome.mutable_checkpoint() = last_put_;
     *outcome.mutable_differing_keys() = record.commit().differing_keys();
     Put(keys::Of(keys::kOutcome, record.request().id()), outcome);
   }
@@ -215,12 +251,27 @@ class Applier {
   RowChanges changes_;
   absl::Status status_;
   v1::AppliedRow totals_;
+  v1::Checkpoint last_put_;
 };
 
 }  // namespace
 
 absl::StatusOr<RowChanges> ChangesFor(const Rows& rows, const v1::LogRecord& record) {
   return Applier(rows).Apply(record);
+}
+
+uint64_t FormatVersionFor(const v1::LogRecord& record) {
+  const bool is_first = !record.has_labels() && !record.has_tag() &&
+                        !record.retention().retention().keep_unscored() &&
+                        record.copy().tags().empty();
+  return is_first ? kFirstFormatVersion : kFormatVersion;
+}
+
+uint64_t FormatVersionFor(std::string_view key, std::string_view row) {
+  v1::Retention policy;
+  if (key.starts_with(keys::kRetention)) ParseRow(row, &policy).IgnoreError();
+  return key.starts_with(keys::kTag) || policy.keep_unscored() ? kFormatVersion
+                                                               : kFirstFormatVersion;
 }
 
 }  // namespace shardkeep::server

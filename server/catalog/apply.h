@@ -11,4 +11,9 @@ namespace shardkeep::server {
 // salvage, has no effect.
 absl::StatusOr<RowChanges> ChangesFor(const Rows& rows, const v1::LogRecord& record);
 
+// The lowest version of the format that can hold a record, or a row. A release that passed over a
+// tag or a rule would delete what it keeps.
+uint64_t FormatVersionFor(const v1::LogRecord& record);
+uint64_t FormatVersionFor(std::string_view key, std::string_view row);
+
 }  // namespace shardkeep::server

@@ -63,7 +63,9 @@ absl::StatusOr<v1::AppliedRow> Catalog::Applied() const {
 
 Catalog::Maybe<v1::Checkpoint> Catalog::Find(const CheckpointName& name) const {
   if (name.is_latest()) return Latest(name.run());
-  return Parsed<v1::Checkpoint>(rows_.Get(keys::Of(keys::kName, name.full())));
+  Maybe<v1::Checkpoint> own = Parsed<v1::Checkpoint>(rows_.Get(keys::Of(keys::kName, name.full())));
+  if (!own.ok() || own->has_value()) return own;
+  return Parsed<v1::Checkpoint>(rows_.Get(keys::Of(keys::kTag, name.full())));
 }
 
 absl::StatusOr<v1::Checkpoint> Catalog::Get(const CheckpointName& name) const {

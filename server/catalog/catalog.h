@@ -31,7 +31,7 @@ class Catalog {
 
   absl::StatusOr<v1::AppliedRow> Applied() const;
 
-  // These accept RUN/latest. Get is NOT_FOUND where Find has nothing.
+  // These accept RUN/TAG and RUN/latest. Get is NOT_FOUND where Find has nothing.
   Maybe<v1::Checkpoint> Find(const CheckpointName& name) const;
   absl::StatusOr<v1::Checkpoint> Get(const CheckpointName& name) const;
   Maybe<v1::Checkpoint> Latest(std::string_view run) const;

@@ -1,38 +1,61 @@
 #include "server/catalog/checkpoints.h"
 
 #include "common/digest.h"
+#include "common/limits.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "server/base/logging.h"
 
 namespace shardkeep::server {
 namespace {
 
-absl::Status CheckNotPinned(const v1::Checkpoint& checkpoint) {
-  if (!checkpoint.pinned()) return absl::OkStatus();
-  return Error({Reason::kPinned}, "{} is pinned; unpin it first", checkpoint.name());
+absl::Status CheckNotKept(const v1::Checkpoint& checkpoint) {
+  if (checkpoint.pinned()) {
+    return Error({Reason::kPinned}, "{} is pinned; unpin it first", checkpoint.name());
+  }
+  if (checkpoint.tags().empty()) return absl::OkStatus();
+  return Error({Reason::kPinned}, "{} has the tag {}; move or remove the tag first",
+               checkpoint.name(), Quote(checkpoint.tags(0)));
 }
 
-void Stamp(const v1::LogRecord& record, v1::Checkpoint& checkpoint) {
-  checkpoint.set_version(record.number());
-  checkpoint.set_commit_time_us(record.time_us());
+uint64_t RequestKeyOf(const CheckpointName& name, uint64_t request_id) {
+  return FromBigEndian(Sha256(BigEndian(request_id) + name.full()).substr(0, 8));
 }
 
 }  // namespace
 
-Checkpoints::Checkpoints(const Catalog& catalog, Ledger& ledger)
+Checkpoints::Checkpoints(const Catalog& catalog, Ledger& ledger, Followers& followers)
     : catalog_(catalog), ledger_(ledger), retained_(catalog) {
-  ledger.Observe([this](const RowChanges& changes) { retained_.Apply(changes); });
+  ledger.Observe([this, &followers](const RowChanges& changes) {
+    retained_.Apply(changes);
+    followers.Apply(changes);
+  });
+}
+
+absl::Status Checkpoints::Stamp(const v1::LogRecord& record, v1::Checkpoint& checkpoint) const {
+  checkpoint.set_version(record.number());
+  checkpoint.set_commit_time_us(record.time_us());
+  ASSIGN_OR_RETURN(const auto latest, catalog_.Latest(RunOf(checkpoint.name())));
+  const bool rewinds = latest && latest->name() != checkpoint.name() && latest->has_step() &&
+                       checkpoint.has_step() && checkpoint.step() < latest->step();
+  checkpoint.set_rewound_from(rewinds ? latest->name() : "");
+  return absl::OkStatus();
 }
 
 absl::StatusOr<uint64_t> Checkpoints::VersionToReplace(const CheckpointName& name,
                                                        bool overwrite) const {
   ASSIGN_OR_RETURN(const std::optional<v1::Checkpoint> present, catalog_.Find(name));
   if (!present) return 0;
+  if (present->name() != name.full()) {
+    return Error(absl::StatusCode::kAlreadyExists,
+                 "{} is a tag of {}; choose another name, or remove the tag", name.full(),
+                 present->name());
+  }
   if (!overwrite) {
     return Error(absl::StatusCode::kAlreadyExists,
                  "{} exists already; choose another name, or ask to overwrite it", name.full());
   }
-  RETURN_IF_ERROR(CheckNotPinned(*present));
+  RETURN_IF_ERROR(CheckNotKept(*present));
   return present->version();
 }
 
@@ -52,13 +75,13 @@ absl::StatusOr<v1::Checkpoint> Checkpoints::Commit(const CheckpointName& name,
       ASSIGN_OR_RETURN(const SlotSet damaged, catalog_.DamagedSlots(origin));
       if (damaged.Overlaps(SlotSet(use.slots()))) return Damaged("a reused piece is damaged");
     }
-    Stamp(record, *commit.mutable_checkpoint());
+    RETURN_IF_ERROR(Stamp(record, *commit.mutable_checkpoint()));
     committed = commit.checkpoint();
     *record.mutable_request() = std::move(request);
     *record.mutable_commit() = std::move(commit);
     return absl::OkStatus();
   }));
-  RetainAfterCommit(name.run());
+  RetainAfterCommit(committed);
   const MutexLock lock(mu_);
   saved_runs_.emplace(name.run());
   return committed;
@@ -73,7 +96,7 @@ Catalog::Maybe<v1::OutcomeRow> Checkpoints::Identify(const CheckpointName& name,
                                                      uint64_t request_id,
                                                      v1::LogRecord& record) const {
   if (request_id == 0) return std::nullopt;
-  const uint64_t id = FromBigEndian(Sha256(BigEndian(request_id) + name.full()).substr(0, 8));
+  const uint64_t id = RequestKeyOf(name, request_id);
   record.mutable_request()->set_id(id);
   record.mutable_request()->add_request_ids(request_id);
   return catalog_.Outcome(id);
@@ -84,7 +107,10 @@ absl::Status Checkpoints::Delete(const CheckpointName& name, uint64_t request_id
     ASSIGN_OR_RETURN(const auto earlier, Identify(name, request_id, record));
     if (earlier) return absl::OkStatus();
     ASSIGN_OR_RETURN(const v1::Checkpoint checkpoint, catalog_.Get(name));
-    RETURN_IF_ERROR(CheckNotPinned(checkpoint));
+    if (checkpoint.name() != name.full()) {
+      return InvalidArgument("{} is a tag of {}; untag removes it", name.full(), checkpoint.name());
+    }
+    RETURN_IF_ERROR(CheckNotKept(checkpoint));
     record.mutable_deletion()->add_names(checkpoint.name());
     return absl::OkStatus();
   }));
@@ -107,15 +133,18 @@ absl::StatusOr<v1::Checkpoint> Checkpoints::Copy(const CheckpointName& source,
       return absl::OkStatus();
     }
     ASSIGN_OR_RETURN(copy, catalog_.Get(source));
-    RETURN_IF_ERROR(VersionToReplace(destination, overwrite).status());
-    copy.set_name(destination.full());
-    copy.set_pinned(false);
-    copy.set_stored_bytes(0);
-    Stamp(record, copy);
+    if (!overwrite || copy.name() != destination.full()) {
+      RETURN_IF_ERROR(VersionToReplace(destination, overwrite).status());
+      copy.set_name(destination.full());
+      copy.set_pinned(false);
+      copy.clear_tags();
+      copy.set_stored_bytes(0);
+    }
+    RETURN_IF_ERROR(Stamp(record, copy));
     *record.mutable_copy() = copy;
     return absl::OkStatus();
   }));
-  RetainAfterCommit(destination.run());
+  RetainAfterCommit(copy);
   return copy;
 }
 
@@ -130,6 +159,68 @@ absl::StatusOr<v1::Checkpoint> Checkpoints::SetPinned(const CheckpointName& name
     return absl::OkStatus();
   }));
   return checkpoint;
+}
+
+absl::StatusOr<v1::Checkpoint> Checkpoints::Edit(
+    const CheckpointName& name, uint64_t request_id,
+    absl::FunctionRef<absl::Status(v1::LogRecord&)> decide) {
+  if (request_id == 0) request_id = RandomId();  // The answer is the request's outcome.
+  RETURN_IF_ERROR(ledger_.Append(Reserve::kMayUse, [&](v1::LogRecord& record) {
+    ASSIGN_OR_RETURN(const auto earlier, Identify(name, request_id, record));
+    return earlier ? absl::OkStatus() : decide(record);
+  }));
+  ASSIGN_OR_RETURN(const auto outcome, catalog_.Outcome(RequestKeyOf(name, request_id)));
+  if (!outcome) return absl::InternalError("a change was made, but its outcome is not known");
+  return outcome->checkpoint();
+}
+
+absl::StatusOr<v1::Checkpoint> Checkpoints::EditLabels(
+    const CheckpointName& name, const std::map<std::string, std::string>& set,
+    std::span<const std::string> remove, uint64_t request_id) {
+  return Edit(name, request_id, [&](v1::LogRecord& record) {
+    ASSIGN_OR_RETURN(const v1::Checkpoint checkpoint, catalog_.Get(name));
+    std::map<std::string, std::string> labels(checkpoint.labels().begin(),
+                                              checkpoint.labels().end());
+    for (const std::string& label : remove) labels.erase(label);
+    for (const auto& [label, value] : set) labels[label] = value;
+    RETURN_IF_ERROR(Annotate(ValidateLabels(labels), checkpoint.name()));
+    record.mutable_labels()->set_name(checkpoint.name());
+    record.mutable_labels()->mutable_labels()->insert(labels.begin(), labels.end());
+    return absl::OkStatus();
+  });
+}
+
+absl::StatusOr<v1::Checkpoint> Checkpoints::SetTag(const CheckpointName& name, std::string_view tag,
+                                                   uint64_t request_id) {
+  ASSIGN_OR_RETURN(const CheckpointName tag_name, name.Tag(tag));
+  return Edit(tag_name, request_id, [&](v1::LogRecord& record) {
+    ASSIGN_OR_RETURN(const v1::Checkpoint checkpoint, catalog_.Get(name));
+    ASSIGN_OR_RETURN(const std::optional<v1::Checkpoint> holder, catalog_.Find(tag_name));
+    if (holder && holder->name() == tag_name.full()) {
+      return Error(absl::StatusCode::kAlreadyExists,
+                   "{} is a checkpoint, so it cannot be a tag too", tag_name.full());
+    }
+    if (!holder || holder->name() != checkpoint.name()) {
+      RETURN_IF_ERROR(CheckLimit("tags of one checkpoint", checkpoint.tags_size() + 1, kMaxTags));
+    }
+    record.mutable_tag()->set_tag(tag_name.full());
+    record.mutable_tag()->set_name(checkpoint.name());
+    return absl::OkStatus();
+  });
+}
+
+absl::StatusOr<v1::Checkpoint> Checkpoints::DeleteTag(const CheckpointName& tag,
+                                                      uint64_t request_id) {
+  return Edit(tag, request_id, [&](v1::LogRecord& record) {
+    ASSIGN_OR_RETURN(const std::optional<v1::Checkpoint> holder, catalog_.Find(tag));
+    if (!holder) return NotFound("there is no tag {}", tag.full());
+    if (holder->name() == tag.full()) {
+      return InvalidArgument("{} is a checkpoint; name the tag, as in {}/{}", tag.full(), tag.run(),
+                             holder->tags().empty() ? "prod" : holder->tags(0));
+    }
+    record.mutable_tag()->set_tag(tag.full());
+    return absl::OkStatus();
+  });
 }
 
 absl::StatusOr<RetentionOutcome> Checkpoints::SetRetention(std::string_view run,
@@ -170,7 +261,7 @@ absl::StatusOr<RetentionOutcome> Checkpoints::Retain(std::string_view run) {
       if (!verdict) return absl::OkStatus();
       ASSIGN_OR_RETURN(outcome, LookUp(*verdict));
       for (const v1::Checkpoint& expired : outcome->deleted) {
-        RETURN_IF_ERROR(CheckNotPinned(expired));
+        RETURN_IF_ERROR(CheckNotKept(expired));
         record.mutable_deletion()->add_names(expired.name());
       }
       return absl::OkStatus();
@@ -183,7 +274,12 @@ absl::StatusOr<RetentionOutcome> Checkpoints::Retain(std::string_view run) {
 }
 
 // The commit stands whatever happens here, and the next one tries again.
-void Checkpoints::RetainAfterCommit(std::string_view run) {
+void Checkpoints::RetainAfterCommit(const v1::Checkpoint& committed) {
+  if (!committed.rewound_from().empty()) {  // Its saver is warned while there is still time to act.
+    return Log(Level::kWarning, "the run's latest went back to a lower step",
+               {{"checkpoint", committed.name()}, {"from", committed.rewound_from()}});
+  }
+  const std::string_view run = RunOf(committed.name());
   const absl::StatusOr<v1::Retention> policy = catalog_.RetentionOf(run);
   if (policy.ok() && KeepsEverything(*policy)) return;
   if (const absl::Status status = Retain(run).status(); !status.ok()) {

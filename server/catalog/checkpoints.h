@@ -2,11 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <set>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "server/catalog/followers.h"
 #include "server/catalog/ledger.h"
 #include "server/catalog/retained_runs.h"
 
@@ -22,7 +25,7 @@ struct RetentionOutcome {
 class Checkpoints {
  public:
   // It is the ledger's observer while it lives.
-  Checkpoints(const Catalog& catalog, Ledger& ledger);
+  Checkpoints(const Catalog& catalog, Ledger& ledger, Followers& followers);
   ~Checkpoints() { ledger_.Observe(nullptr); }
 
   // The version that writing to `name` would replace, or 0 if none. Fails if that is not allowed.
@@ -39,6 +42,17 @@ class Checkpoints {
                                       const CheckpointName& destination, bool overwrite,
                                       uint64_t request_id);
   absl::StatusOr<v1::Checkpoint> SetPinned(const CheckpointName& name, bool pinned);
+
+  // These give the checkpoint as it then is. None applies retention, so a slip can be undone until
+  // the run's next commit.
+  absl::StatusOr<v1::Checkpoint> EditLabels(const CheckpointName& name,
+                                            const std::map<std::string, std::string>& set,
+                                            std::span<const std::string> remove,
+                                            uint64_t request_id);
+  absl::StatusOr<v1::Checkpoint> SetTag(const CheckpointName& name, std::string_view tag,
+                                        uint64_t request_id);
+  absl::StatusOr<v1::Checkpoint> DeleteTag(const CheckpointName& tag, uint64_t request_id);
+
   absl::StatusOr<RetentionOutcome> SetRetention(std::string_view run, const v1::Retention& policy,
                                                 bool dry_run);
 
@@ -48,7 +62,12 @@ class Checkpoints {
  private:
   absl::StatusOr<RetentionOutcome> Retain(std::string_view run);
   absl::StatusOr<RetentionOutcome> LookUp(const RetainedRuns::Verdict& verdict) const;
-  void RetainAfterCommit(std::string_view run);
+  void RetainAfterCommit(const v1::Checkpoint& committed);
+  // Makes `checkpoint` the one that `record` publishes, as its run's latest.
+  absl::Status Stamp(const v1::LogRecord& record, v1::Checkpoint& checkpoint) const;
+  // Logs the change that `decide` puts in the record, and gives the checkpoint that it changed.
+  absl::StatusOr<v1::Checkpoint> Edit(const CheckpointName& name, uint64_t request_id,
+                                      absl::FunctionRef<absl::Status(v1::LogRecord&)> decide);
 
   // Labels `record` with the request, and returns the earlier outcome if there is one.
   Catalog::Maybe<v1::OutcomeRow> Identify(const CheckpointName& name, uint64_t request_id,

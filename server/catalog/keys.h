@@ -19,6 +19,7 @@ inline constexpr std::string_view kOrder = "O";      // Run, a zero byte, versio
 inline constexpr std::string_view kPack = "P";       // Pack id: PackRecord.
 inline constexpr std::string_view kOutcome = "Q";    // RequestKey.id: OutcomeRow.
 inline constexpr std::string_view kRun = "R";        // Run: RunRow.
+inline constexpr std::string_view kTag = "T";        // RUN/TAG: Checkpoint.
 inline constexpr std::string_view kUse = "U";        // Origin, manifest id: the slots it uses.
 inline constexpr std::string_view kCondemned = "X";  // A blob still to be deleted: nothing.
 inline constexpr std::string_view kRetention = "Y";  // Run: Retention.
@@ -35,5 +36,10 @@ inline std::string Of(std::string_view kind, PackId id) { return Of(kind, id.Enc
 
 // The prefix of a run's kOrder rows. A name has no zero byte.
 inline std::string OrderOf(std::string_view run) { return Of(kOrder, run) + '\0'; }
+
+// The run of a kOrder row's key.
+inline std::string_view RunOfOrder(std::string_view key) {
+  return key.substr(kOrder.size(), key.find('\0') - kOrder.size());
+}
 
 }  // namespace shardkeep::server::keys

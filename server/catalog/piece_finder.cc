@@ -2,6 +2,7 @@
 
 #include "common/status.h"
 #include "server/base/threads.h"
+#include "shardkeep/v1/data.pb.h"
 #include "transport/piece_read.h"
 
 namespace shardkeep::server {
@@ -21,6 +22,12 @@ PieceFinder::Index PieceFinder::AtHand(PieceId id) {
   if (!pack || pack->id() == id.origin) return pack;
   if (merged_.size() == kMergedPacksTried) merged_.pop_back();
   return *merged_.insert(merged_.begin(), std::move(pack));
+}
+
+void PieceFinder::Location::Describe(v1::PieceRead& read) const {
+  read.set_pack_id(pack->id().Encode());
+  read.set_offset_bytes(piece->offset_bytes);
+  ToProto(piece->form, read.mutable_piece());
 }
 
 void PieceFinder::Expect(PieceId id) {

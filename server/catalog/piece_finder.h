@@ -9,12 +9,19 @@
 #include "server/catalog/pack_indexes.h"
 #include "server/format/piece_list.h"
 
+namespace shardkeep::v1 {
+class PieceRead;
+}  // namespace shardkeep::v1
+
 namespace shardkeep::server {
 
 // Compaction makes its answers stale, so do not keep it long. Use it from one thread.
 class PieceFinder {
  public:
   struct Location {
+    // As a read of the whole piece.
+    void Describe(v1::PieceRead& read) const;
+
     const PackIndex* pack;
     const PackedPiece* piece;
   };

@@ -82,10 +82,9 @@ void RetainedRuns::Apply(const RowChanges& changes) {
   for (const auto& [key, row] : changes) {
     if (key.starts_with(keys::kRetention)) runs_.erase(key.substr(keys::kRetention.size()));
     if (!key.starts_with(keys::kOrder)) continue;
-    const size_t end = key.find('\0');
-    const auto found = runs_.find(key.substr(keys::kOrder.size(), end - keys::kOrder.size()));
+    const auto found = runs_.find(keys::RunOfOrder(key));
     if (found == runs_.end()) continue;
-    const uint64_t version = FromBigEndian(key.substr(end + 1));
+    const uint64_t version = FromBigEndian(key.substr(key.find('\0') + 1));
     Kept& kept = found->second;
     if (!kept.run) {
       kept.backlog.emplace_back(version, row);

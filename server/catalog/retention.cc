@@ -14,6 +14,9 @@ absl::Status ValidateRetention(const v1::Retention& policy) {
   if ((policy.keep_best() > 0) == policy.best_label().empty()) {
     return InvalidArgument("keeping the best needs both how many and the label to rank them by");
   }
+  if (policy.keep_unscored() && policy.keep_best() == 0) {
+    return InvalidArgument("keeping the unscored needs a rule that keeps the best");
+  }
   if (policy.keep_every_steps() > static_cast<uint64_t>(INT64_MAX)) {
     return InvalidArgument("a step has at most 63 bits");
   }
@@ -43,7 +46,10 @@ void RetainedRun::Put(const v1::Checkpoint& checkpoint) {
   if (member.score) best_first_.emplace(*member.score, version);
   const auto every = static_cast<int64_t>(policy_.keep_every_steps());
   const bool is_milestone = every > 0 && checkpoint.has_step() && checkpoint.step() % every == 0;
-  if (!checkpoint.pinned() && !is_milestone) oldest_first_.emplace(member.commit_time_us, version);
+  const bool awaits_score =
+      policy_.keep_unscored() && !checkpoint.labels().contains(policy_.best_label());
+  if (checkpoint.pinned() || !checkpoint.tags().empty() || is_milestone || awaits_score) return;
+  oldest_first_.emplace(member.commit_time_us, version);
 }
 
 void RetainedRun::Erase(uint64_t version) {

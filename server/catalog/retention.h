@@ -46,7 +46,7 @@ class RetainedRun {
   std::map<uint64_t, Member> members_;  // By version.
   // The versions that have a score. Of equals, the newer is better.
   std::set<std::pair<double, uint64_t>, std::greater<>> best_first_;
-  // The commit times and versions of those that neither a pin nor their step keeps.
+  // The commit times and versions of those that are kept, if at all, only by how they compare.
   std::set<std::pair<int64_t, uint64_t>> oldest_first_;
 };
 

@@ -19,6 +19,27 @@ constexpr size_t kOverlapsSortedAtOnce = 1 << 20;
 
 // An upper bound, which is cheaper than asking protobuf for each item's size.
 size_t EncodedBytes(const Box& box) { return 16 + 20 * box.ndim(); }
+size_t EncodedReadBytes(const Box& box) { return 64 + 3 * EncodedBytes(box); }
+
+// A read of `box`, which lies in the piece. Both are in the tensor's coordinates.
+void DescribeRead(const PieceFinder::Location& at, const Box& piece_box, const Box& box,
+                  v1::PieceRead& read) {
+  at.Describe(read);
+  if (box == piece_box) return;
+  ToProto(box.RelativeTo(piece_box), read.mutable_region());
+  read.mutable_piece_sizes()->Assign(piece_box.sizes.begin(), piece_box.sizes.end());
+}
+
+// The entry of an older checkpoint that a tensor could have been loaded from.
+std::optional<uint32_t> Counterpart(const LayoutEntry& now, const RankView& since) {
+  const Layout& layout = since.manifest.layout();
+  const std::optional<uint32_t> found = layout.Find(now.entry.key, now.owner);
+  if (!found || now.entry.kind != EntryKind::kTensor) return std::nullopt;
+  const Entry& then = layout.entries()[*found].entry;
+  const bool fits =
+      then.kind == now.entry.kind && then.dtype == now.entry.dtype && then.shape == now.entry.shape;
+  return fits ? found : std::nullopt;
+}
 
 }  // namespace
 
@@ -78,11 +99,11 @@ void ListingPages::Next(v1::ListingPage* page) {
   }
 }
 
-absl::StatusOr<ReadPlanPages> ReadPlanPages::Make(RankView view, ContentIndex& contents,
-                                                  std::string_view project,
+absl::StatusOr<ReadPlanPages> ReadPlanPages::Make(RankView view, std::optional<RankView> since,
+                                                  ContentIndex& contents, std::string_view project,
                                                   const v1::Wants& wants) {
   const std::vector<LayoutEntry>& entries = view.manifest.layout().entries();
-  ReadPlanPages pages(view, contents, project);
+  ReadPlanPages pages(view, since, contents, project);
   pages.by_pack_ = wants.streamed();
   pages.wants_.reserve(wants.wants_size());
   for (const v1::Want& want : wants.wants()) {
@@ -95,6 +116,9 @@ absl::StatusOr<ReadPlanPages> ReadPlanPages::Make(RankView view, ContentIndex& c
             ValidateBox(box, view.manifest.ShapeOf(want.entry_id(), view.rank));
         !fits.ok()) {
       return Annotate(fits, Quote(entry.key));
+    }
+    if (since && want.held()) {
+      pages.wants_.back().held_entry = Counterpart(entries[want.entry_id()], *since);
     }
     pages.wanted_bytes_ +=
         std::min(box.elements() * ElementBytes(entry.dtype), INT64_MAX - pages.wanted_bytes_);
@@ -126,7 +150,7 @@ absl::Status ReadPlanPages::Next(v1::ReadPlanPage* page) {
                          finder_.unread_packs() < kUnreadPacksInPage;
        ++end) {
     finder_.Expect(overlaps_[end].id);
-    bytes += 64 + 3 * EncodedBytes(wants_[overlaps_[end].want].box);
+    bytes += EncodedReadBytes(wants_[overlaps_[end].want].box) + ExpectHeld(overlaps_[end]);
   }
   finder_.ReadExpected();
   for (; next_overlap_ < end; ++next_overlap_) {
@@ -148,19 +172,49 @@ absl::Status ReadPlanPages::AddRead(const Overlap& overlap, v1::PlannedRead* out
                  Message(at.status()));
   }
   RETURN_IF_ERROR(at.status());
+  const Want& want = wants_[overlap.want];
   const Box piece_box = view_.manifest.BoxOf(overlap.piece);
-  const Box box = Intersect(piece_box, wants_[overlap.want].box).value_or(Box());
+  const Box box = Intersect(piece_box, want.box).value_or(Box());
   out->set_want(overlap.want);
   ToProto(box, out->mutable_box());
-  v1::PieceRead& read = *out->mutable_read();
-  read.set_pack_id(at->pack->id().Encode());
-  read.set_offset_bytes(at->piece->offset_bytes);
-  ToProto(at->piece->form, read.mutable_piece());
-  if (box != piece_box) {
-    ToProto(box.RelativeTo(piece_box), read.mutable_region());
-    read.mutable_piece_sizes()->Assign(piece_box.sizes.begin(), piece_box.sizes.end());
-  }
+  DescribeRead(*at, piece_box, box, *out->mutable_read());
+  if (want.held_entry) AddHeld(*want.held_entry, box, *out->mutable_read());
   return absl::OkStatus();
+}
+
+size_t ReadPlanPages::ExpectHeld(const Overlap& overlap) {
+  const Want& want = wants_[overlap.want];
+  if (!want.held_entry || !since_) return 0;
+  const Box box = Intersect(view_.manifest.BoxOf(overlap.piece), want.box).value_or(Box());
+  int64_t parts = 0;
+  since_->manifest.ForEachPiece(*want.held_entry, box, since_->rank,
+                                [&](uint32_t piece, const Box&, const Box&) {
+                                  if (++parts <= kMaxHeldParts)
+                                    finder_.Expect(since_->manifest.pieces()[piece].id);
+                                });
+  return std::min(parts, kMaxHeldParts) * EncodedReadBytes(box);
+}
+
+// Where the older elements are lost, or are scattered over too many pieces, the read stays whole.
+void ReadPlanPages::AddHeld(uint32_t held_entry, const Box& box, v1::PieceRead& read) {
+  if (!since_) return;
+  const Manifest& manifest = since_->manifest;
+  v1::HeldElements& held = *read.mutable_held();
+  held.mutable_sizes()->Assign(box.sizes.begin(), box.sizes.end());
+  held.set_word_bytes(WordBytes(manifest.layout().entries()[held_entry].entry.dtype));
+  bool is_whole = true;
+  const auto add = [&](uint32_t piece, const Box& piece_box, const Box& overlap) {
+    is_whole &= held.parts_size() < kMaxHeldParts;
+    if (!is_whole) return;
+    const absl::StatusOr<PieceFinder::Location> at = finder_.Find(manifest.pieces()[piece]);
+    is_whole = at.ok();
+    if (!is_whole) return;
+    v1::HeldElements::Part& part = *held.add_parts();
+    DescribeRead(*at, piece_box, overlap, *part.mutable_read());
+    ToProto(overlap.RelativeTo(box), part.mutable_box());
+  };
+  manifest.ForEachPiece(held_entry, box, since_->rank, add);
+  if (!is_whole) read.clear_held();
 }
 
 }  // namespace shardkeep::server

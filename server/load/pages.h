@@ -42,9 +42,10 @@ class ListingPages {
 
 class ReadPlanPages {
  public:
-  // Checks every want.
-  static absl::StatusOr<ReadPlanPages> Make(RankView view, ContentIndex& contents,
-                                            std::string_view project, const v1::Wants& wants);
+  // Checks every want. `since` is of the checkpoint that the rank holds, if any.
+  static absl::StatusOr<ReadPlanPages> Make(RankView view, std::optional<RankView> since,
+                                            ContentIndex& contents, std::string_view project,
+                                            const v1::Wants& wants);
 
   int64_t wanted_bytes() const { return wanted_bytes_; }
 
@@ -56,6 +57,8 @@ class ReadPlanPages {
   struct Want {
     uint32_t entry;
     Box box;
+    // Its entry in `since_`, if the rank holds that.
+    std::optional<uint32_t> held_entry = {};
   };
   // A piece that holds some of a want.
   struct Overlap {
@@ -64,13 +67,18 @@ class ReadPlanPages {
     uint32_t piece;
   };
 
-  ReadPlanPages(RankView view, ContentIndex& contents, std::string_view project)
-      : view_(view), finder_(contents.packs(), project) {}
+  ReadPlanPages(RankView view, std::optional<RankView> since, ContentIndex& contents,
+                std::string_view project)
+      : view_(view), since_(since), finder_(contents.packs(), project) {}
 
   void FindMoreOverlaps();
   absl::Status AddRead(const Overlap& overlap, v1::PlannedRead* out);
+  // Returns about how many bytes of a page its held parts take.
+  size_t ExpectHeld(const Overlap& overlap);
+  void AddHeld(uint32_t held_entry, const Box& box, v1::PieceRead& read);
 
   const RankView view_;
+  const std::optional<RankView> since_;
   PieceFinder finder_;
   std::vector<Want> wants_;
   bool by_pack_ = false;

@@ -48,11 +48,24 @@ absl::StatusOr<PieceForm> PieceSource::Produce(PackId id, const PieceRead& read,
   const Bytes encoded = compress ? Compress(word_bytes, out, {room.get(), kPieceBytes}) : Bytes();
   if (!encoded.empty()) {
     CopyBytes(encoded, out.data());
-    form = {static_cast<uint32_t>(encoded.size()), form.digest, Codec::kSplitZstd,
-            form.decoded_bytes};
+    form = form.CompressedTo(encoded);
   }
   payload.AddFromRoom(form.length_bytes);
   return form;
+}
+
+absl::StatusOr<Elements> PieceSource::ElementsOf(const PieceRead& read) {
+  ASSIGN_OR_RETURN(const PackId id, PackId::Decode(read.pack_id));
+  ASSIGN_OR_RETURN(const OpenPack* pack, Open(id, read.offset_bytes));
+  const std::shared_ptr<std::byte[]> buffer = TakeFrameBuffer();
+  if (!read.region) {
+    const std::optional<Bytes> direct =
+        ReadPlainPieceDirect(*pack->file, read, {buffer.get(), kMaxFrameBytes});
+    if (direct && CheckStored(read.form, *direct).ok()) return Elements{*direct, buffer};
+  }
+  const MutableBytes out(buffer.get(), read.wanted_bytes);
+  RETURN_IF_ERROR(Extract(*pack, read, out).status());
+  return Elements{out, buffer};
 }
 
 absl::StatusOr<int> PieceSource::Extract(const OpenPack& pack, const PieceRead& read,

@@ -15,6 +15,12 @@
 
 namespace shardkeep::server {
 
+// Checked, decoded and row-major.
+struct Elements {
+  Bytes bytes;
+  std::shared_ptr<const void> owner;
+};
+
 // Use it from one thread at a time.
 class PieceSource {
  public:
@@ -38,6 +44,8 @@ class PieceSource {
   // travels compressed. NOT_FOUND if the pack is gone, and DATA_LOSS if the piece is damaged.
   absl::StatusOr<PieceForm> Produce(PackId pack, const PieceRead& read, const Terms& terms,
                                     ReplyPayload& payload);
+  // The wanted elements, for the server itself to look at. Fails likewise.
+  absl::StatusOr<Elements> ElementsOf(const PieceRead& read);
 
  private:
   struct OpenPack {

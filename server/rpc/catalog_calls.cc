@@ -119,6 +119,36 @@ absl::Status SetPinned(const CallContext& call, const v1::SetPinnedRequest& requ
   return absl::OkStatus();
 }
 
+absl::Status EditLabels(const CallContext& call, const v1::EditLabelsRequest& request,
+                        v1::EditLabelsResponse& response) {
+  RETURN_IF_ERROR(call.caller.Require(Right::kWrite, ProjectOf(request.name())));
+  ASSIGN_OR_RETURN(const CheckpointName name, CheckpointName::Parse(request.name()));
+  const std::vector<std::string> remove(request.remove().begin(), request.remove().end());
+  ASSIGN_OR_RETURN(
+      *response.mutable_checkpoint(),
+      call.store().checkpoints.EditLabels(name, {request.set().begin(), request.set().end()},
+                                          remove, request.request_id()));
+  return absl::OkStatus();
+}
+
+absl::Status SetTag(const CallContext& call, const v1::SetTagRequest& request,
+                    v1::SetTagResponse& response) {
+  RETURN_IF_ERROR(call.caller.Require(Right::kWrite, ProjectOf(request.name())));
+  ASSIGN_OR_RETURN(const CheckpointName name, CheckpointName::Parse(request.name()));
+  ASSIGN_OR_RETURN(*response.mutable_checkpoint(),
+                   call.store().checkpoints.SetTag(name, request.tag(), request.request_id()));
+  return absl::OkStatus();
+}
+
+absl::Status DeleteTag(const CallContext& call, const v1::DeleteTagRequest& request,
+                       v1::DeleteTagResponse& response) {
+  RETURN_IF_ERROR(call.caller.Require(Right::kWrite, ProjectOf(request.name())));
+  ASSIGN_OR_RETURN(const CheckpointName tag, CheckpointName::ParseExact(request.name()));
+  ASSIGN_OR_RETURN(*response.mutable_checkpoint(),
+                   call.store().checkpoints.DeleteTag(tag, request.request_id()));
+  return absl::OkStatus();
+}
+
 absl::Status SetRetention(const CallContext& call, const v1::SetRetentionRequest& request,
                           v1::SetRetentionResponse& response) {
   RETURN_IF_ERROR(RequireOnRun(call, Right::kAdmin, request.run()));
@@ -151,6 +181,9 @@ Methods CatalogMethods() {
           {"DeleteCheckpoint", Unary(DeleteCheckpoint)},
           {"CopyCheckpoint", Unary(CopyCheckpoint)},
           {"SetPinned", Unary(SetPinned)},
+          {"EditLabels", Unary(EditLabels)},
+          {"SetTag", Unary(SetTag)},
+          {"DeleteTag", Unary(DeleteTag)},
           {"SetRetention", Unary(SetRetention)},
           {"GetRetention", Unary(GetRetention, Traffic::kQuery)}};
 }

@@ -68,6 +68,7 @@ class LoadHandler final : public Handler {
   absl::Status Open(const v1::OpenLoad& open) {
     RETURN_IF_ERROR(context_.caller.Require(Right::kRead, ProjectOf(open.name())));
     RETURN_IF_ERROR(CheckpointName::Parse(open.name()).status());
+    if (!open.since().empty()) RETURN_IF_ERROR(CheckpointName::Parse(open.since()).status());
     RETURN_IF_ERROR(ValidateMember(open.member()));
     ASSIGN_OR_RETURN(presence_, store_.attempts.Enter(ProjectOf(open.name()), open.member()));
     open_ = open;
@@ -91,6 +92,7 @@ class LoadHandler final : public Handler {
     const v1::OpenLoad open = *std::exchange(open_, std::nullopt);
     view_.emplace(*reader_->opened().manifest, open.member());
     name_ = name.full();
+    OpenSince(open);
     if (open.resume_manifest_id() == 0) {
       name_ = reader_->opened().checkpoint.name();
       listing_.emplace(*view_, open.all_ranks(), open.shards());
@@ -98,10 +100,20 @@ class LoadHandler final : public Handler {
     return absl::OkStatus();
   }
 
+  // Whatever keeps it from being opened only makes the load a whole one.
+  void OpenSince(const v1::OpenLoad& open) {
+    const absl::StatusOr<CheckpointName> name = CheckpointName::Parse(open.since());
+    if (!name.ok() || name->project() != ProjectOf(name_)) return;
+    absl::StatusOr<OpenedCheckpoint> opened = store_.contents.Open(*name);
+    if (!opened.ok()) return;
+    since_ = *std::move(opened);
+    since_view_.emplace(*since_.manifest, open.member());
+  }
+
   absl::Status Want(const v1::Wants& wants) {
     RETURN_IF_ERROR(context_.caller.Require(Right::kRead, ProjectOf(name_)));
-    ASSIGN_OR_RETURN(ReadPlanPages reads,
-                     ReadPlanPages::Make(*view_, store_.contents, ProjectOf(name_), wants));
+    ASSIGN_OR_RETURN(ReadPlanPages reads, ReadPlanPages::Make(*view_, since_view_, store_.contents,
+                                                              ProjectOf(name_), wants));
     reader_->Want(reads.wanted_bytes());
     reads_.emplace(std::move(reads));
     is_streamed_ = wants.streamed();
@@ -139,6 +151,8 @@ class LoadHandler final : public Handler {
   absl::Time paged_at_ = absl::InfinitePast();
   std::unique_ptr<Loads::Reader> reader_;
   std::optional<RankView> view_;
+  OpenedCheckpoint since_;
+  std::optional<RankView> since_view_;
   std::optional<ListingPages> listing_;
   std::optional<ReadPlanPages> reads_;
   bool is_streamed_ = false;

@@ -20,6 +20,7 @@ Methods AllMethods() {
       {"shardkeep.v1.DataService.Write", {Traffic::kData, MakeWriteHandler, RequiredRole::kData}},
       {"shardkeep.v1.DataService.Read", {Traffic::kData, MakeReadHandler, RequiredRole::kData}},
       {"shardkeep.v1.DataService.LendPack", LendPackMethod()},
+      {"shardkeep.v1.AdminService.AwaitCheckpoint", {Traffic::kQuery, MakeFollowHandler}},
   };
   for (const Methods& admin : {CatalogMethods(), UpkeepMethods()}) {
     for (const auto& [name, method] : admin) methods["shardkeep.v1.AdminService." + name] = method;

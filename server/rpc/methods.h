@@ -20,6 +20,7 @@ std::unique_ptr<Handler> MakeSaveHandler(CallContext context);
 std::unique_ptr<Handler> MakeLoadHandler(CallContext context);
 std::unique_ptr<Handler> MakeWriteHandler(CallContext context);
 std::unique_ptr<Handler> MakeReadHandler(CallContext context);
+std::unique_ptr<Handler> MakeFollowHandler(CallContext context);
 Method LendPackMethod();
 Methods CatalogMethods();
 Methods UpkeepMethods();

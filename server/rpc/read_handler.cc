@@ -6,6 +6,7 @@
 #include "common/status.h"
 #include "server/cluster/catalog_link.h"
 #include "server/load/piece_source.h"
+#include "server/load/shared_deltas.h"
 #include "server/rpc/methods.h"
 #include "server/rpc/simple_calls.h"
 #include "server/storage/blob_names.h"
@@ -52,7 +53,7 @@ class ReadHandler final : public Handler {
       ASSIGN_OR_RETURN(const PieceRead read, FromProto(asked));
       wanted_bytes += read.wanted_bytes;
       RETURN_IF_ERROR(CheckLimit("bytes in a request", wanted_bytes, kMaxFrameBytes));
-      RETURN_IF_ERROR(Answer(read, terms, payload, *response.add_results()));
+      RETURN_IF_ERROR(Answer(asked, read, terms, payload, *response.add_results()));
     }
     response.set_others_waiting(context_.lane.has_queue());
     response_ = std::move(payload).After(response);
@@ -76,10 +77,26 @@ class ReadHandler final : public Handler {
     return absl::OkStatus();
   }
 
-  absl::Status Answer(const PieceRead& read, const PieceSource::Terms& terms, ReplyPayload& payload,
+  absl::StatusOr<PieceForm> Produce(PackId pack, const v1::PieceRead& asked, const PieceRead& read,
+                                    const PieceSource::Terms& terms, ReplyPayload& payload,
+                                    v1::ReadResult& result) {
+    std::shared_ptr<const DeltaAnswer> answer;
+    if (asked.has_held() && terms.compressed) {
+      ASSIGN_OR_RETURN(answer,
+                       context_.roles.deltas.Get(asked, read, *source_, context_.roles.metrics));
+    }
+    if (!answer) return source_->Produce(pack, read, terms, payload);
+    CopyBytes(AsBytes(answer->bytes), payload.Room(answer->bytes.size()).data());
+    payload.AddFromRoom(answer->bytes.size());
+    if (answer->is_delta) result.set_delta_bytes(answer->bytes.size());
+    return answer->form;
+  }
+
+  absl::Status Answer(const v1::PieceRead& asked, const PieceRead& read,
+                      const PieceSource::Terms& terms, ReplyPayload& payload,
                       v1::ReadResult& result) {
     ASSIGN_OR_RETURN(const PackId pack, PackId::Decode(read.pack_id));
-    const absl::StatusOr<PieceForm> sent = source_->Produce(pack, read, terms, payload);
+    const absl::StatusOr<PieceForm> sent = Produce(pack, asked, read, terms, payload, result);
     if (absl::IsNotFound(sent.status()) || absl::IsDataLoss(sent.status())) {
       result.set_outcome(absl::IsNotFound(sent.status()) ? v1::READ_OUTCOME_MISSING
                                                          : v1::READ_OUTCOME_DAMAGED);
@@ -91,7 +108,8 @@ class ReadHandler final : public Handler {
     RETURN_IF_ERROR(sent.status());
     result.set_outcome(v1::READ_OUTCOME_OK);
     ToProto(*sent, result.mutable_sent());
-    context_.roles.metrics.sent_bytes += sent->length_bytes;
+    context_.roles.metrics.sent_bytes +=
+        result.delta_bytes() > 0 ? result.delta_bytes() : sent->length_bytes;
     return absl::OkStatus();
   }
 

@@ -10,6 +10,7 @@ class CatalogLink;
 class CheckedPieces;
 class ReadHistory;
 class Roster;
+class SharedDeltas;
 struct Store;
 
 // All of it outlives the calls.
@@ -18,6 +19,7 @@ struct Roles {
   BlobStore& blobs;
   ReadHistory& read_history;
   CheckedPieces& checked_pieces;
+  SharedDeltas& deltas;
   // Both are null on a data server.
   Store* store = nullptr;
   Roster* roster = nullptr;

@@ -62,14 +62,16 @@ class PlanPages {
 };
 
 Seat SeatOf(const v1::JoinSave& join, Waker wake) {
-  return {.rank = static_cast<int>(join.member().rank()),
-          .request_id = join.request_id(),
-          .last_attempt = join.attempt(),
-          .labels = {join.labels().begin(), join.labels().end()},
-          .timeout = join.timeout_ms() == 0
-                         ? kDefaultTimeout
-                         : std::min(absl::Milliseconds(1.0 * join.timeout_ms()), kMaxTimeout),
-          .wake = std::move(wake)};
+  return {
+      .rank = static_cast<int>(join.member().rank()),
+      .request_id = join.request_id(),
+      .last_attempt = join.attempt(),
+      .notes = {{join.labels().begin(), join.labels().end()}, join.parent(), join.original_id()},
+      .sends_deltas = join.deltas(),
+      .timeout = join.timeout_ms() == 0
+                     ? kDefaultTimeout
+                     : std::min(absl::Milliseconds(1.0 * join.timeout_ms()), kMaxTimeout),
+      .wake = std::move(wake)};
 }
 
 class SaveHandler final : public Handler {
@@ -170,7 +172,8 @@ class SaveHandler final : public Handler {
     RETURN_IF_ERROR(rank_.Join(terms, join.member(), seat));
     if (!rank_.in_save()) return absl::OkStatus();
     if (join.has_failure()) return Resign(join.failure());
-    RETURN_IF_ERROR(ValidateLabels(seat.labels));
+    RETURN_IF_ERROR(ValidateLabels(seat.notes.labels));
+    if (!join.parent().empty()) RETURN_IF_ERROR(CheckpointName::ParseExact(join.parent()).status());
     if (!join.plan_fingerprint().empty()) rank_.OfferPlan(join.plan_fingerprint());
     return absl::OkStatus();
   }

@@ -6,6 +6,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "server/base/threads.h"
+#include "server/catalog/piece_finder.h"
 #include "server/storage/blob_names.h"
 #include "shardkeep/v1/planning.pb.h"
 
@@ -13,6 +14,7 @@ namespace shardkeep::server {
 namespace {
 
 constexpr size_t kPageItems = 32'768;
+constexpr size_t kPageItemsWithPlaces = 8'192;
 
 absl::Status Misfit(std::string_view how) {
   return InvalidArgument("the report does not fit the assignment: {}", how);
@@ -86,7 +88,7 @@ void Assignment::AddKnown(ShardRef ref, const Manifest& base) {
 void Assignment::NextPage(v1::AssignmentPage* page) {
   // The three lists are paged as if they were one.
   const size_t begin = items_sent_;
-  items_sent_ += kPageItems;
+  items_sent_ += base_packs_ != nullptr ? kPageItemsWithPlaces : kPageItems;
   size_t passed = 0;
   const auto on_this_page = [&]<typename Item>(const std::vector<Item>& list) {
     const auto clamped = [&](size_t at) { return std::clamp(at, passed, passed + list.size()); };
@@ -97,7 +99,9 @@ void Assignment::NextPage(v1::AssignmentPage* page) {
   };
   for (const ShardRef ref : on_this_page(task_.shards->write)) page->add_write(ref.local);
   for (const ShardRef ref : on_this_page(task_.shards->compare)) page->add_compare(ref.local);
-  for (const Known& known : on_this_page(known_)) {
+  const std::span<const Known> known_here = on_this_page(known_);
+  if (base_packs_ != nullptr) AddPlaces(known_here, page);
+  for (const Known& known : known_here) {
     page->add_known_shards(known.local_shard);
     page->add_known_pieces(known.index);
     page->mutable_known_digests()->append(PieceOf(known).digest.encoded());
@@ -110,6 +114,17 @@ void Assignment::NextPage(v1::AssignmentPage* page) {
   page->mutable_ticket()->set_save_id(Number(task_.save->id));
   page->mutable_ticket()->set_spread(true);
   for (const PackId pack : lost_packs_) page->add_lost_packs(pack.Encode());
+}
+
+// A piece that cannot be found is sent whole, so no failure here need fail the save.
+void Assignment::AddPlaces(std::span<const Known> known, v1::AssignmentPage* page) const {
+  PieceFinder finder(*base_packs_, task_.save->project);
+  for (const Known& each : known) finder.Expect(PieceOf(each).id);
+  finder.ReadExpected();
+  for (const Known& each : known) {
+    v1::PieceRead& place = *page->add_known_places();
+    if (const auto at = finder.Find(PieceOf(each)); at.ok()) at->Describe(place);
+  }
 }
 
 absl::Status Assignment::AddReport(const v1::ReportPage& page) {

@@ -67,6 +67,8 @@ class Assignment {
 
   const Task& task() const { return task_; }
 
+  // Has the pages say where the known pieces are stored.
+  void ListKnownPlaces(PackIndexes& packs) { base_packs_ = &packs; }
   bool sent() const { return sent_; }
   void NextPage(v1::AssignmentPage* page);
 
@@ -99,12 +101,14 @@ class Assignment {
   Piece PieceOf(const Known& known) const {
     return task_.save->base->manifest->pieces()[known.base_piece];
   }
+  void AddPlaces(std::span<const Known> known, v1::AssignmentPage* page) const;
   absl::StatusOr<Packs> ReadPacks(const Catalog& catalog, ContentIndex& contents);
   absl::StatusOr<RankReport> MatchReport(const Packs& packs) const;
 
   Task task_;
   std::vector<Known> known_;  // In the order of the report.
   std::vector<PackId> lost_packs_;
+  PackIndexes* base_packs_ = nullptr;
   size_t items_sent_ = 0;
   bool sent_ = false;
   std::vector<Reported> reported_;

@@ -78,7 +78,7 @@ bool OpenSave::Join(const Seat& seat, const SaveTerms& terms) {
   rank.request_id = seat.request_id;
   rank.process = seat.process;
   rank.last_attempt = seat.last_attempt;
-  rank.labels = seat.labels;
+  rank.notes = seat.notes;
   rank.task_given = false;
   return true;
 }
@@ -223,7 +223,7 @@ void OpenSave::SubmitReport(const Seat& seat, RankReport report) {
   for (const auto& [number, each] : ranks_) {
     harvest.reports.push_back(each.report);
     harvest.request_ids.push_back(each.request_id);
-    harvest.labels.insert(each.labels.begin(), each.labels.end());
+    harvest.notes.FillFrom(each.notes);
   }
   committers_.Run([self = shared_from_this(), harvest = std::move(harvest)]() mutable {
     self->Conclude(std::move(harvest));

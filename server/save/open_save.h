@@ -30,7 +30,8 @@ struct Seat {
   uint64_t request_id = 0;
   std::shared_ptr<const Process> process;
   uint64_t last_attempt = 0;  // As in JoinSave.
-  std::map<std::string, std::string> labels;
+  SaveNotes notes;
+  bool sends_deltas = false;
   absl::Duration timeout;
   Waker wake;
 };
@@ -87,7 +88,7 @@ class OpenSave : public std::enable_shared_from_this<OpenSave> {
     uint64_t request_id = 0;
     std::shared_ptr<const Process> process;
     uint64_t last_attempt = 0;  // As in JoinSave.
-    std::map<std::string, std::string> labels;
+    SaveNotes notes;
     absl::Time left_at;
     bool heartbeat_due = false;
     std::shared_ptr<const KnownPlan> plan;

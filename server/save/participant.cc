@@ -65,6 +65,7 @@ absl::Status Participant::SubmitPlan(LocalPlan plan) {
 absl::Status Participant::Assign(Task task, std::vector<PackId> lost_packs) {
   done_bytes_ = 0;
   ASSIGN_OR_RETURN(assignment_, Assignment::Make(catalog_, std::move(task), std::move(lost_packs)));
+  if (seat_.sends_deltas) assignment_->ListKnownPlaces(steps_.contents.packs());
   return absl::OkStatus();
 }
 

@@ -13,7 +13,9 @@ v1::Checkpoint Describe(const SaveTerms& terms, const SaveHarvest& harvest,
   v1::Checkpoint checkpoint;
   checkpoint.set_name(terms.name.full());
   if (terms.step) checkpoint.set_step(*terms.step);
-  checkpoint.mutable_labels()->insert(harvest.labels.begin(), harvest.labels.end());
+  checkpoint.mutable_labels()->insert(harvest.notes.labels.begin(), harvest.notes.labels.end());
+  checkpoint.set_parent(harvest.notes.parent);
+  checkpoint.set_original_id(harvest.notes.original_id);
   checkpoint.set_world_size(terms.world_size);
   checkpoint.set_entries(manifest.layout().CountKeys());
   checkpoint.set_logical_bytes(manifest.LogicalBytes());
@@ -24,6 +26,12 @@ v1::Checkpoint Describe(const SaveTerms& terms, const SaveHarvest& harvest,
 }
 
 }  // namespace
+
+void SaveNotes::FillFrom(const SaveNotes& other) {
+  labels.insert(other.labels.begin(), other.labels.end());
+  if (parent.empty()) parent = other.parent;
+  if (original_id == 0) original_id = other.original_id;
+}
 
 absl::StatusOr<std::shared_ptr<const SavePlan>> SaveSteps::Plan(
     const SaveTerms& terms, std::span<const std::shared_ptr<const KnownPlan>> locals) const {
@@ -45,7 +53,7 @@ absl::StatusOr<std::shared_ptr<const SavePlan>> SaveSteps::Plan(
 
 absl::StatusOr<SaveSteps::Conclusion> SaveSteps::Conclude(const SaveTerms& terms,
                                                           const SaveHarvest& harvest) const {
-  RETURN_IF_ERROR(ValidateLabels(harvest.labels));
+  RETURN_IF_ERROR(ValidateLabels(harvest.notes.labels));
   ASSIGN_OR_RETURN(Assembly assembly, BuildManifest(*harvest.plan->global, harvest.reports));
   if (!assembly.manifest) return Conclusion{.more_work = std::move(assembly.more_work)};
 

@@ -29,13 +29,23 @@ struct SaveTerms {
   bool has_options = true;
 };
 
+// What a rank says about the checkpoint. As in v1::Checkpoint.
+struct SaveNotes {
+  // Adds what a higher rank says, where these say nothing.
+  void FillFrom(const SaveNotes& other);
+
+  std::map<std::string, std::string> labels;
+  std::string parent;
+  uint64_t original_id = 0;
+};
+
 // What the ranks have brought by the end, each list by rank.
 struct SaveHarvest {
   std::shared_ptr<const SavePlan> plan;
   uint64_t seen_version = 0;
   std::vector<std::shared_ptr<const RankReport>> reports;
   std::vector<uint64_t> request_ids;
-  std::map<std::string, std::string> labels;
+  SaveNotes notes;
 };
 
 struct SaveOutcome {

@@ -158,6 +158,12 @@ absl::Status ReadStoredPiece(const ReadableFile& pack, int64_t offset_bytes, con
   });
 }
 
+std::optional<Bytes> ReadPlainPieceDirect(const ReadableFile& pack, const PieceRead& read,
+                                          MutableBytes frame_buffer) {
+  if (read.form.codec != Codec::kNone || read.form.length_bytes < 64 * kKiB) return std::nullopt;
+  return pack.ReadDirect(read.offset_bytes, read.form.length_bytes, frame_buffer);
+}
+
 absl::Status CheckStored(const PieceForm& form, Bytes stored) {
   if (form.codec == Codec::kNone) {
     return Digest::Of(stored) == form.digest ? absl::OkStatus()

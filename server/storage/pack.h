@@ -102,6 +102,11 @@ absl::Status ReadStoredPiece(const ReadableFile& pack, int64_t offset_bytes, con
 absl::Status ReadElements(const ReadableFile& pack, const PieceRead& read, ElementReader& reader,
                           MutableBytes out);
 
+// Reads a whole piece past the page cache and unchecked, if it is uncompressed, is large enough to
+// be worth that, and can be. `frame_buffer` is from TakeFrameBuffer.
+std::optional<Bytes> ReadPlainPieceDirect(const ReadableFile& pack, const PieceRead& read,
+                                          MutableBytes frame_buffer);
+
 // Checks a piece's bytes as they are stored.
 absl::Status CheckStored(const PieceForm& form, Bytes stored);
 

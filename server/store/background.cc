@@ -35,6 +35,7 @@ Background::Background(Store& store, const UpkeepOptions& options)
                  [&store] {
                    store.saves.Tick();
                    store.loads.Tick();
+                   store.followers.Tick(store.clock.Steady());
                  }),
       housekeeping_(absl::Seconds(10),
                     [&store] { Report("cannot maintain the log", KeepHouse(store)); }),

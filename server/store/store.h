@@ -31,6 +31,7 @@ struct Store {
   Ledger ledger;
   Leases leases;
   ContentIndex contents;
+  Followers followers;
   Checkpoints checkpoints;
   Inspector inspector;
   PlanCache plans;

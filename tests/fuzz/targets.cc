@@ -6,6 +6,7 @@
 #include <sys/socket.h>
 
 #include "client/formats/safetensors.h"
+#include "common/delta.h"
 #include "common/limits.h"
 #include "common/owned_fd.h"
 #include "common/status.h"
@@ -141,6 +142,27 @@ bool StoredPiece(std::string_view input) {
   read->form.digest = Digest::Of(AsBytes(whole));
   std::string wanted(read->wanted_bytes, '\0');
   return reader.Read(*read, AsMutableBytes(wanted), read_stored).ok();
+}
+
+// Whatever decodes stays inside its elements, and is encoded again with the same effect.
+bool Patch(std::string_view input) {
+  const std::string before(1000, 'x');
+  const std::optional<Delta> delta = Delta::Decode(AsBytes(input), before.size());
+  if (!delta) return false;
+  std::string after = before;
+  delta->ApplyTo(AsMutableBytes(after));
+  std::string again = before;
+  Delta::Between(delta->word_bytes(), AsBytes(before), AsBytes(after)).ApplyTo(AsMutableBytes(again));
+  CHECK(again == after);
+  return true;
+}
+
+std::string DeltaSeed() {
+  const std::string before(1000, 'x');
+  std::string after = before;
+  after[3] = after[4] = after[900] = 'y';
+  std::string room = before;
+  return std::string(AsText(Delta::Between(2, AsBytes(before), AsBytes(after)).Encode(AsMutableBytes(room))));
 }
 
 bool Pack(std::string_view input) {
@@ -289,6 +311,7 @@ const std::map<std::string, FuzzTarget>& FuzzTargets() {
          Pair(FromText<v1::PieceRead>("piece { length_bytes: 12 } piece_sizes: [2, 3] "
                                       "region { offsets: [0, 1] sizes: [2, 2] }"),
               "abcdefghijkl")}}},
+      {"delta", {Patch, {DeltaSeed()}}},
       {"pack",
        {Pack,
         {FromText<v1::PackIndex>(R"(pack_id: "0123456789abcdef" project: "p" )" + piece + "}" +
@@ -299,6 +322,8 @@ const std::map<std::string, FuzzTarget>& FuzzTargets() {
        {LogRecord,
         {FromText<v1::LogRecord>(kCommit),
          FromText<v1::LogRecord>(R"(deletion { names: "run/a" })"),
+         FromText<v1::LogRecord>(R"(tag { tag: "run/prod" name: "run/a" })"),
+         FromText<v1::LogRecord>(R"(labels { name: "run/a" labels { key: "a" value: "1" } })"),
          FromText<v1::LogRecord>(R"(condemn { manifest_ids: 9 pack_ids: "0123456789abcdef" })")}}},
       {"plan", {Plans, {Pair(PlanSeed(0), PlanSeed(1))}}},
       {"names",

@@ -13,8 +13,8 @@ STACKS = [
         "base", "access", "storage", "bucket", "format", "planner", "catalog", "jobs", "save",
         "load", "upkeep", "store", "cluster", "rpc",
     ]] + ["server"],
-    SHARED + [f"client/{it}" for it in ["include/shardkeep", "rpc", "save", "load"]] + ["client"]
-    + [f"client/formats{it}" for it in ["", "/import", "/export"]]
+    SHARED + [f"client/{it}" for it in ["include/shardkeep", "rpc", "save", "load", "copy"]]
+    + ["client"] + [f"client/formats{it}" for it in ["", "/import", "/export"]]
     + [f"client/{it}" for it in ["operations", "cli", "python/binding"]],
 ]  # fmt: skip
 

@@ -44,6 +44,7 @@ absl::StatusOr<State> ReadState(const Client& client, const std::string& name,
 // Without a server. They expect tensors that are cut along their first dimension only.
 absl::StatusOr<State> ReadState(Store& store, const std::string& name);
 absl::StatusOr<std::vector<std::string>> AllNames(Store& store);
+// Also has each RUN/TAG, and for each label "RUN/NAME LABEL" with the value as its one key.
 absl::StatusOr<States> ReadAll(Store& store);
 
 // Runs each rank on a thread of its own.

@@ -1,7 +1,9 @@
-// What operators do: copy, pin, retain, collect, verify and watch.
+// What operators do: copy, label, tag, pin, retain, collect, verify and watch.
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -13,8 +15,8 @@
 
 namespace shardkeep {
 
-// Keeps the checkpoints that any rule keeps, pinned ones, and the latest. A rule set to 0 is off,
-// and with every rule off everything is kept.
+// Keeps the checkpoints that any rule keeps, pinned and tagged ones, and the latest. A rule set to
+// 0 is off, and with every rule off everything is kept.
 struct Retention {
   // In commit order.
   int keep_last = 0;
@@ -26,6 +28,8 @@ struct Retention {
   bool best_is_highest = false;
   // Rounded up to seconds.
   absl::Duration keep_within = {};
+  // With `keep_best`: those that do not have `best_label` yet.
+  bool keep_unscored = false;
 
   friend bool operator==(const Retention&, const Retention&) = default;
 };
@@ -36,6 +40,25 @@ struct RetentionResult {
   int64_t deleted = 0;
   int64_t deleted_bytes = 0;
   int64_t kept = 0;
+};
+
+// What a sync did to one checkpoint of the destination.
+enum class SyncChange : uint8_t {
+  kCopied,
+  // It was there, and took the source's labels, tags or place in the order.
+  kUpdated,
+};
+
+struct SyncOptions {
+  CallOptions call = {};
+  // Replace a checkpoint that has the same name and other contents.
+  bool overwrite = false;
+  // As in SaveOptions.
+  bool compress = false;
+  // Go on copying the run's commits until the call is cancelled or fails.
+  bool follow = false;
+  // Called on the calling thread, with the checkpoint as the destination now has it.
+  std::function<void(SyncChange, const CheckpointInfo&)> on_change = {};
 };
 
 struct CollectResult {
@@ -140,6 +163,23 @@ class Admin {
   // A pinned checkpoint is safe from deletion, overwriting and retention. Accepts RUN/latest.
   absl::StatusOr<CheckpointInfo> SetPinned(std::string_view name, bool pinned,
                                            const CallOptions& call = {}) const;
+
+  // Sets labels, and removes those that have no value. The version and the order stay as they are.
+  absl::StatusOr<CheckpointInfo> Label(
+      std::string_view name, const std::map<std::string, std::optional<std::string>>& labels,
+      const CallOptions& call = {}) const;
+
+  // Makes RUN/TAG mean this checkpoint, in one step. A tagged checkpoint is as safe as a pinned
+  // one.
+  absl::StatusOr<CheckpointInfo> Tag(std::string_view name, std::string_view tag,
+                                     const CallOptions& call = {}) const;
+  // Removes RUN/TAG, and describes the checkpoint that had it.
+  absl::StatusOr<CheckpointInfo> Untag(std::string_view tag, const CallOptions& call = {}) const;
+
+  // Gives another server what it lacks of a run or a checkpoint: contents, order, labels and tags.
+  // It removes nothing there. The bytes pass through this process, in bounded memory.
+  absl::Status Sync(std::string_view source, const Client& to, std::string_view destination,
+                    const SyncOptions& options = {}) const;
 
   // Applies the policy now and after each commit. The run need not exist yet.
   absl::StatusOr<RetentionResult> SetRetention(std::string_view run, const Retention& retention,

@@ -61,6 +61,15 @@ struct CheckpointInfo {
   // What this checkpoint added to the store: the pieces that it did not reuse, as stored.
   int64_t stored_bytes = 0;
   bool pinned = false;
+  // Its other names, as the TAG of RUN/TAG, in ascending order.
+  std::vector<std::string> tags = {};
+  // RUN/NAME of the checkpoint that the saving job started from, or empty. It may be gone.
+  std::string parent = {};
+  // RUN/NAME of the run's latest until this commit, if that had a higher step. Retention deletes
+  // nothing at such a commit, so tell the user now.
+  std::string rewound_from = {};
+  // The same in its copies, on any server.
+  uint64_t content_id = 0;
 };
 
 struct RunInfo {
@@ -82,6 +91,12 @@ struct SaveOptions {
   std::map<std::string, std::string> labels = {};
   // Lossless, and worth it on a slow link or a small disk. Loads need not be told.
   bool compress = false;
+  // Send each changed piece as its difference from the base's. For that the client keeps a copy of
+  // what this rank saved last in the run. What it has no copy of is sent and stored compressed.
+  bool delta = false;
+  // For CheckpointInfo. Only a copy gives a `content_id`. An old server records neither.
+  std::string parent = {};
+  uint64_t content_id = 0;
 };
 
 struct SaveResult {
@@ -103,6 +118,9 @@ struct OpenOptions {
   bool all_ranks = false;
   // Fill in StoredEntry::shards.
   bool shards = false;
+  // The checkpoint that the loads' targets hold already, so that only differences need to come.
+  // Where they hold something else, or it is gone, the pieces come whole.
+  std::string since = {};
 };
 
 struct StoredShard {
@@ -147,6 +165,46 @@ class Checkpoint {
   // contents are undefined. May be called many times.
   virtual absl::StatusOr<LoadResult> Load(std::span<const LoadTarget> targets,
                                           const CallOptions& call = {}) = 0;
+
+  // Passes some of `entries()` to `take` in turn, whole and row-major, while the next ones load. It
+  // holds two batches at a time, each of 64 MiB or of one entry. An error from `take` ends it.
+  absl::Status ForEach(
+      std::span<const StoredEntry* const> wanted,
+      const std::function<absl::Status(const StoredEntry&, std::span<const std::byte>)>& take,
+      const CallOptions& call = {});
+};
+
+struct FollowOptions {
+  // Begin after this checkpoint of the run. If retention has taken it, its step says where it was.
+  // With neither this nor `after_version`, begin at the run's latest.
+  std::string after = {};
+  std::optional<uint64_t> after_version = {};
+  // Pass over every checkpoint that is no longer the latest when it is asked for.
+  bool newest = false;
+  CallOptions call = {};
+};
+
+namespace internal {
+class Connection;
+class PrivateServer;
+}  // namespace internal
+
+// A place in a run's order of commits. Use it from one thread at a time.
+class Follower {
+ public:
+  // The next checkpoint that the run still has, or nothing if none is committed within `wait`. The
+  // call's timeout counts only the time for which the server does not answer.
+  absl::StatusOr<std::optional<CheckpointInfo>> Next(absl::Duration wait = absl::InfiniteDuration(),
+                                                     const CallOptions& call = {});
+
+ private:
+  friend class Client;
+  Follower() = default;
+
+  std::shared_ptr<internal::Connection> connection_;
+  std::string run_;
+  uint64_t after_version_ = 0;
+  bool newest_ = false;
 };
 
 struct ClientOptions {
@@ -167,11 +225,6 @@ struct ClientOptions {
   std::string tls_cert_file = {};
   std::string tls_key_file = {};
 };
-
-namespace internal {
-class Connection;
-class PrivateServer;
-}  // namespace internal
 
 // Thread-safe and cheap to copy. Like any gRPC client, it does not survive fork().
 class Client {
@@ -197,17 +250,20 @@ class Client {
   absl::Status AbandonSave(std::string_view name, std::string_view why,
                            const SaveOptions& options) const;
 
-  // Opens RUN/NAME or RUN/latest. Waits for no other rank, yet gives every rank of the group the
-  // same version.
+  // Opens RUN/NAME, RUN/TAG or RUN/latest. Waits for no other rank, yet gives every rank of the
+  // group the same version.
   absl::StatusOr<std::unique_ptr<Checkpoint>> Open(std::string_view name,
                                                    const OpenOptions& options = {}) const;
 
-  // Describes RUN/NAME or RUN/latest, or is NOT_FOUND.
+  // Describes RUN/NAME, RUN/TAG or RUN/latest, or is NOT_FOUND.
   absl::StatusOr<CheckpointInfo> Get(std::string_view name, const CallOptions& call = {}) const;
 
   // A run's checkpoints, oldest commit first. Empty for an unknown run.
   absl::StatusOr<std::vector<CheckpointInfo>> List(std::string_view run,
                                                    const CallOptions& call = {}) const;
+
+  // Starts to follow a run, which need not have a checkpoint yet.
+  absl::StatusOr<Follower> Follow(std::string_view run, const FollowOptions& options = {}) const;
 
   // The runs that have a checkpoint, by name.
   absl::StatusOr<std::vector<RunInfo>> ListRuns(const CallOptions& call = {}) const;

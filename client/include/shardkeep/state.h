@@ -61,6 +61,10 @@ struct LoadTarget {
   // Whose copy of a per-rank entry to load. Unset means this rank's own, which needs the world size
   // that saved it. Another rank's needs OpenOptions::all_ranks.
   std::optional<int> owner = {};
+  // For OpenOptions::since. A target with `deliver` gets differences only if `fetch` gives what it
+  // holds. A blank one holds nothing yet, and gets none.
+  Fetch fetch = {};
+  bool is_blank = false;
 };
 
 // Copies `region` of a shard into `bytes`, in row-major order. `region` counts from the shard's

@@ -26,25 +26,39 @@ class LoadTargets {
     Append(stored, Box::Whole(stored.entry.shape)).data = ToPointer(address);
   }
 
-  void AddDelivered(const StoredEntry& stored, Dims offsets, Dims sizes, nb::object deliver) {
-    delivered_.emplace_back(targets_.size(), std::move(deliver));
+  void AddDelivered(const StoredEntry& stored, Dims offsets, Dims sizes, nb::object deliver,
+                    nb::object fetch) {
+    delivered_.push_back({targets_.size(), std::move(deliver), std::move(fetch)});
     Append(stored, {std::move(offsets), std::move(sizes)});
+  }
+
+  void MarkBlank(size_t first) {
+    for (size_t i = first; i < targets_.size(); ++i) targets_[i].is_blank = true;
   }
 
   size_t size() const { return targets_.size(); }
 
   // The targets, with their callbacks reporting to `call`.
   std::span<const LoadTarget> Prepare(Call& call) {
-    for (const auto& [index, callback] : delivered_) {
-      targets_[index].deliver = [&call, deliver = nb::handle(callback)](
-                                    const Box& region, std::span<const std::byte> bytes) {
-        return call.CopyRegion(deliver, region, bytes.data());
+    for (const Delivered& it : delivered_) {
+      targets_[it.index].deliver = [&](const Box& region, std::span<const std::byte> bytes) {
+        return call.CopyRegion(it.deliver, region, bytes.data());
+      };
+      if (it.fetch.is_none()) continue;
+      targets_[it.index].fetch = [&](const Box& region, std::span<std::byte> bytes) {
+        return call.CopyRegion(it.fetch, region, bytes.data());
       };
     }
     return targets_;
   }
 
  private:
+  struct Delivered {
+    size_t index;
+    nb::object deliver;
+    nb::object fetch;
+  };
+
   LoadTarget& Append(const StoredEntry& stored, Box box) {
     return targets_.emplace_back(LoadTarget{.key = stored.entry.key,
                                             .dtype = stored.entry.dtype,
@@ -54,7 +68,7 @@ class LoadTargets {
   }
 
   std::vector<LoadTarget> targets_;
-  std::vector<std::pair<size_t, nb::object>> delivered_;
+  std::vector<Delivered> delivered_;
 };
 
 void BindStoredEntry(nb::module_& module) {
@@ -135,7 +149,9 @@ void BindCheckpoint(nb::module_& module) {
       .def("__len__", &LoadTargets::size)
       .def("add", &LoadTargets::Add)
       .def("add_whole", &LoadTargets::AddWhole)
-      .def("add_delivered", &LoadTargets::AddDelivered);
+      .def("add_delivered", &LoadTargets::AddDelivered, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg().none())
+      .def("mark_blank", &LoadTargets::MarkBlank);
   nb::class_<OpenCheckpoint>(module, "Checkpoint")
       .def("info", [](OpenCheckpoint& self) { return ToPython(self.get().info()); })
       .def("entries", ListEntries)

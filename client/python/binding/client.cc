@@ -58,9 +58,10 @@ void AbandonSave(const Client& client, std::string_view name, std::string_view w
 }
 
 OpenCheckpoint Open(const Client& client, std::string_view name, const Member& member,
-                    bool all_ranks, double timeout) {
+                    bool all_ranks, double timeout, const std::string& since) {
   Call call(timeout);
-  const OpenOptions options = {.member = member, .call = call.options(), .all_ranks = all_ranks};
+  const OpenOptions options = {
+      .member = member, .call = call.options(), .all_ranks = all_ranks, .since = since};
   return OpenCheckpoint(call.Run([&] { return client.Open(name, options); }));
 }
 
@@ -76,6 +77,31 @@ nb::list List(const Client& client, std::string_view run, double timeout) {
     checkpoints.append(ToPython(info));
   }
   return checkpoints;
+}
+
+// A Follower whose wait another thread can end.
+struct StoppableFollower {
+  nb::object Next(double wait_seconds, double timeout) {
+    Call call(timeout);
+    const CallOptions options{call.options().timeout, [&](int64_t done_bytes) {
+                                return !*is_stopped && call.options().keep_going(done_bytes);
+                              }};
+    const std::optional<CheckpointInfo> next = call.Run([&] {
+      auto found = follower.Next(absl::Seconds(wait_seconds), options);
+      return *is_stopped ? std::nullopt : found;
+    });
+    return next ? ToPython(*next) : nb::none();
+  }
+
+  Follower follower;
+  std::unique_ptr<std::atomic<bool>> is_stopped = std::make_unique<std::atomic<bool>>();
+};
+
+StoppableFollower Follow(const Client& client, std::string_view run, const std::string& after,
+                         std::optional<uint64_t> after_version, bool newest, double timeout) {
+  Call call(timeout);
+  return {
+      call.Run([&] { return client.Follow(run, {after, after_version, newest, call.options()}); })};
 }
 
 nb::list ListRuns(const Client& client, double timeout) {
@@ -106,6 +132,8 @@ void BindOptions(nb::module_& module) {
       .def_rw("member", &SaveOptions::member)
       .def_rw("overwrite", &SaveOptions::overwrite)
       .def_rw("compress", &SaveOptions::compress)
+      .def_rw("delta", &SaveOptions::delta)
+      .def_rw("parent", &SaveOptions::parent)
       .def_rw("step", &SaveOptions::step, nb::arg("step").none())
       .def_rw("base", &SaveOptions::base)
       .def_rw("labels", &SaveOptions::labels);
@@ -121,16 +149,23 @@ nb::object ToDatetime(absl::Time time) {
 }
 
 nb::object ToPython(const CheckpointInfo& info) {
+  const auto unless_empty = [](const std::string& name) {
+    return name.empty() ? std::nullopt : std::optional(name);
+  };
   return ResultType("CheckpointInfo")(
       "name"_a = info.name, "version"_a = info.version, "step"_a = info.step,
       "labels"_a = info.labels, "commit_time"_a = ToDatetime(info.commit_time),
       "world_size"_a = info.world_size, "entries"_a = info.entries,
       "logical_bytes"_a = info.logical_bytes, "stored_bytes"_a = info.stored_bytes,
-      "pinned"_a = info.pinned);
+      "pinned"_a = info.pinned, "tags"_a = info.tags, "parent"_a = unless_empty(info.parent),
+      "rewound_from"_a = unless_empty(info.rewound_from));
 }
 
 void BindClient(nb::module_& module) {
   BindOptions(module);
+  nb::class_<StoppableFollower>(module, "Follower")
+      .def("next", &StoppableFollower::Next)
+      .def("stop", [](StoppableFollower& self) { *self.is_stopped = true; });
   nb::class_<Client>(module, "Client")
       .def(nb::new_(&MakeClient), "address"_a, "token"_a = "", "tls"_a = false, "ca_cert"_a = "",
            "client_cert"_a = "", "client_key"_a = "")
@@ -138,7 +173,8 @@ void BindClient(nb::module_& module) {
       .def("supports", Supports)
       .def("save", Save, "name"_a, "state"_a, "options"_a, "timeout"_a, "on_progress"_a.none())
       .def("abandon_save", AbandonSave)
-      .def("open", Open)
+      .def("open", Open, "name"_a, "member"_a, "all_ranks"_a, "timeout"_a, "since"_a = "")
+      .def("follow", Follow, "run"_a, "after"_a, "after_version"_a.none(), "newest"_a, "timeout"_a)
       .def("get", Get)
       .def("checkpoints", List)
       .def("runs", ListRuns)

@@ -51,26 +51,31 @@ nb::object ExportFiles(const Client& client, std::string_view name, const Path& 
   return nb::make_tuple(report->checkpoint, report->files, report->bytes, left_out, report->notes);
 }
 
+SelectOptions MakeSelectOptions(std::vector<std::string> keys, std::string strip_prefix,
+                                const std::optional<std::string>& dtype) {
+  SelectOptions options{std::move(keys), std::move(strip_prefix)};
+  if (dtype) options.dtype = Unwrap(ParseCastTarget(*dtype));
+  return options;
+}
+
 ExportOptions MakeExportOptions(const Path& path, const std::optional<std::string>& format,
-                                std::vector<std::string> keys, std::string strip_prefix,
-                                const std::optional<std::string>& dtype,
+                                const SelectOptions& select,
                                 const std::optional<std::string>& max_shard_size,
                                 const std::optional<Path>& index, bool sharded, bool drop_tied,
                                 bool force) {
   ExportOptions options{.format = Unwrap(format ? ParseFormat(*format) : FormatForName(path)),
-                        .select = {std::move(keys), std::move(strip_prefix)},
+                        .select = select,
                         .index = index.value_or(""),
                         .sharded = sharded,
                         .drop_tied = drop_tied,
                         .force = force};
-  if (dtype) options.select.dtype = Unwrap(ParseCastTarget(*dtype));
   if (max_shard_size) options.max_shard_bytes = Unwrap(ParseByteSize(*max_shard_size));
   Unwrap(ValidateExportOptions(options));
   return options;
 }
 
-nb::object SelectEntries(const std::vector<StoredEntry>& entries, const ExportOptions& options) {
-  const Selection selection = Unwrap(Select(entries, options.select));
+nb::object SelectEntries(const std::vector<StoredEntry>& entries, const SelectOptions& options) {
+  const Selection selection = Unwrap(Select(entries, options));
   nb::list selected;
   for (const Selected& item : selection.entries) {
     selected.append(nb::make_tuple(item.stored->entry.key, item.key, static_cast<int>(item.dtype)));
@@ -188,13 +193,14 @@ struct Staging {
 };
 
 void BindOutput(nb::module_& module) {
+  nb::class_<SelectOptions>(module, "SelectOptions")
+      .def(nb::new_(&MakeSelectOptions), "keys"_a, "strip_prefix"_a, "dtype"_a.none())
+      .def_ro("strip_prefix", &SelectOptions::strip_prefix);
   nb::class_<ExportOptions>(module, "ExportOptions")
-      .def(nb::new_(&MakeExportOptions), "path"_a, "format"_a.none(), "keys"_a, "strip_prefix"_a,
-           "dtype"_a.none(), "max_shard_size"_a.none(), "index"_a.none(), "sharded"_a,
-           "drop_tied"_a, "force"_a)
+      .def(nb::new_(&MakeExportOptions), "path"_a, "format"_a.none(), "select"_a,
+           "max_shard_size"_a.none(), "index"_a.none(), "sharded"_a, "drop_tied"_a, "force"_a)
       .def_prop_ro("format", [](const ExportOptions& self) { return FormatName(self.format); })
-      .def_prop_ro("strip_prefix",
-                   [](const ExportOptions& self) { return self.select.strip_prefix; });
+      .def_ro("select", &ExportOptions::select);
   nb::class_<Staging>(module, "Staging")
       .def(nb::new_([](const Path& path, std::vector<std::string> names,
                        const ExportOptions& options) {

@@ -24,6 +24,8 @@ void Bind(nb::module_& module) {
   module.def("dtype_number",
              [](std::string_view name) { return static_cast<int>(Unwrap(DTypeFromName(name))); });
   module.def("dtype_name", [](int number) { return DTypeName(Unwrap(DTypeFromNumber(number))); });
+  module.def("dtype_bytes",
+             [](int number) { return ElementBytes(Unwrap(DTypeFromNumber(number))); });
   BindSaveState(module);
   BindCheckpoint(module);
   BindClient(module);

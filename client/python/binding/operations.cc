@@ -6,9 +6,10 @@
 #include <vector>
 
 #include "call.h"
+#include "client/copy/copy.h"
 #include "client/operations/addresses.h"
+#include "client/operations/cautions.h"
 #include "client/operations/collect.h"
-#include "client/operations/copy.h"
 #include "client/operations/diff.h"
 #include "client/operations/inspect.h"
 #include "client/operations/phase.h"
@@ -92,7 +93,7 @@ nb::object CopyCheckpoint(const Client& client, std::string_view source,
                           std::string_view destination, bool overwrite, double timeout) {
   Call call(timeout);
   return ToPython(
-      call.Run([&] { return Copy(client, source, destination, overwrite, call.options()); }));
+      call.Run([&] { return Copy(client, source, destination, {call.options(), overwrite}); }));
 }
 
 std::string WarnOfAddress(const Client& client, std::string_view name, double timeout) {
@@ -106,11 +107,46 @@ nb::object SetPinned(const Client& client, std::string_view name, bool pinned, d
   return ToPython(call.Run([&] { return Admin(client).SetPinned(name, pinned, call.options()); }));
 }
 
+nb::object Label(const Client& client, std::string_view name,
+                 const std::map<std::string, std::string>& set,
+                 const std::vector<std::string>& remove, double timeout) {
+  std::map<std::string, std::optional<std::string>> labels(set.begin(), set.end());
+  for (const std::string& label : remove) labels.try_emplace(label);
+  Call call(timeout);
+  return ToPython(call.Run([&] { return Admin(client).Label(name, labels, call.options()); }));
+}
+
+nb::object Tag(const Client& client, std::string_view name, std::string_view tag, double timeout) {
+  Call call(timeout);
+  return ToPython(call.Run([&] { return Admin(client).Tag(name, tag, call.options()); }));
+}
+
+nb::object Untag(const Client& client, std::string_view tag, double timeout) {
+  Call call(timeout);
+  return ToPython(call.Run([&] { return Admin(client).Untag(tag, call.options()); }));
+}
+
+void Synchronize(const Client& from, std::string_view source, const Client& to,
+                 std::string_view destination, bool overwrite, bool compress, bool follow,
+                 nb::handle on_change, nb::handle on_progress, double timeout) {
+  Call call(timeout, on_progress);
+  const auto report = [&](SyncChange change, const CheckpointInfo& info) {
+    // What it raises ends the call at the next keep_going.
+    call.CallBack([&] { on_change(change == SyncChange::kCopied, ToPython(info)); }).IgnoreError();
+  };
+  call.Run([&] {
+    return Admin(from).Sync(source, to, destination,
+                            {call.options(), overwrite, compress, follow, report});
+  });
+}
+
 nb::object SetRetention(const Client& client, std::string_view run, int keep_last,
                         int64_t keep_every_steps, int keep_best, const std::string& best_label,
-                        bool best_is_highest, double within_seconds, bool dry_run, double timeout) {
-  const Retention policy{keep_last,  keep_every_steps, keep_best,
-                         best_label, best_is_highest,  absl::Seconds(within_seconds)};
+                        bool best_is_highest, double within_seconds, bool keep_unscored,
+                        bool dry_run, double timeout) {
+  const Retention policy{keep_last,    keep_every_steps, keep_best,
+                         best_label,   best_is_highest,  absl::Seconds(within_seconds),
+                         keep_unscored};
   Call call(timeout);
   const RetentionResult result =
       call.Run([&] { return Admin(client).SetRetention(run, policy, dry_run, call.options()); });
@@ -123,7 +159,8 @@ nb::object GetRetention(const Client& client, std::string_view run, double timeo
   const Retention policy =
       call.Run([&] { return Admin(client).GetRetention(run, call.options()); });
   return Make("Retention", policy.keep_last, policy.keep_every_steps, policy.keep_best,
-              policy.best_label, policy.best_is_highest, ToTimedelta(policy.keep_within));
+              policy.best_label, policy.best_is_highest, ToTimedelta(policy.keep_within),
+              policy.keep_unscored);
 }
 
 nb::object Collect(const Client& client, bool dry_run, double timeout) {
@@ -184,11 +221,16 @@ void BindOperations(nb::module_& module) {
       .def("check_in_place", [](const Hold& self) { Unwrap(self.get().CheckInPlace()); })
       .def("release", [](Hold& self) { self.server.reset(); });
   module.def("address_warning", WarnOfAddress);
+  module.def("rewind_warning", RewindWarning);
   module.def("inspect", InspectEntries);
   module.def("diff", Compare);
   module.def("verify", Verify);
   module.def("copy", CopyCheckpoint);
   module.def("set_pinned", SetPinned);
+  module.def("label", Label);
+  module.def("tag", Tag);
+  module.def("untag", Untag);
+  module.def("sync", Synchronize);
   module.def("set_retention", SetRetention);
   module.def("get_retention", GetRetention);
   module.def("collect", Collect);

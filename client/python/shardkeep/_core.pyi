@@ -19,6 +19,7 @@ _CopyRegion: TypeAlias = Callable[[list[int], list[int], int], None]
 
 def dtype_number(name: str, /) -> int: ...
 def dtype_name(number: int, /) -> str: ...
+def dtype_bytes(number: int, /) -> int: ...
 def fail_at_exit() -> None:
     """Makes the process exit with status 1 once the interpreter has shut down."""
 
@@ -34,6 +35,8 @@ class SaveOptions:
     member: Member
     overwrite: bool
     compress: bool
+    delta: bool
+    parent: str
     step: int | None
     base: str
     labels: dict[str, str]
@@ -116,8 +119,17 @@ class LoadTargets:
     ) -> None: ...
     def add_whole(self, entry: StoredEntry, address: int, /) -> None: ...
     def add_delivered(
-        self, entry: StoredEntry, offsets: _Dims, sizes: _Dims, deliver: _CopyRegion, /
-    ) -> None: ...
+        self,
+        entry: StoredEntry,
+        offsets: _Dims,
+        sizes: _Dims,
+        deliver: _CopyRegion,
+        fetch: _CopyRegion | None,
+        /,
+    ) -> None:
+        """`fetch` gives what the target holds, in the stored dtype, for a delta to change."""
+    def mark_blank(self, first: int, /) -> None:
+        """The targets from this index on hold nothing yet, and so need no deltas."""
 
 class Checkpoint:
     """One version of a checkpoint, which stays loadable until closed. For one thread at a time."""
@@ -128,6 +140,12 @@ class Checkpoint:
     def load(self, targets: LoadTargets, timeout: float, /) -> int:
         """Fills every target, and returns the bytes received."""
     def close(self) -> None: ...
+
+class Follower:
+    def next(self, wait: float, timeout: float, /) -> CheckpointInfo | None:
+        """None after `wait` seconds with no commit, or once it has been stopped."""
+    def stop(self) -> None:
+        """For any thread."""
 
 class Client:
     def __init__(
@@ -153,7 +171,12 @@ class Client:
     def abandon_save(
         self, name: str, why: str, options: SaveOptions, timeout: float, /
     ) -> None: ...
-    def open(self, name: str, member: Member, all_ranks: bool, timeout: float, /) -> Checkpoint: ...
+    def open(
+        self, name: str, member: Member, all_ranks: bool, timeout: float, since: str = ""
+    ) -> Checkpoint: ...
+    def follow(
+        self, run: str, after: str, after_version: int | None, newest: bool, timeout: float
+    ) -> Follower: ...
     def get(self, name: str, timeout: float, /) -> CheckpointInfo: ...
     def checkpoints(self, run: str, timeout: float, /) -> list[CheckpointInfo]: ...
     def runs(self, timeout: float, /) -> list[str]: ...
@@ -223,15 +246,18 @@ def import_files(
 ) -> tuple[CheckpointInfo, list[str]]:
     """Returns the checkpoint and the notes."""
 
+class SelectOptions:
+    def __init__(self, keys: list[str], strip_prefix: str, dtype: str | None) -> None: ...
+    @property
+    def strip_prefix(self) -> str: ...
+
 class ExportOptions:
     def __init__(
         self,
         *,
         path: _Path,
         format: str | None,
-        keys: list[str],
-        strip_prefix: str,
-        dtype: str | None,
+        select: SelectOptions,
         max_shard_size: str | None,
         index: _Path | None,
         sharded: bool,
@@ -241,7 +267,7 @@ class ExportOptions:
     @property
     def format(self) -> str: ...
     @property
-    def strip_prefix(self) -> str: ...
+    def select(self) -> SelectOptions: ...
 
 class Staging:
     """Files that appear under their final names only once published."""
@@ -252,7 +278,7 @@ class Staging:
     def close(self) -> None: ...
 
 def select(
-    entries: list[StoredEntry], options: ExportOptions, /
+    entries: list[StoredEntry], options: SelectOptions, /
 ) -> tuple[list[tuple[str, str, int]], list[str]]:
     """Returns each selected entry's key, new key and new dtype; and the notes."""
 
@@ -302,6 +328,8 @@ class PrivateServer:
 def address_warning(client: Client, name: str, timeout: float, /) -> str:
     """Empty, unless writing to `name` would begin a run that looks like a server's address."""
 
+def rewind_warning(name: str, rewound_from: str, /) -> str: ...
+
 # The operator's calls. `_operations` documents these.
 
 def inspect(
@@ -317,6 +345,26 @@ def copy(
     client: Client, source: str, destination: str, overwrite: bool, timeout: float, /
 ) -> CheckpointInfo: ...
 def set_pinned(client: Client, name: str, pinned: bool, timeout: float, /) -> CheckpointInfo: ...
+def label(
+    client: Client, name: str, set: dict[str, str], remove: list[str], timeout: float, /
+) -> CheckpointInfo: ...
+def tag(client: Client, name: str, tag: str, timeout: float, /) -> CheckpointInfo: ...
+def untag(client: Client, tag: str, timeout: float, /) -> CheckpointInfo: ...
+def sync(
+    client: Client,
+    source: str,
+    to: Client,
+    destination: str,
+    overwrite: bool,
+    compress: bool,
+    follow: bool,
+    on_change: Callable[[bool, CheckpointInfo], None],
+    on_progress: Callable[[int], None],
+    timeout: float,
+    /,
+) -> None:
+    """`on_change` hears whether a checkpoint was copied, or only updated."""
+
 def set_retention(
     client: Client,
     run: str,
@@ -326,6 +374,7 @@ def set_retention(
     best_label: str,
     best_is_highest: bool,
     within_seconds: float,
+    keep_unscored: bool,
     dry_run: bool,
     timeout: float,
     /,

@@ -186,15 +186,21 @@ def export_options(
     return _core.ExportOptions(
         path=path,
         format=format,
-        keys=glob_list(keys),
-        strip_prefix=strip_prefix,
-        dtype=None if dtype is None else str(dtype).removeprefix("torch."),
+        select=select_options(keys, strip_prefix, dtype),
         max_shard_size=None if max_shard_size is None else str(max_shard_size),
         index=index,
         sharded=sharded,
         drop_tied=drop_tied,
         force=force,
     )
+
+
+def select_options(
+    keys: str | Iterable[str] | None, strip_prefix: str, dtype: object
+) -> _core.SelectOptions:
+    """`dtype` is PyTorch's, NumPy's or a name."""
+    name = getattr(dtype, "__name__", str(dtype).removeprefix("torch."))
+    return _core.SelectOptions(glob_list(keys), strip_prefix, None if dtype is None else name)
 
 
 def glob_list(keys: str | Iterable[str] | None) -> list[str]:

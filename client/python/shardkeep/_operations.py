@@ -1,6 +1,7 @@
 """The methods of a Store that do what the `shardkeep` command does."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Literal
 
@@ -8,8 +9,14 @@ from typing_extensions import Unpack
 
 from shardkeep import _core, _formats, admin
 from shardkeep._calls.connection import Connection, checked_name
-from shardkeep._calls.save import Labels, fill_options, warning_of_address
-from shardkeep._errors import warn
+from shardkeep._calls.save import (
+    Labels,
+    checked_labels,
+    fill_options,
+    warn_of_rewind,
+    warning_of_address,
+)
+from shardkeep._errors import InvalidArgumentError, warn
 from shardkeep._formats import (
     ExportArguments,
     ExportReport,
@@ -19,6 +26,10 @@ from shardkeep._formats import (
     glob_list,
 )
 from shardkeep._results import CheckpointInfo
+
+
+class _ClosedError(Exception):
+    """Ends a sync that follows its run."""
 
 
 class Operations:
@@ -65,7 +76,63 @@ class Operations:
         """Copies a checkpoint, instantly within a project. The copy becomes its run's latest."""
         names = checked_name(source), checked_name(destination)
         with warning_of_address(self._client, destination, self._timeout):
-            return _core.copy(self._client, *names, overwrite, self._timeout)
+            copy = _core.copy(self._client, *names, overwrite, self._timeout)
+        warn_of_rewind(copy)
+        return copy
+
+    def sync(
+        self,
+        source: str,
+        to: "Operations",
+        destination: str | None = None,
+        *,
+        overwrite: bool = False,
+        compress: bool = False,
+        follow: bool = False,
+    ) -> admin.SyncReport:
+        """Gives the store `to` what it lacks of a run or a checkpoint, with order, labels and tags.
+
+        Args:
+            destination: The run to copy into. By default, the same name as here.
+            overwrite: Replace a checkpoint that has the same name and other contents.
+            compress: Send and store the copies compressed.
+            follow: Go on copying the run as it changes, until either store is closed.
+        """
+        if not isinstance(to, Operations):
+            raise InvalidArgumentError(f"{to!r} is not a store; give what `connect` returns")
+        report = admin.SyncReport([], [])
+
+        def note(is_copied: bool, info: CheckpointInfo) -> None:
+            (report.copied if is_copied else report.updated).append(info.name)
+            if is_copied:
+                warn_of_rewind(info)
+
+        def end_if_closed(_done_bytes: int) -> None:
+            if follow and (self._connection.is_closed or to._connection.is_closed):
+                raise _ClosedError
+
+        there = checked_name(source if destination is None else destination)
+        ends = self._client, checked_name(source), to._client, there
+        flags = bool(overwrite), bool(compress), bool(follow)
+        with contextlib.suppress(_ClosedError):
+            _core.sync(*ends, *flags, note, end_if_closed, self._timeout)
+        return report
+
+    def label(self, name: str, labels: Mapping[str, str | int | float | None]) -> CheckpointInfo:
+        """Sets labels, and removes those that are None. The run's order stays as it is."""
+        is_mapping = isinstance(labels, Mapping)
+        removed = {key: "" for key in labels if labels[key] is None} if is_mapping else {}
+        checked = checked_labels({**labels, **removed} if is_mapping else labels)
+        kept = {key: value for key, value in checked.items() if key not in removed}
+        return _core.label(self._client, checked_name(name), kept, list(removed), self._timeout)
+
+    def tag(self, name: str, tag: str) -> CheckpointInfo:
+        """Makes RUN/TAG mean this checkpoint, in one step. A tagged checkpoint is kept."""
+        return _core.tag(self._client, checked_name(name), checked_name(tag), self._timeout)
+
+    def untag(self, tag: str) -> CheckpointInfo:
+        """Removes RUN/TAG, and describes the checkpoint that had it."""
+        return _core.untag(self._client, checked_name(tag), self._timeout)
 
     def pin(self, name: str) -> CheckpointInfo:
         """Protects a checkpoint from deletion, overwriting and retention."""
@@ -85,22 +152,25 @@ class Operations:
         best_label: str = "",
         best_is_highest: bool = False,
         keep_within: timedelta = timedelta(),
+        keep_unscored: bool = False,
         dry_run: bool = False,
     ) -> admin.RetentionReport:
         """Replaces a run's rules, which the server applies now and after each commit.
 
-        It keeps what any rule keeps, pinned checkpoints and the latest. With no rule, it keeps all.
+        It keeps what any rule keeps, pinned and tagged checkpoints, and the latest. With no rule,
+        it keeps all.
 
         Args:
             keep_last: The last so many, in commit order.
             keep_every_steps: Those whose step is a multiple of this.
             keep_best: So many with the lowest, or highest, number in the label `best_label`.
             keep_within: Those younger than this.
+            keep_unscored: With `keep_best`, those that do not have `best_label` yet.
         """
         rules = keep_last, keep_every_steps, keep_best, best_label, best_is_highest
         seconds = keep_within.total_seconds()
         return _core.set_retention(
-            self._client, checked_name(run), *rules, seconds, dry_run, self._timeout
+            self._client, checked_name(run), *rules, seconds, keep_unscored, dry_run, self._timeout
         )
 
     def retention(self, run: str) -> admin.Retention:
@@ -148,6 +218,7 @@ class Operations:
                 self._client, found, name, options, add_prefix, allow_pickle, self._timeout
             )
         _formats.warn_about(report)
+        warn_of_rewind(report.checkpoint)
         return report
 
     def export(

@@ -15,6 +15,9 @@ class CheckpointInfo:
         entries: How many tensors, values and files it holds.
         logical_bytes: The size of the state, with replicas and tied tensors counted once.
         stored_bytes: What it added to the store: the pieces that it did not reuse.
+        tags: Its other names, as the TAG of RUN/TAG.
+        parent: The checkpoint that the saving process had loaded, if any. It may be gone.
+        rewound_from: The run's latest until this commit, if that had a higher step.
     """
 
     name: str
@@ -27,6 +30,9 @@ class CheckpointInfo:
     logical_bytes: int
     stored_bytes: int
     pinned: bool
+    tags: list[str] = field(default_factory=list)
+    parent: str | None = None
+    rewound_from: str | None = None
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from typing_extensions import Self, Unpack
 
 from shardkeep import _core
-from shardkeep._calls import background, load, read
+from shardkeep._calls import background, follow, lineage, load, read, stream
 from shardkeep._calls.connection import (
     DEFAULT_TIMEOUT,
     Connection,
@@ -26,12 +26,14 @@ from shardkeep._calls.incoming import Incoming
 from shardkeep._calls.member import Caller
 from shardkeep._calls.save import Labels, Save
 from shardkeep._errors import InvalidArgumentError, NotFoundError
+from shardkeep._formats import select_options
 from shardkeep._operations import Operations
 from shardkeep._results import CheckpointInfo, LoadReport, SaveReport
 from shardkeep._state.keys import Selection
 from shardkeep._state.statefuls import leaves_of
 
 if TYPE_CHECKING:
+    import torch
     from torch.distributed import ProcessGroup
 
 
@@ -101,6 +103,7 @@ class Store(Operations):
         labels: Labels | None = None,
         base: str | None = None,
         compress: bool = False,
+        delta: bool = False,
         files: Mapping[str, bytes] | None = None,
         timeout: float | None = None,
         **caller: Unpack[CallerArguments],
@@ -117,13 +120,20 @@ class Store(Operations):
             labels: Notes to show in listings.
             base: The checkpoint to reuse unchanged pieces from. By default, the run's latest.
             compress: Compress losslessly, for a slow link or a small disk. Loads need not be told.
+            delta: Send only how each piece differs from the base's. For that, the store keeps a
+                copy of this rank's shards until it is closed. The checkpoint is stored whole.
             files: Files to attach, by name. `read_files` gives them back.
             timeout: The seconds that the save may go without progress.
         """
         save = self._begin_save(name, _caller(caller), timeout)
         with save.preparing():
             save.set_options(
-                overwrite=overwrite, step=step, base=base, labels=labels, compress=compress
+                overwrite=overwrite,
+                step=step,
+                base=base,
+                labels=labels,
+                compress=compress,
+                delta=delta,
             )
             self.wait()
             _describe(save, state, files or {})
@@ -139,6 +149,7 @@ class Store(Operations):
         labels: Labels | None = None,
         base: str | None = None,
         compress: bool = False,
+        delta: bool = False,
         files: Mapping[str, bytes] | None = None,
         timeout: float | None = None,
         **caller: Unpack[CallerArguments],
@@ -152,7 +163,12 @@ class Store(Operations):
         save = self._begin_save(name, _caller(caller), timeout)
         with save.preparing():
             save.set_options(
-                overwrite=overwrite, step=step, base=base, labels=labels, compress=compress
+                overwrite=overwrite,
+                step=step,
+                base=base,
+                labels=labels,
+                compress=compress,
+                delta=delta,
             )
             self._queue.raise_unseen_failure()
             _describe(save, state, files or {})
@@ -169,13 +185,14 @@ class Store(Operations):
         state: Any,
         *,
         keys: str | Iterable[str] | None = None,
+        since: str | None = None,
         cast: bool = False,
         allow_missing: bool = False,
         allow_pickle: bool = False,
         timeout: float | None = None,
         **caller: Unpack[CallerArguments],
     ) -> LoadReport:
-        """Loads RUN/NAME or RUN/latest into `state` in place, resharding as needed.
+        """Loads RUN/NAME, RUN/TAG or RUN/latest into `state` in place, resharding as needed.
 
         It waits for no other rank, yet all the ranks of the call read the same checkpoint. Missing
         keys and wrong shapes or dtypes raise StateMismatchError and leave the state as it was,
@@ -184,6 +201,8 @@ class Store(Operations):
 
         Args:
             keys: Load only the keys that these globs name, and those below them.
+            since: The checkpoint that the state holds now, so that only differences need to come.
+                Whatever the state does not hold of it comes whole.
             cast: Convert dtypes that differ. A value that the new dtype cannot hold is an error.
             allow_missing: Leave alone what the checkpoint lacks, and list it in the report.
             allow_pickle: Load arbitrary pickled objects, which can run code.
@@ -191,7 +210,7 @@ class Store(Operations):
         started = time.monotonic()
         member = _caller(caller).begin("load", checked_name(name))
         selection = Selection(keys)
-        with self._open(name, member, timeout, allow_pickle=allow_pickle) as incoming:
+        with self._open(name, member, timeout, allow_pickle, since) as incoming:
             return load.load(
                 state,
                 incoming,
@@ -216,7 +235,50 @@ class Store(Operations):
         """
         selection = Selection(keys)
         with self._open(name, None, timeout, allow_pickle=allow_pickle) as incoming:
-            return read.read(incoming, selection)
+            state = read.read(incoming, selection)
+        if selection.is_everything:
+            lineage.note_load(self._connection.server, incoming.info.name)
+        return state
+
+    def tensors(
+        self,
+        name: str,
+        *,
+        keys: str | Iterable[str] | None = None,
+        strip_prefix: str = "",
+        dtype: "torch.dtype | str | None" = None,
+        timeout: float | None = None,
+    ) -> Iterator[tuple[str, Any]]:
+        """Yields each key with its whole CPU tensor, as an inference engine's `load_weights` takes.
+
+        The next 64 MiB load while the caller deals with these. No other rank takes part.
+
+        Args:
+            keys: Only the stored keys that these globs name, and those below them.
+            strip_prefix: Removed from the keys that start with it.
+            dtype: For floating-point tensors, except quantized ones and their scales.
+        """
+        options = select_options(keys, strip_prefix, dtype)
+        timeout = self._timeout_or_default(timeout)
+        checkpoint = self._client.open(checked_name(name), _core.Member(), False, timeout)
+        return stream.tensors(Incoming(checkpoint, timeout, allow_pickle=False), options)
+
+    def follow(
+        self,
+        run: str,
+        after: str | CheckpointInfo | None = None,
+        *,
+        newest: bool = False,
+        wait: float | None = None,
+    ) -> Iterator[CheckpointInfo]:
+        """Yields the run's checkpoints in order, as they are committed, until the store is closed.
+
+        Args:
+            after: Begin after this checkpoint. By default, begin with the latest, if there is one.
+            newest: Skip each checkpoint that is no longer the latest when its turn comes.
+            wait: End after so many seconds without a new checkpoint.
+        """
+        return follow.follow(self._connection, run, after, newest, wait, self._timeout)
 
     def read_files(self, name: str, *, timeout: float | None = None) -> dict[str, bytes]:
         """Returns a checkpoint's attached files, by name."""
@@ -225,7 +287,7 @@ class Store(Operations):
             return dict(zip((f.key for f in files), incoming.read_bytes(files), strict=True))
 
     def info(self, name: str) -> CheckpointInfo:
-        """Describes RUN/NAME or RUN/latest, or raises NotFoundError."""
+        """Describes RUN/NAME, RUN/TAG or RUN/latest, or raises NotFoundError."""
         return self._client.get(checked_name(name), self._timeout)
 
     def latest(self, run: str) -> CheckpointInfo | None:
@@ -270,7 +332,7 @@ class Store(Operations):
 
     def _begin_save(self, name: str, caller: Caller, timeout: float | None) -> Save:
         member = caller.begin("save", checked_name(name))
-        return Save(self._client, name, member, self._timeout_or_default(timeout))
+        return Save(self._connection, name, member, self._timeout_or_default(timeout))
 
     def _send_staged(self, save: Save) -> SaveReport:
         """A method, so that a pending save keeps this store, and so its private server, alive."""
@@ -283,15 +345,20 @@ class Store(Operations):
         member: _core.Member | None,
         timeout: float | None,
         allow_pickle: bool = False,
+        since: str | None = None,
     ) -> Iterator[Incoming]:
         """Opens a checkpoint for a rank or, with no member, alone and with every rank's entries."""
         timeout = self._timeout_or_default(timeout)
         all_ranks = member is None
+        held = "" if since is None else checked_name(since)
         checkpoint = self._client.open(
-            checked_name(name), member or _core.Member(), all_ranks, timeout
+            checked_name(name), member or _core.Member(), all_ranks, timeout, held
         )
         with contextlib.closing(checkpoint):
-            yield Incoming(checkpoint, timeout, allow_pickle)
+            incoming = Incoming(checkpoint, timeout, allow_pickle)
+            yield incoming
+        if member:
+            lineage.note_load(self._connection.server, incoming.info.name)
 
 
 def _caller(arguments: CallerArguments) -> Caller:

@@ -100,6 +100,7 @@ class Retention:
     best_label: str
     best_is_highest: bool
     keep_within: timedelta
+    keep_unscored: bool = False
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,18 @@ class RetentionReport:
     deleted: int
     deleted_bytes: int
     kept: int
+
+
+@dataclass(frozen=True)
+class SyncReport:
+    """The destination's checkpoints that a sync changed, by name.
+
+    Attributes:
+        updated: Those that were there, and took the source's labels, tags or place in the order.
+    """
+
+    copied: list[str]
+    updated: list[str]
 
 
 @dataclass(frozen=True)

@@ -116,6 +116,6 @@ class CheckpointManager(titan.CheckpointManager):
     def _purge_stale_checkpoints(self) -> None:
         if self.keep_latest_k > 0 and dist.get_rank() == 0:
             for stale in self._steps()[: -self.keep_latest_k]:
-                if not stale.pinned:
+                if not stale.pinned and not stale.tags:
                     with contextlib.suppress(NotFoundError):
                         self._store.delete(stale.name)

@@ -16,6 +16,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import shardkeep
 from certificates import identity, serving
 from command_line import CommandLine
+from drift import bytes_of, drifted, publish, same_bits
 from observations import events, http_status, scrape
 from random_weights import MIB, assert_holds, weights
 from ranks import load_as_ranks, results, save_as_ranks
@@ -329,3 +330,16 @@ def test_a_catalog_with_tls_offers_no_plain_server_and_trainers_trust_no_strange
     with pytest.raises(shardkeep.Error, match=stranger.address):
         cluster.store.save("run/a", SMALL, timeout=1)
     assert scrape(stranger)["received_bytes_total"] == 0
+
+
+def test_deltas_pass_through_any_data_server(cluster):
+    servers = [cluster.add(), cluster.add()]
+    versions = publish(cluster.store, "run", 2, rows=12_000)
+    servers.pop().kill()
+    cluster.add()
+    versions.append(drifted(versions[1]))
+    saved = cluster.store.save("run/step-2", versions[2], delta=True)
+    loaded = cluster.store.load("run/step-2", versions[0], since="run/step-0")
+    assert same_bits(versions[0], versions[2])
+    assert max(saved.sent_bytes, loaded.bytes) < 0.025 * bytes_of(versions[2])
+    assert cluster.store.verify().damage == []

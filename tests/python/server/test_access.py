@@ -77,6 +77,15 @@ def abort(wire, root, run):
         stream.close()
 
 
+def delete_tag(wire, root, run):
+    root.ask("SetTag", name=f"{run}/a", tag="prod")
+    try:
+        wire.ask("DeleteTag", name=f"{run}/prod")
+    except grpc.RpcError:
+        root.ask("DeleteTag", name=f"{run}/prod")
+        raise
+
+
 def register(wire, root, run):
     """A local store takes no data servers, and says so only to a token that may register one."""
     refusal = wire.refusal("Register", [{"address": "127.0.0.1:1", "leaving": True}])
@@ -107,6 +116,10 @@ TABLE = [
     ("CopyCheckpoint", WRITE, asks("CopyCheckpoint", source="{run}/a", destination="{run}/b")),
     ("SetPinned", WRITE, asks("SetPinned", name="{run}/a", pinned=True)),
     ("SetPinned", ADMIN, asks("SetPinned", name="{run}/a", pinned=False)),
+    ("AwaitCheckpoint", READ, asks("AwaitCheckpoint", run="{run}")),
+    ("EditLabels", WRITE, asks("EditLabels", name="{run}/a", set={"score": "1"})),
+    ("SetTag", WRITE, asks("SetTag", name="{run}/a", tag="prod")),
+    ("DeleteTag", WRITE, delete_tag),
     ("SetRetention", ADMIN, asks("SetRetention", run="{run}", retention={"keep_last": 1})),
     ("Abort", ADMIN, abort),
     ("Collect", ROOT, asks("Collect")),

@@ -31,7 +31,32 @@ def read(**changes):
     return [{"project": "bad", "reads": [{**READ, **changes}]}]
 
 
+def held(part=(), **changes):
+    parts = [{"read": READ, "box": {"offsets": [0], "sizes": [1]}, **dict(part)}]
+    asked = {**READ, "held": {"sizes": [1], "word_bytes": 4, "parts": parts, **changes}}
+    return [{"project": "bad", "reads": [asked], "accepted_codecs": ["CODEC_SPLIT_ZSTD"]}]
+
+
+def delta(**changes):
+    deltas = [{"length_bytes": 1, "base": READ, **changes}]
+    return [{**START, "pieces": [PIECE], "deltas": deltas, "payload": b"\4"}]
+
+
 CASES = [
+    ("Read", held(word_bytes=3), "does not fit what it wants"),
+    ("Read", held(sizes=[3]), "does not fit what it wants"),
+    ("Read", held(sizes=[0]), "does not fit what it wants"),
+    ("Read", held(sizes=[2]), "does not fit what it wants"),
+    ("Read", held({"box": {"offsets": [1], "sizes": [1]}}), "outside"),
+    ("Write", delta(piece=1), "does not fit its piece"),
+    ("Write", delta(length_bytes=0), "does not fit its piece"),
+    ("Write", delta(length_bytes=5), "does not fit its piece"),
+    ("Write", delta(length_bytes=2), "shorter than its pieces"),
+    ("Load", [{"open": {**OPEN["open"], "since": "bad/../x"}}], "'..'"),
+    ("Save", [join("bad/new", parent="bad/latest")], "reserved"),
+    ("SetTag", [{"name": "bad/old", "tag": "a/b"}], "cannot be a tag"),
+    ("EditLabels", [{"name": "bad/old", "set": {"": "x"}}], "label has no name"),
+    ("AwaitCheckpoint", [], "needs a request"),
     ("Save", [], "begins with `join`"),
     ("Save", [plan(w=W)], "first message"),
     ("Save", [{"report": {"last": True}}], "first message"),

@@ -11,6 +11,7 @@ import torch
 
 import shardkeep
 from compare import assert_same
+from drift import publish, same_bits
 from observations import scrape
 from proxy import Proxy
 from servers import wait_until
@@ -62,6 +63,41 @@ def test_this_client_works_with_the_old_server_whose_store_is_then_upgraded(
     assert_same([store.read("run/a"), store.read("run/b")], [STATE, STATE])
 
 
+def test_this_client_names_what_the_old_server_lacks(start_server):
+    old, new = start_server(path=OLD_SERVER), start_server(name="new")
+    store, other = shardkeep.connect(old.address), shardkeep.connect(new.address)
+    store.save("run/a", {"n": 1})
+    store.load("run/a", {"n": 0})
+    assert store.save("run/b", {"n": 2}).checkpoint.parent is None
+    assert store.sync("run", other).copied == ["run/a", "run/b"]
+    assert store.sync("run", other).copied == []
+    for feature, call in [
+        ("follow", lambda: store.follow("run")),
+        ("deltas", lambda: store.save("run/c", {}, delta=True)),
+        ("deltas", lambda: store.load("run/b", {}, since="run/a")),
+        ("tags", lambda: store.tag("run/a", "prod")),
+        ("tags", lambda: store.label("run/a", {"score": 1})),
+        (
+            "tags",
+            lambda: store.set_retention("run", keep_best=1, best_label="a", keep_unscored=True),
+        ),
+        ("tags", lambda: other.sync("run", store)),
+    ]:
+        with pytest.raises(shardkeep.FailedPreconditionError, match=f"feature '{feature}'"):
+            call()
+
+
+def test_after_a_rollback_the_old_server_does_not_delete_what_a_tag_keeps(start_server):
+    new = start_server()
+    with shardkeep.connect(new.address) as store:
+        store.save("run/step-1", {})
+        store.tag("run/step-1", "prod")
+        store.set_retention("run", keep_last=1)
+    new.stop()
+    with pytest.raises(AssertionError, match="format version 2"):
+        start_server(path=OLD_SERVER)
+
+
 def test_after_a_rollback_the_old_server_names_what_it_cannot_read_and_keeps_it(start_server):
     new = start_server()
     with shardkeep.connect(new.address) as store:
@@ -91,6 +127,10 @@ def test_a_cluster_works_in_the_middle_of_an_upgrade(start_on_bucket, catalog_pa
     store.save("run/a", state)
     assert_same(store.read("run/a"), state)
     assert all(scrape(it)["sent_bytes_total"] > 0 for it in data)
+    if catalog_path is None:
+        versions = publish(store, "deltas", 2, rows=12_000)
+        store.load("deltas/step-1", versions[0], since="deltas/step-0")
+        assert same_bits(*versions)
 
 
 def test_a_load_carries_on_across_an_upgrade_of_the_server(start_server):

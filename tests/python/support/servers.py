@@ -77,6 +77,11 @@ class Server:
         finally:
             self.kill()
 
+    def rebuild(self):
+        """Makes the catalog of a stopped server again, from its log."""
+        command = [self._path, "rebuild", "--data-dir", self.data_dir]
+        subprocess.run(command, check=True, capture_output=True)
+
     def url(self, name):
         return f"shardkeep://{self.address}/{name}"
 

@@ -1,9 +1,11 @@
 """Finds a server from what the user typed, and holds the client for it."""
 
+import contextlib
 import os
 import re
 import threading
 import weakref
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -71,7 +73,21 @@ class Connection:
             self._private.connect() if self._private else client_for(self.address, **credentials)
         )
         self._pid: int = os.getpid()
+        self._on_close: set[Callable[[], None]] = set()
         _open_connections.add(self)
+
+    @property
+    def is_closed(self) -> bool:
+        return self._client is None
+
+    @contextlib.contextmanager
+    def until_closed(self, stop: Callable[[], None]) -> Iterator[None]:
+        """Has `close` call `stop`, to end a wait that would otherwise go on for ever."""
+        self._on_close.add(stop)
+        try:
+            yield
+        finally:
+            self._on_close.discard(stop)
 
     @property
     def client(self) -> _core.Client:
@@ -95,6 +111,8 @@ class Connection:
 
     def close(self) -> None:
         self._client = None
+        for stop in list(self._on_close):
+            stop()
         _open_connections.discard(self)
         if self._private:
             self._private.release()

@@ -65,7 +65,9 @@ class Incoming:
         origin = (entry.tied_to or entry.key, entry.owner)
         if origin not in self._new_arrays:
             framework = frameworks.of_array(like) or frameworks.for_new_array(entry)
+            first = len(self._wanted)
             self._new_arrays[origin] = self.targets(framework.targets).new_array(entry, like)
+            self._wanted.mark_blank(first)
         return self._new_arrays[origin]
 
     def read_now(self, entries: list[StoredEntry]) -> list[Any]:

@@ -6,10 +6,11 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 
 from shardkeep import _core
-from shardkeep._calls.connection import checked_name
+from shardkeep._calls import lineage
+from shardkeep._calls.connection import Connection, checked_name
 from shardkeep._calls.outgoing import Outgoing
 from shardkeep._errors import Error, InvalidArgumentError, first_few, warn
-from shardkeep._results import SaveReport
+from shardkeep._results import CheckpointInfo, SaveReport
 from shardkeep._state.keys import as_utf8, is_member_list, is_valid_key
 
 Labels = Mapping[str, str | int | float]
@@ -17,15 +18,16 @@ Labels = Mapping[str, str | int | float]
 
 class Save:
     def __init__(
-        self, client: _core.Client, name: str, member: _core.Member, timeout: float
+        self, connection: Connection, name: str, member: _core.Member, timeout: float
     ) -> None:
-        self.outgoing = Outgoing(client, timeout)
+        self._client = connection.client
+        self.outgoing = Outgoing(self._client, timeout)
         self.world_size = member.world_size
-        self._client = client
         self._name = name
         self._timeout = timeout
         self._options = _core.SaveOptions()
         self._options.member = member
+        self._options.parent = lineage.parent_for(connection.server, name)
 
     @contextlib.contextmanager
     def preparing(self) -> Iterator[None]:
@@ -47,7 +49,9 @@ class Save:
         base: str | None,
         labels: Labels | None,
         compress: bool,
+        delta: bool,
     ) -> None:
+        self._options.delta = bool(delta)
         self._options.compress = bool(compress)
         fill_options(self._options, overwrite=overwrite, step=step, base=base, labels=labels)
 
@@ -56,6 +60,7 @@ class Save:
             report = self._client.save(
                 self._name, self.outgoing.state, self._options, self._timeout, on_progress
             )
+        warn_of_rewind(report.checkpoint)
         if differing := [repr(key) for key in report.differing_keys if not is_member_list(key)]:
             warn(
                 f"ranks hold different values for {first_few(differing)}. Each rank's was kept, "
@@ -74,6 +79,11 @@ def warning_of_address(client: _core.Client, name: str, timeout: float) -> Itera
         warn(warning)
 
 
+def warn_of_rewind(committed: CheckpointInfo) -> None:
+    if committed.rewound_from:
+        warn(_core.rewind_warning(committed.name, committed.rewound_from))
+
+
 def fill_options(
     options: _core.SaveOptions,
     *,
@@ -88,10 +98,10 @@ def fill_options(
         options.step = None if step is None else operator.index(step)
     except TypeError:
         raise InvalidArgumentError(f"step must be a 64-bit integer, not {step!r}") from None
-    options.labels = _checked_labels(labels or {})
+    options.labels = checked_labels(labels or {})
 
 
-def _checked_labels(labels: Labels) -> dict[str, str]:
+def checked_labels(labels: object) -> dict[str, str]:
     if not isinstance(labels, Mapping):
         raise InvalidArgumentError("labels must map text to text or a number")
     for name, value in labels.items():

@@ -8,8 +8,8 @@ from typing import Any
 from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint.utils import _DistWrapper
 
-from shardkeep import _core
 from shardkeep._calls.connection import (
+    Connection,
     Target,
     checked_name,
     checked_timeout,
@@ -107,8 +107,8 @@ class PlugIn:
         server, name = split_url(url) if is_url(url) else (None, url)
         return server or self._server, checked_name(name)
 
-    def _client(self, server: Target) -> _core.Client:
-        return shared_connection(server, self._timeout).client
+    def _connection(self, server: Target) -> Connection:
+        return shared_connection(server, self._timeout)
 
     def _caller(self, outside_dcp: Caller) -> Caller:
         if self._group is not None:

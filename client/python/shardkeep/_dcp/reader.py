@@ -28,6 +28,7 @@ from torch.distributed.checkpoint import (
 from torch.distributed.checkpoint.planner import LoadItemType
 from torch.futures import Future
 
+from shardkeep._calls import lineage
 from shardkeep._calls.claims import Claims
 from shardkeep._calls.connection import DEFAULT_TIMEOUT, Target
 from shardkeep._calls.incoming import Incoming, without_placeholders
@@ -91,8 +92,10 @@ class Reader(PlugIn, StorageReader):
         try:
             server, name = self._locate()
             member = self._caller(Caller(alone=True)).begin("load", name)
-            checkpoint = self._client(server).open(name, member, False, self._timeout)
+            connection = self._connection(server)
+            checkpoint = connection.client.open(name, member, False, self._timeout)
             incoming = Incoming(checkpoint, self._timeout, self._allow_pickle)
+            self._call.source = connection.server, incoming.info.name
             self._call.load = _Load(incoming, member, self._allow_pickle)
             metadata: Metadata = self._call.load.metadata()
             return metadata
@@ -119,6 +122,7 @@ class Reader(PlugIn, StorageReader):
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         vars(self._call).pop("load").run(plan.items, planner)
+        lineage.note_load(*self._call.source)
         done: Future[None] = Future()
         done.set_result(None)
         return done

@@ -64,7 +64,7 @@ class Writer(PlugIn, StorageWriter, AsyncStager):
             `checkpoint_id` instead.
         server: As for `connect`.
         overwrite: Replace a checkpoint of this name, atomically.
-        step, labels, base, compress, timeout: As for `Store.save`.
+        step, labels, base, compress, delta, timeout: As for `Store.save`.
         group: The ranks that save together, if they are not the ones that DCP was given.
     """
 
@@ -80,6 +80,7 @@ class Writer(PlugIn, StorageWriter, AsyncStager):
         labels: Labels | None = None,
         base: str | None = None,
         compress: bool = False,
+        delta: bool = False,
         timeout: float = DEFAULT_TIMEOUT,
         group: ProcessGroup | None = None,
     ) -> None:
@@ -90,6 +91,7 @@ class Writer(PlugIn, StorageWriter, AsyncStager):
             "labels": labels,
             "base": base,
             "compress": compress,
+            "delta": delta,
         }
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -131,7 +133,7 @@ class Writer(PlugIn, StorageWriter, AsyncStager):
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         call = vars(self._call)
         server, name, member = call.pop("begun")
-        save = Save(self._client(server), name, member, self._timeout)
+        save = Save(self._connection(server), name, member, self._timeout)
         with save.preparing():
             save.set_options(**self._options)
             _describe(save.outgoing, call.pop("state"), planner, call.pop("local_plan"), plan)
@@ -159,7 +161,9 @@ class Writer(PlugIn, StorageWriter, AsyncStager):
         server, name = self._call.saved
         # The server has committed, so nothing that happens now may fail the save.
         with contextlib.suppress(Error):
-            checkpoint = self._client(server).open(name, _core.Member(), False, self._timeout)
+            checkpoint = self._connection(server).client.open(
+                name, _core.Member(), False, self._timeout
+            )
             with contextlib.closing(checkpoint):
                 entries = {entry.key: entry for entry in checkpoint.entries()}
             vars(metadata).update(vars(metadata_of(name, entries)))

@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from shardkeep._core import StoredEntry
+from shardkeep._core import StoredEntry, dtype_name
+from shardkeep._errors import invalid
+from shardkeep._numpy.casts import convert
 from shardkeep._numpy.memory import PLAIN_ARRAYS, Array, dtype_number, layout_of, numpy_dtype
 from shardkeep._numpy.sources import ArraySources
 from shardkeep._numpy.targets import ArrayTargets
@@ -37,6 +39,12 @@ class NumPy(Framework):
 
     def dtype(self, number: int) -> Any:
         return numpy_dtype(number)
+
+    def convert(self, key: str, array: Any, dtype: int) -> Array:
+        new_dtype = numpy_dtype(dtype)
+        if new_dtype is None:
+            raise invalid(key, f"is a NumPy array, and NumPy has no {dtype_name(dtype)}")
+        return convert(key, array, new_dtype)
 
     def is_array(self, node: object) -> bool:
         if isinstance(node, LocalShardsContainer):

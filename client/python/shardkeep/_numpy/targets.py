@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shardkeep._core import LoadTargets, StoredEntry, dtype_name
+from shardkeep._core import LoadTargets, StoredEntry, dtype_bytes, dtype_name
 from shardkeep._errors import FailedPreconditionError, invalid
 from shardkeep._numpy.casts import can_convert, convert
 from shardkeep._numpy.memory import (
@@ -73,7 +73,11 @@ class ArrayTargets(Targets):
             self._wanted.add(entry, offsets, local.shape, address_of(local), strides)
         else:
             deliver = functools.partial(_deliver, entry.key, stored_dtype, local)
-            self._wanted.add_delivered(entry, offsets, local.shape, deliver)
+            holds_all_bits = local.dtype == stored_dtype or (
+                local.itemsize > dtype_bytes(entry.dtype) and local.dtype.kind != "c"
+            )
+            fetch = functools.partial(_fetch, stored_dtype, local) if holds_all_bits else None
+            self._wanted.add_delivered(entry, offsets, local.shape, deliver, fetch)
 
 
 def _is_fillable(array: Array) -> bool:
@@ -87,3 +91,8 @@ def _deliver(
 ) -> None:
     arrived = at_address(address, sizes, dtype)
     region_of(local, offsets, sizes)[...] = convert(key, arrived, local.dtype)
+
+
+def _fetch(dtype: Any, local: Array, offsets: list[int], sizes: list[int], address: int) -> None:
+    with np.errstate(all="ignore"):  # What does not convert fails its digest, and comes whole.
+        at_address(address, sizes, dtype)[...] = region_of(local, offsets, sizes)

@@ -60,10 +60,10 @@ class Outline:
             key: min(group, key=lambda e: e.owner or 0) for key, group in self._copies.items()
         }
         self.files = [entry for entry in self._lowest.values() if entry.is_file]
-        selected, self.notes = _core.select(list(self._lowest.values()), options)
+        selected, self.notes = _core.select(list(self._lowest.values()), options.select)
         dtypes = {key: dtype for key, _, dtype in selected if not self._is_metadata(key)}
         stripped, kept = self._leaves(dtypes)
-        lifted = stripping.strip(self._unflatten(stripped), options.strip_prefix)
+        lifted = stripping.strip(self._unflatten(stripped), options.select.strip_prefix)
         self.state = stripping.merge(lifted, self._unflatten(kept))
 
     def is_placeholder(self, node: object) -> bool:
@@ -110,7 +110,7 @@ class Outline:
                 for copy in (self._copies[entry.key] if entry.key in by_rank else [entry])
             ]
         )
-        prefix = self._options.strip_prefix
+        prefix = self._options.select.strip_prefix
         stripped: list[Leaf] = []
         kept: list[Leaf] = []
         for entry in entries:

@@ -204,6 +204,10 @@ class Framework(ABC):
         """The framework's dtype for a stored one, or None if it has none."""
 
     @abstractmethod
+    def convert(self, key: str, array: Any, dtype: int) -> Any:
+        """An array on the host in another stored dtype, or an error if that cannot hold it."""
+
+    @abstractmethod
     def is_array(self, node: object) -> bool: ...
 
     @abstractmethod

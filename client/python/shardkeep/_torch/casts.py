@@ -43,6 +43,8 @@ def _overflows(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor | None:
     target = torch.finfo(dtype)
     if tensor.is_floating_point() and torch.finfo(tensor.dtype).max <= target.max:
         return None
+    if not tensor.numel():
+        return None
     if tensor.dtype in _COMMON_FLOATS and all(x.abs() <= target.max for x in tensor.aminmax()):
         return None  # The usual case, at a fraction of the cost.
     if tensor.is_complex():

@@ -7,6 +7,7 @@ import torch
 
 from shardkeep._core import StoredEntry, dtype_name
 from shardkeep._state.frameworks import Framework, Ranks, Snapshot, Views
+from shardkeep._torch.casts import convert
 from shardkeep._torch.groups import ranks_of
 from shardkeep._torch.layouts import PLAIN_TENSORS, is_dense, is_sharded, is_tensor_like
 from shardkeep._torch.memory import torch_dtype
@@ -25,6 +26,9 @@ class PyTorch(Framework):
 
     def dtype(self, number: int) -> torch.dtype | None:
         return getattr(torch, dtype_name(number), None)
+
+    def convert(self, key: str, array: Any, dtype: int) -> torch.Tensor:
+        return convert(key, array, torch_dtype(dtype))
 
     def is_array(self, node: object) -> bool:
         return is_tensor_like(node)

@@ -197,7 +197,11 @@ class TensorTargets(Targets):
             self._wanted.add(entry, offsets, sizes, address, strides)
         else:
             copier = Copier(entry.key, local, stored_dtype, self._streams)
-            self._wanted.add_delivered(entry, offsets, sizes, copier.deliver)
+            holds_all_bits = local.dtype == stored_dtype or (
+                local.itemsize > stored_dtype.itemsize and not local.is_complex()
+            )
+            fetch = copier.fetch if holds_all_bits else None
+            self._wanted.add_delivered(entry, offsets, sizes, copier.deliver, fetch)
 
     def _fill_again(self, entry: StoredEntry, earlier: StoredEntry, layout: Layout) -> None:
         """Two keys lead to one destination. Unless they were saved tied, they may disagree."""

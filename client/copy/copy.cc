@@ -1,29 +1,25 @@
 // Between projects or servers, a copy is a save whose shards fetch from a load. One rank saves
 // everything, unless the source holds state that differs by rank. Then a thread stands in for each
 // rank and lists the keys that it held, and the lowest holder of a tensor saves all of it.
-#include "client/operations/copy.h"
+#include "client/copy/copy.h"
 
 #include <algorithm>
-#include <deque>
 #include <future>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
-#include "client/formats/portions.h"
-#include "common/bytes.h"
+#include "client/copy/relay.h"
 #include "common/limits.h"
-#include "common/mutex.h"
 #include "common/names.h"
 #include "common/status.h"
-#include "common/strided.h"
 #include "shardkeep/admin.h"
 
 namespace shardkeep::internal {
 namespace {
 
 constexpr int kMaxStandIns = 1024;
-// More than a save's threads can be in the middle of.
-constexpr size_t kBatchesHeld = 12;
+// Of all the stand-ins together. A batch costs two round trips, which may be long ones.
+constexpr int64_t kRelayBatchBytes = 32 * kMiB;
 
 bool DiffersByRank(const StoredEntry& stored) { return stored.owner || stored.replicas_differ; }
 
@@ -48,86 +44,14 @@ void DropSplitTies(std::vector<SaveEntry>& state) {
   }
 }
 
-// Lets a save's threads take turns at one open checkpoint. A save goes through its shards in order,
-// so small ones are loaded many at a time, ahead of being asked for.
-class Relay {
- public:
-  Relay(Checkpoint& source, absl::Duration timeout) : source_(source), call_{.timeout = timeout} {}
-
-  SaveEntry Describe(const StoredEntry& stored) {
-    SaveEntry copy{stored.entry, {}};
-    // The same boxes are cut into the same pieces, so the server reads each once.
-    std::vector<StoredShard> shards = stored.shards;
-    if (shards.empty() || DiffersByRank(stored)) shards = {{Box::Whole(stored.entry.shape)}};
-    for (const StoredShard& shard : shards) {
-      const Slice slice{&stored, shard.box, stored.entry.dtype};
-      const bool is_small = slice.bytes() <= kPieceBytes / 2 && stored.entry.tied_to.empty();
-      copy.shards.push_back({.box = shard.box, .fetch = is_small ? Batched(slice) : Alone(slice)});
-    }
-    return copy;
-  }
-
- private:
-  struct Batch {
-    std::vector<Slice> slices;
-    int64_t size_bytes = 0;
-    std::vector<std::byte> loaded;
-  };
-
-  static LoadTarget TargetFor(const Slice& slice, std::byte* place) {
-    return {slice.stored->entry.key, slice.dtype, slice.stored->entry.shape, slice.box, place};
-  }
-
-  Fetch Alone(const Slice& slice) {
-    return [this, slice](const Box& region, MutableBytes bytes) {
-      LoadTarget target = TargetFor(slice, bytes.data());
-      for (size_t d = 0; d < region.ndim(); ++d) target.box.offsets[d] += region.offsets[d];
-      target.box.sizes = region.sizes;
-      const MutexLock lock(mu_);
-      return source_.Load({&target, 1}, call_).status();
-    };
-  }
-
-  Fetch Batched(const Slice& slice) {
-    if (batches_.empty() || batches_.back().size_bytes + slice.bytes() > kPieceBytes) {
-      batches_.emplace_back();
-    }
-    Batch& batch = batches_.back();
-    batch.slices.push_back(slice);
-    const int64_t offset_bytes = std::exchange(batch.size_bytes, batch.size_bytes + slice.bytes());
-    const Strides strides(slice.box.sizes, ElementBytes(slice.dtype));
-    return [this, &batch, offset_bytes, strides](const Box& region, MutableBytes bytes) {
-      const MutexLock lock(mu_);
-      if (batch.loaded.empty()) RETURN_IF_ERROR(Load(batch));
-      strides.Gather(batch.loaded.data() + offset_bytes, region, bytes.data());
-      return absl::OkStatus();
-    };
-  }
-
-  absl::Status Load(Batch& batch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
-    if (held_.size() == kBatchesHeld) {
-      held_.front()->loaded = std::vector<std::byte>();
-      held_.pop_front();
-    }
-    std::vector<std::byte> bytes(batch.size_bytes);
-    std::vector<LoadTarget> targets;
-    std::byte* place = bytes.data();
-    for (const Slice& slice : batch.slices) {
-      if (!slice.box.empty()) targets.push_back(TargetFor(slice, place));
-      place += slice.bytes();
-    }
-    RETURN_IF_ERROR(source_.Load(targets, call_).status());
-    batch.loaded = std::move(bytes);
-    held_.push_back(&batch);
-    return absl::OkStatus();
-  }
-
-  Mutex mu_;
-  Checkpoint& source_;
-  const CallOptions call_;
-  std::deque<Batch> batches_;
-  std::deque<Batch*> held_ ABSL_GUARDED_BY(mu_);
-};
+SaveEntry Relayed(const StoredEntry& stored, Relay& relay) {
+  // The same boxes are cut into the same pieces, so the server reads each once.
+  std::vector<StoredShard> shards = stored.shards;
+  if (shards.empty() || DiffersByRank(stored)) shards = {{Box::Whole(stored.entry.shape)}};
+  SaveEntry copy{stored.entry, {}};
+  for (const StoredShard& shard : shards) copy.shards.push_back(relay.Describe(stored, shard.box));
+  return copy;
+}
 
 // The source as a lone reader sees it: with shards, and with each key's lowest holder.
 struct Original {
@@ -140,14 +64,15 @@ absl::StatusOr<SaveResult> CopyRank(const Client& from, const Original& original
   const CheckpointInfo& source = original.info;
   auto opened =
       from.Open(source.name, {.member = options.member, .call = {.timeout = options.call.timeout}});
-  if (opened.ok() && (*opened)->info().version != source.version) {
+  if (opened.ok() && (*opened)->info().content_id != source.content_id) {
     opened = Error(absl::StatusCode::kAborted, "{} was overwritten meanwhile", source.name);
   }
   if (!opened.ok()) {
     to.AbandonSave(destination, Message(opened.status()), options).IgnoreError();
     return opened.status();
   }
-  Relay relay(**opened, options.call.timeout);
+  Relay relay(**opened, std::max(kPieceBytes, kRelayBatchBytes / options.member.world_size),
+              options.call.timeout);
   std::vector<SaveEntry> state;
   const int rank = options.member.rank;
   const bool alone = options.member.world_size == 1;
@@ -155,9 +80,9 @@ absl::StatusOr<SaveResult> CopyRank(const Client& from, const Original& original
     if (!alone && own.holder.value_or(rank) != rank) continue;
     const StoredEntry& whole = *original.entries.at(own.entry.key);
     if (DiffersByRank(own) || own.entry.kind == EntryKind::kValue) {
-      state.push_back(relay.Describe(own));
+      state.push_back(Relayed(own, relay));
     } else if (alone || whole.holder.value_or(0) == rank) {
-      state.push_back(relay.Describe(whole));
+      state.push_back(Relayed(whole, relay));
     } else if (own.entry.kind == EntryKind::kTensor) {
       state.push_back({own.entry, {}});
     }
@@ -170,8 +95,8 @@ absl::StatusOr<SaveResult> CopyRank(const Client& from, const Original& original
 
 absl::StatusOr<CheckpointInfo> CopyBetween(const Client& from, std::string_view source,
                                            const Client& to, std::string_view destination,
-                                           bool overwrite, const CallOptions& call,
-                                           const Progress& progress) {
+                                           const CopyOptions& copy) {
+  const CallOptions& call = copy.call;
   ASSIGN_OR_RETURN(const std::unique_ptr<Checkpoint> whole,
                    from.Open(source, {.call = call, .shards = true}));
   const CheckpointInfo& info = whole->info();
@@ -183,9 +108,15 @@ absl::StatusOr<CheckpointInfo> CopyBetween(const Client& from, std::string_view 
   SaveOptions options{
       .member = {.job = fmt::format("cp-{:x}", RandomId()), .world_size = world_size},
       .call = {.timeout = call.timeout},
-      .overwrite = overwrite,
+      .overwrite = copy.overwrite,
       .step = info.step,
-      .labels = info.labels};
+      .labels = info.labels,
+      .compress = copy.compress,
+      .parent = info.parent,
+      .content_id = info.content_id};
+  if (copy.moves_parent && !info.parent.empty() && RunOf(info.parent) == RunOf(info.name)) {
+    options.parent = fmt::format("{}/{}", RunOf(destination), LeafOf(info.parent));
+  }
 
   // The ranks share one outcome, so the first speaks for all. Destroying these waits for them.
   std::vector<std::future<absl::StatusOr<SaveResult>>> others;
@@ -194,19 +125,18 @@ absl::StatusOr<CheckpointInfo> CopyBetween(const Client& from, std::string_view 
                                 destination, options));
   }
   options.member.rank = 0;
-  options.call = WithProgress(call, progress, info.logical_bytes);
+  options.call = call;
   ASSIGN_OR_RETURN(SaveResult saved, CopyRank(from, original, to, destination, options));
   return std::move(saved.checkpoint);
 }
 
 absl::StatusOr<CheckpointInfo> Copy(const Client& client, std::string_view source,
-                                    std::string_view destination, bool overwrite,
-                                    const CallOptions& call, const Progress& progress) {
+                                    std::string_view destination, const CopyOptions& copy) {
   RETURN_IF_ERROR(CheckpointName::ParseExact(destination).status());
   if (ProjectOf(source) == ProjectOf(destination)) {
-    return Admin(client).Copy(source, destination, overwrite, call);
+    return Admin(client).Copy(source, destination, copy.overwrite, copy.call);
   }
-  return CopyBetween(client, source, client, destination, overwrite, call, progress);
+  return CopyBetween(client, source, client, destination, copy);
 }
 
 }  // namespace shardkeep::internal
