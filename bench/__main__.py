@@ -15,7 +15,7 @@ from bench.harness import Row
 
 SUITES = [
     "dense", "small", "reuse", "reshard", "planning", "scaling", "catalog", "links", "memory",
-    "formats", "folders", "cluster", "bucket", "cold_bucket", "aging", "job",
+    "formats", "folders", "cluster", "bucket", "cold_bucket", "aging", "job", "publishing",
 ]  # fmt: skip
 
 
