@@ -10,3 +10,6 @@ target_link_libraries(bench-sockets PRIVATE shardkeep_common shardkeep_warnings)
 
 add_executable(bench-job job.cc)
 target_link_libraries(bench-job PRIVATE shardkeep::client shardkeep_transport shardkeep_warnings)
+
+add_executable(bench-followers followers.cc)
+target_link_libraries(bench-followers PRIVATE shardkeep::client shardkeep_common shardkeep_warnings)

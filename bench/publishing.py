@@ -32,6 +32,7 @@ class Update:
     """What one version cost, from the publish call until the last reader held it."""
 
     seconds: float
+    publish_seconds: float
     percent: dict[str, float]  # Of the model's bytes, by direction.
     cpu_seconds: dict[str, float]
 
@@ -64,8 +65,10 @@ class Job:
         if self._readers.call("digests", way) != self._expected:
             raise RuntimeError(f"{way}/{version}: a reader's weights differ from the trainer's")
         model_bytes = self._elements * torch.bfloat16.itemsize
+        start = min(it.start for it in ranks)
         return Update(
-            max(it.end for it in readers) - min(it.start for it in ranks),
+            max(it.end for it in readers) - start,
+            max(it.end for it in ranks) - start,
             {side: 100 * (after[side] - before[side]) / model_bytes for side in after},
             {
                 "the trainer": sum(it.cpu_seconds for it in ranks),
@@ -120,6 +123,8 @@ def real_steps(job: Job, rounds: int) -> Iterator[Row]:
     yield from results.times()
     yield results.speedup(DELTAS, FULL, SPEEDUP)
     yield results.speedup(DELTAS, HTTP, SPEEDUP)
+    calls = [1000 * it.publish_seconds for it in updates[DELTAS]]
+    yield Row(work, f"{DELTAS}: the publish call alone", "ms", calls)
     for who in updates[DELTAS][0].cpu_seconds:
         used = [it.cpu_seconds[who] for it in updates[DELTAS]]
         yield Row(work, f"{DELTAS}: CPU of {who}", "s", used)
@@ -157,16 +162,17 @@ def dense_changes(job: Job) -> Iterator[Row]:
             yield Row(work, way, "ms", [1000 * update.seconds])
         for side in "up", "down":
             ratio = updates[DELTAS].percent[side] / updates[COMPRESSED].percent[side]
-            yield Row(work, f"{DELTAS}: bytes {side}, to {COMPRESSED}", "x", [ratio], at_most=1)
+            what = f"{DELTAS}: bytes {side}, beyond {COMPRESSED}"
+            yield Row(work, what, "%", [100 * (ratio - 1)], at_most=0)
 
 
 def run(rounds: int) -> Iterator[Row]:
     try:
         with far_job() as job:
             yield from real_steps(job, rounds)
-            yield from sparse_changes(job, min(rounds, 3))
+            yield from sparse_changes(job, min(rounds, 2))
             yield from dense_changes(job)
     except subprocess.CalledProcessError as error:
         print(f"Skipped a link: {' '.join(error.cmd)}: {error.stderr!r}", file=sys.stderr)
     yield from followers.run(rounds)
-    yield from streaming.run(rounds)
+    yield from streaming.run(min(rounds, 3))

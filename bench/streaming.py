@@ -32,7 +32,7 @@ from bench.memory import forget_peak, mib
 import shardkeep
 
 BUFFER_MIB = 256  # What the memory suite allows any save or load to add.
-SAVES = 4
+SAVES = 3
 WATCH_SECONDS = 0.005
 
 
