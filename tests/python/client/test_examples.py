@@ -48,6 +48,17 @@ def test_the_drop_in_resumes_under_torchrun(server, store, run):
     assert store.read(f"{run}/latest")["optimizer"]["state"]["head.bias"]["step"] == 6
 
 
+def test_readers_follow_by_deltas_and_the_best_version_is_tagged():
+    output = python(EXAMPLES / "rl_weights.py")
+    for reader in range(3):
+        received = re.findall(rf"reader {reader} +received ([\d,]+) bytes, bit-identical", output)
+        whole, *deltas = (int(it.replace(",", "")) for it in received)
+        assert len(deltas) == 4 and max(deltas) < whole / 5
+    losses = dict(re.findall(r"(\S+) +evaluator +loss ([\d.]+)", output))
+    prod = re.search(r"policy/prod is (\S+),", output)[1]
+    assert len(losses) == 5 and losses[prod] == min(losses.values(), key=float)
+
+
 def readme_block(language, containing, page="README.md"):
     blocks = re.findall(rf"```{language}\n(.*?)```", (EXAMPLES.parent / page).read_text(), re.S)
     return next(block for block in blocks if containing in block)

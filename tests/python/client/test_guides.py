@@ -7,7 +7,9 @@ import re
 import signal
 import subprocess
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,7 +21,9 @@ from torch.distributed.fsdp import fully_shard
 
 import shardkeep
 from compare import assert_same
+from observations import WATCHED, scrape
 from seaweed import free_ports
+from servers import wait_until
 
 GUIDES = Path(__file__).parents[3] / "docs/guides"
 
@@ -199,6 +203,39 @@ def test_a_preempted_job_ends_as_an_uninterrupted_one_does(own_server, store):
     assert_same(finish(), uninterrupted)
     assert [info.step for info in store.list("job")] == [8, 25, 31, 50, 75, 100]
     guide.assert_every_block_ran()
+
+
+def test_fresh_weights_reach_a_worker_an_engine_and_another_site(
+    start_server, tmp_path, monkeypatch
+):
+    server, other_site = start_server(*WATCHED), start_server(name="other")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SHARDKEEP_SERVER", server.address)
+    guide = Guide("fresh-weights.md", server)
+    Path("train.py").write_text(guide.block("fully_shard"))
+    Path("worker.py").write_text(guide.block("since=held") + "torch.save(model.state_dict(), 'w')")
+    Path("evaluate.py").write_text(guide.block("store.label") + "print(best)")
+    guide.run("shardkeep retention")
+    with ThreadPoolExecutor() as pool:
+        worker, evaluator = (pool.submit(guide.run, it) for it in ("worker.py", "evaluate.py"))
+        wait_until(lambda: scrape(server)["followers"] == 2, "both are following")
+        guide.run("torchrun")
+    guide.run("shardkeep retention")  # Applies the scores that came after the last commit.
+    engine = {}
+    guide.execute("load_weights", model=SimpleNamespace(load_weights=engine.update))
+    guide.run("shardkeep sync", OTHER_SITE=other_site.address)
+    guide.assert_every_block_ran()
+
+    with shardkeep.connect() as store, shardkeep.connect(other_site.address) as copy:
+        assert "policy/step-10 took" in worker.result()
+        assert_same(dict(torch.load("w")), store.read("policy/step-10")["model"])
+        assert float(store.info("policy/prod").labels["loss"]) == float(evaluator.result())
+        assert_same(
+            dict(sorted(engine.items())), dict(sorted(store.read("policy/prod")["model"].items()))
+        )
+        kept = [(it.name, it.labels, it.tags) for it in store.list("policy")]
+        assert 3 <= len(kept) <= 6 and all("loss" in labels for _, labels, _ in kept)
+        assert [(it.name, it.labels, it.tags) for it in copy.list("policy")] == kept
 
 
 def _trained(seed, *, sharded=False):
