@@ -1,6 +1,6 @@
 add_library(shardkeep_client STATIC
   admin.cc client.cc follow.cc state.cc
-  copy/copy.cc copy/relay.cc copy/sync.cc
+  copy/copy.cc copy/relay.cc copy/sync.cc copy/sync_plan.cc
   load/batch_queue.cc load/checkpoint.cc load/download.cc load/for_each.cc load/lent_packs.cc
   load/listing.cc load/planned_read.cc load/read_plan.cc load/read_turn.cc
   rpc/call_monitor.cc rpc/connection.cc rpc/direct_lines.cc rpc/direct_stream.cc rpc/features.cc

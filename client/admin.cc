@@ -86,9 +86,10 @@ absl::StatusOr<CheckpointInfo> Admin::SetPinned(std::string_view name, bool pinn
 
 absl::StatusOr<CheckpointInfo> Admin::Label(
     std::string_view name, const std::map<std::string, std::optional<std::string>>& labels,
-    const CallOptions& call) const {
+    const CallOptions& call, uint64_t version) const {
   RETURN_IF_ERROR(CheckpointName::Parse(name).status());
   v1::EditLabelsRequest request;
+  request.set_version(version);
   std::map<std::string, std::string> set;
   for (const auto& [label, value] : labels) {
     RETURN_IF_ERROR(ValidateLabels({{label, ""}}));

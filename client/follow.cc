@@ -49,6 +49,9 @@ absl::StatusOr<Follower> Client::Follow(std::string_view run, const FollowOption
   RETURN_IF_ERROR(ValidateRun(run));
   RETURN_IF_ERROR(
       internal::RequireFeature(*connection_, kFollowFeature, "follow a run", options.call));
+  if (options.after_version && !options.after.empty()) {
+    return InvalidArgument("begin after a checkpoint or after a version, but not both");
+  }
   Follower follower;
   follower.connection_ = connection_;
   follower.run_ = run;

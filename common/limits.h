@@ -46,7 +46,7 @@ inline constexpr int64_t kMaxPackPieces = 1 << 17;
 // Of one server. A save counts until its late ranks have had their timeout.
 inline constexpr int64_t kMaxOpenSaves = 1 << 14;
 inline constexpr int64_t kMaxOpenLoads = 1 << 17;
-inline constexpr int64_t kMaxFollowers = 1 << 17;
+inline constexpr int64_t kMaxFollowers = 1 << 16;
 // Then a follower is told that there is no news, and asks again.
 inline constexpr int64_t kLongestAwaitSeconds = 20;
 

@@ -1,6 +1,7 @@
 // A trainer's versions on their way to readers, through the C++ client.
 
 #include "common/limits.h"
+#include "server/store/store.h"
 #include "tests/support/checks.h"
 #include "tests/support/test_server.h"
 
@@ -31,7 +32,8 @@ TEST(Publishing, AFollowerGetsEveryVersionAsDifferences) {
   Follower follower = Must(server.client().Follow("run", {.after = since}));
   for (int step = 1; step < 4; ++step) {
     Drift(trained, random);
-    EXPECT_LT(Must(server.Save(fmt::format("run/{}", step), trained, {.delta = true})).sent_bytes, 4 * kKiB);
+    EXPECT_LT(Must(server.Save(fmt::format("run/{}", step), trained, {.delta = true})).sent_bytes,
+              4 * kKiB);
     const std::string name = Must(follower.Next()).value_or(CheckpointInfo()).name;
     const auto opened = Must(server.client().Open(name, {.since = std::exchange(since, name)}));
     EXPECT_LT(Must(opened->Load(TargetsIn(held))).received_bytes, 4 * kKiB);
@@ -51,7 +53,8 @@ TEST(Publishing, CompactionMayMoveTheBaseAtAnyTime) {
     trained[fmt::format("t{}", random.Between(0, 3))].bytes[step] ^= 1;
     const std::string name = fmt::format("run/{}", step);
     EXPECT_LT(Must(server.Save(name, trained, {.delta = true})).sent_bytes, kKiB);
-    const auto opened = Must(server.client().Open(name, {.since = fmt::format("run/{}", step - 1)}));
+    const auto opened =
+        Must(server.client().Open(name, {.since = fmt::format("run/{}", step - 1)}));
     server.CollectAll();
     EXPECT_LT(Must(opened->Load(TargetsIn(held))).received_bytes, kKiB);
     EXPECT_TRUE(held == trained);

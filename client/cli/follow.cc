@@ -9,7 +9,10 @@ namespace {
 
 Outcome RunFollow(const Arguments& arguments, Context& context) {
   ASSIGN_OR_RETURN(const std::optional<absl::Duration> wait, arguments.Duration("--wait"));
+  ASSIGN_OR_RETURN(const std::optional<int64_t> version, arguments.Integer("--after-version"));
+  if (version.value_or(0) < 0) return InvalidArgument("--after-version cannot be negative");
   const FollowOptions options{.after = arguments.Text("--after"),
+                              .after_version = version,
                               .newest = arguments.Has("--newest"),
                               .call = context.call()};
   ASSIGN_OR_RETURN(Follower follower, context.client().Follow(arguments.Run("RUN"), options));
@@ -34,6 +37,9 @@ Command FollowCommand() {
                           .value = "CHECKPOINT",
                           .help = "Begin after this RUN/NAME, and not at the latest",
                           .suggest = Suggest::kCheckpoint},
+                         {.name = "--after-version",
+                          .value = "N",
+                          .help = "Begin after this version, as --json gives it; 0 for the first"},
                          {.name = "--newest", .help = "Skip those that are no longer the latest"},
                          {.name = "--wait",
                           .value = "DURATION",

@@ -1,8 +1,10 @@
+#include "client/copy/sync.h"
 #include "absl/strings/ascii.h"
 #include "client/cli/commands.h"
 #include "client/cli/context.h"
 #include "client/cli/describe.h"
 #include "client/cli/progress_bar.h"
+#include "client/operations/addresses.h"
 #include "client/operations/cautions.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -13,15 +15,19 @@ namespace {
 
 Outcome RunSync(const Arguments& arguments, Context& context) {
   const Context& there = context.second();
+  PrintWarning(
+      AddressWarning(there.client(), arguments.Run("DESTINATION") + "/NAME", context.call()));
   ProgressBar bar;
   int64_t changes = 0;
+  int64_t passed_over = 0;
   const auto report = [&](SyncChange change, const CheckpointInfo& info) {
     bar.Clear();
+    if (change == SyncChange::kPassedOver && !context.json()) return void(++passed_over);
     ++changes;
     const bool is_copied = change == SyncChange::kCopied;
     if (context.json()) {
-      const Json line = Json::Object{{"change", is_copied ? "copied" : "updated"},
-                                     {"checkpoint", CheckpointJson(info)}};
+      const Json line =
+          Json::Object{{"change", SyncChangeName(change)}, {"checkpoint", CheckpointJson(info)}};
       Write(line.Compact() + "\n");
     } else {
       const std::string name = Printable(there.Shown(info.name));
@@ -39,7 +45,11 @@ Outcome RunSync(const Arguments& arguments, Context& context) {
       Admin(context.client())
           .Sync(arguments.Text("SOURCE"), there.client(), arguments.Text("DESTINATION"), options));
   bar.Clear();
-  if (changes == 0 && !context.json()) Write("The destination is up to date.\n");
+  if (passed_over > 0) {
+    Write(fmt::format("Passed over {}, as too old for the destination's retention rules.\n",
+                      Count(passed_over, "checkpoint")));
+  }
+  if (changes + passed_over == 0 && !context.json()) Write("The destination is up to date.\n");
   return ExitCode::kOk;
 }
 

@@ -113,7 +113,8 @@ absl::StatusOr<CheckpointInfo> CopyBetween(const Client& from, std::string_view 
       .labels = info.labels,
       .compress = copy.compress,
       .parent = info.parent,
-      .content_id = info.content_id};
+      .content_id = info.content_id,
+      .fills_gap = copy.fills_gap};
   if (copy.moves_parent && !info.parent.empty() && RunOf(info.parent) == RunOf(info.name)) {
     options.parent = fmt::format("{}/{}", RunOf(destination), LeafOf(info.parent));
   }

@@ -14,6 +14,8 @@ struct CopyOptions {
   bool compress = false;
   // A parent in the source's run is named as if it had been copied too.
   bool moves_parent = false;
+  // As in SaveOptions.
+  bool fills_gap = false;
 };
 
 // Within a project this is Admin::Copy. Projects share no pieces, so between two the bytes pass

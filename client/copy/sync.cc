@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 
 #include "client/copy/copy.h"
+#include "client/copy/sync_plan.h"
 #include "common/names.h"
 #include "common/status.h"
 
@@ -16,79 +16,78 @@ namespace {
 // Commits wake a follower, but edits of labels and tags do not.
 constexpr absl::Duration kLookForEditsEvery = absl::Seconds(2);
 
-// A checkpoint of the source, and the destination's checkpoint of the name that it is to have.
-struct Pairing {
-  CheckpointInfo source;
-  std::string name;
-  std::optional<CheckpointInfo> there = {};
-
-  bool is_copied() const { return there && there->content_id == source.content_id; }
-};
-
 class Syncer {
  public:
   Syncer(const Client& from, const Client& to, const SyncOptions& options)
       : from_(from), to_(to), options_(options), call_(options.call) {}
 
   absl::Status SyncRun(const std::vector<CheckpointInfo>& sources, std::string_view run) {
-    std::vector<Pairing> pairings;
-    pairings.reserve(sources.size());
+    std::vector<Pairing> wanted;
+    wanted.reserve(sources.size());
     for (const CheckpointInfo& source : sources) {
-      pairings.push_back({source, fmt::format("{}/{}", run, LeafOf(source.name))});
+      wanted.push_back({source, fmt::format("{}/{}", run, LeafOf(source.name))});
     }
-    RETURN_IF_ERROR(FindCounterparts(pairings, run));
-    ASSIGN_OR_RETURN(const Retention rules, Admin(to_).GetRetention(run, call_));
-    if (rules != Retention()) DropExpired(pairings);
-    uint64_t last_version = 0;
-    for (Pairing& pairing : pairings) {
-      RETURN_IF_ERROR(Settle(pairing, last_version));
-      if (pairing.is_copied()) last_version = std::max(last_version, pairing.there->version);
+    ASSIGN_OR_RETURN(SyncPlan plan, Compare(wanted, run));
+    // A tag protects what is to be replaced, until the checkpoint that now has the tag has come.
+    const auto is_held = [](const Pairing& it) {
+      return it.there && !it.is_copied() && !it.there->tags.empty();
+    };
+    if (std::erase_if(plan.in_order, is_held) > 0) {
+      RETURN_IF_ERROR(CarryOut(plan));
+      ASSIGN_OR_RETURN(plan, Compare(wanted, run));
     }
-    return absl::OkStatus();
+    return CarryOut(plan);
   }
 
-  absl::Status SyncOne(CheckpointInfo source, std::string name) {
+  absl::Status SyncOne(const CheckpointInfo& source, const std::string& name) {
     RETURN_IF_ERROR(CheckpointName::ParseExact(name).status());
-    std::vector<Pairing> one = {{std::move(source), name}};
-    RETURN_IF_ERROR(FindCounterparts(one, RunOf(name)));
-    RETURN_IF_ERROR(Settle(one[0], 0));
-    return one[0].is_copied() ? absl::OkStatus()
-                              : NotFound("{} was deleted meanwhile", one[0].source.name);
+    ASSIGN_OR_RETURN(SyncPlan plan, Compare({{source, name}}, RunOf(name)));
+    RETURN_IF_ERROR(CarryOut(plan));
+    return seen_.contains(name) ? absl::OkStatus()
+                                : NotFound("{} was deleted meanwhile", source.name);
   }
 
  private:
-  // Every conflict is found here, before anything is changed.
-  absl::Status FindCounterparts(std::vector<Pairing>& pairings, std::string_view run) {
-    ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> listed, to_.List(run, call_));
-    std::map<std::string_view, const CheckpointInfo*> by_name;
-    for (const CheckpointInfo& info : listed) by_name[info.name] = &info;
-    for (Pairing& pairing : pairings) {
-      const auto found = by_name.find(pairing.name);
-      if (found == by_name.end()) continue;
-      pairing.there = *found->second;
-      if (pairing.is_copied() || options_.overwrite || copied_.contains(found->second->content_id))
-        continue;
-      return Error(absl::StatusCode::kAlreadyExists,
-                   "the destination has another checkpoint named {}; ask to overwrite it, or sync "
-                   "to another name",
-                   pairing.name);
+  absl::StatusOr<SyncPlan> Compare(std::vector<Pairing> wanted, std::string_view run) const {
+    SyncDestination destination{.may_overwrite = options_.overwrite, .seen = seen_};
+    ASSIGN_OR_RETURN(destination.rules, Admin(to_).GetRetention(run, call_));
+    ASSIGN_OR_RETURN(destination.listed, to_.List(run, call_));
+    return SyncPlan::Make(std::move(wanted), destination);
+  }
+
+  absl::Status CarryOut(SyncPlan& plan) {
+    for (const Pairing& it : plan.expired) {
+      if (std::exchange(seen_[it.name], it.source.content_id) != it.source.content_id) {
+        Report(SyncChange::kPassedOver, it.source);
+      }
+    }
+    auto copies_ahead = std::ranges::count_if(plan.in_order, &Pairing::is_copied);
+    uint64_t last_version = 0;
+    for (Pairing& pairing : plan.in_order) {
+      copies_ahead -= pairing.is_copied() ? 1 : 0;
+      RETURN_IF_ERROR(Settle(pairing, last_version, /*fills_gap=*/copies_ahead > 0));
+      if (pairing.there && pairing.is_copied())
+        last_version = std::max(last_version, pairing.there->version);
     }
     return absl::OkStatus();
   }
 
-  // What is missing before a checkpoint that was copied has been taken by the destination's rules.
-  static void DropExpired(std::vector<Pairing>& pairings) {
-    uint64_t last_copied = 0;
-    for (const Pairing& it : pairings)
-      last_copied = it.is_copied() ? it.source.version : last_copied;
-    std::erase_if(pairings, [&](const Pairing& it) {
-      return !it.there && it.source.version < last_copied && it.source.tags.empty();
-    });
+  void Report(SyncChange change, const CheckpointInfo& info) const {
+    if (options_.on_change) options_.on_change(change, info);
+  }
+
+  // Whether a copy failed because the source has moved on. A follower then hears of any new
+  // version.
+  bool IsOvertaken(const absl::Status& failure, const CheckpointInfo& source) const {
+    if (!absl::IsNotFound(failure) && !absl::IsAborted(failure)) return false;
+    const absl::StatusOr<CheckpointInfo> now = from_.Get(source.name, call_);
+    return now.ok() ? options_.follow && now->version != source.version
+                    : absl::IsNotFound(now.status());
   }
 
   // Leaves the destination with the checkpoint, at a version above `last_version`, unless it has
   // been deleted from the source since the listing.
-  absl::Status Settle(Pairing& pairing, uint64_t last_version) {
+  absl::Status Settle(Pairing& pairing, uint64_t last_version, bool fills_gap) {
     std::optional<SyncChange> change;
     if (pairing.is_copied()) {
       const CheckpointInfo before = *pairing.there;
@@ -97,15 +96,12 @@ class Syncer {
       if (pairing.there) RETURN_IF_ERROR(status);
       if (pairing.there && !LooksTheSame(before, *pairing.there)) change = SyncChange::kUpdated;
     }
-    if (!pairing.is_copied()) {
+    if (!pairing.is_copied() && !pairing.is_own) {
       const CopyOptions copy{call_, /*overwrite=*/pairing.there.has_value(), options_.compress,
-                             /*moves_parent=*/true};
+                             /*moves_parent=*/true, fills_gap};
       absl::StatusOr<CheckpointInfo> made =
           CopyBetween(from_, pairing.source.name, to_, pairing.name, copy);
-      if (absl::IsNotFound(made.status()) &&
-          absl::IsNotFound(from_.Get(pairing.source.name, call_).status())) {
-        return absl::OkStatus();
-      }
+      if (IsOvertaken(made.status(), pairing.source)) return absl::OkStatus();
       ASSIGN_OR_RETURN(pairing.there, std::move(made));
       // It may have been overwritten or labelled since the listing, and the copy is of the newer.
       pairing.source.content_id = pairing.there->content_id;
@@ -113,8 +109,8 @@ class Syncer {
       RETURN_IF_ERROR(Update(pairing, 0));
       change = SyncChange::kCopied;
     }
-    copied_.insert(pairing.source.content_id);
-    if (change && options_.on_change) options_.on_change(*change, *pairing.there);
+    if (!pairing.is_own) seen_[pairing.name] = pairing.source.content_id;
+    if (change) Report(*change, *pairing.there);
     return absl::OkStatus();
   }
 
@@ -130,7 +126,7 @@ class Syncer {
     std::ranges::set_difference(pairing.source.labels, there.labels,
                                 std::inserter(labels, labels.end()));
     if (!labels.empty()) {
-      ASSIGN_OR_RETURN(there, admin.Label(pairing.name, labels, call_));
+      ASSIGN_OR_RETURN(there, admin.Label(pairing.name, labels, call_, there.version));
     }
     for (const std::string& tag : pairing.source.tags) {
       if (std::ranges::binary_search(there.tags, tag)) continue;
@@ -146,8 +142,8 @@ class Syncer {
   const Client& to_;
   const SyncOptions& options_;
   const CallOptions& call_;
-  // The contents that this sync has seen at both ends. It may replace them when the source does.
-  std::set<uint64_t> copied_;
+  // By the destination's name, the source's contents that this sync has dealt with.
+  std::map<std::string, uint64_t> seen_;
 };
 
 // The name for the copy of one checkpoint, which was asked for as `source`.
@@ -191,9 +187,9 @@ absl::Status Sync(const Client& from, std::string_view source, const Client& to,
   ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> sources, from.List(source_run, call));
   if (!sources.empty()) return syncer.SyncRun(sources, run);
   if (!CheckpointName::Parse(source).ok()) return NotFound("run {} has no checkpoints", source_run);
-  ASSIGN_OR_RETURN(CheckpointInfo one, from.Get(source, call));
-  ASSIGN_OR_RETURN(std::string name, NameOfCopy(one, source, to, destination, call));
-  return syncer.SyncOne(std::move(one), std::move(name));
+  ASSIGN_OR_RETURN(const CheckpointInfo one, from.Get(source, call));
+  ASSIGN_OR_RETURN(const std::string name, NameOfCopy(one, source, to, destination, call));
+  return syncer.SyncOne(one, name);
 }
 
 }  // namespace shardkeep::internal

@@ -7,6 +7,11 @@
 
 namespace shardkeep::internal {
 
+inline std::string_view SyncChangeName(SyncChange change) {
+  if (change == SyncChange::kCopied) return "copied";
+  return change == SyncChange::kUpdated ? "updated" : "passed_over";
+}
+
 // As Admin::Sync.
 absl::Status Sync(const Client& from, std::string_view source, const Client& to,
                   std::string_view destination, const SyncOptions& options);

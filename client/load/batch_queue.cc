@@ -49,6 +49,8 @@ void BatchQueue::Add(std::vector<PendingRead> reads) {
     batch.reads.push_back(pending);
     listed += 1 + read.held().parts_size();
     batch.stored_bytes += read.piece().length_bytes();
+    for (const auto& part : read.held().parts())
+      batch.stored_bytes += part.read().piece().length_bytes();
     batch.has_parts |= read.has_region();
     wanted_bytes += pending.planned->LengthBytes();
   }

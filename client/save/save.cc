@@ -47,6 +47,7 @@ absl::Status AddOptions(const SaveOptions& options, v1::JoinSave& join) {
   join.set_deltas(options.delta);
   join.set_parent(options.parent);
   join.set_original_id(options.content_id);
+  join.set_fills_gap(options.fills_gap);
   join.set_overwrite(options.overwrite);
   if (options.step) join.set_step(*options.step);
   join.set_base(options.base);

@@ -35,6 +35,12 @@ absl::StatusOr<std::vector<Upload::Piece*>> Upload::Prepare(const v1::Assignment
     return Nonsense();
   }
   StowCopies();
+  for (auto& [shard, pieces] : pieces_) {
+    for (Piece& piece : pieces) {  // The last assignment is gone.
+      piece.known_digest = {};
+      piece.known_place = nullptr;
+    }
+  }
   if (std::exchange(piece_bytes_, assignment.piece_bytes()) != piece_bytes_) pieces_.clear();
   const absl::flat_hash_set<std::string> lost(assignment.lost_packs().begin(),
                                               assignment.lost_packs().end());

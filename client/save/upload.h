@@ -25,7 +25,7 @@ namespace shardkeep::internal {
 class Upload {
  public:
   // With `kept` it sends deltas from those pieces, and leaves its own there when it is destroyed.
-  Upload(const HeldState& state, CallMonitor& monitor, bool compress, KeptPieces* kept)
+  Upload(const HeldState& state, CallMonitor& monitor, bool compress, KeptPieces* kept = nullptr)
       : state_(state), monitor_(monitor), compress_(compress), kept_(kept) {}
   ~Upload() { StowCopies(); }
 

@@ -69,6 +69,7 @@ class Applier {
                      "log record {} was written by a newer Shardkeep; upgrade", record.number());
     }
     if (record.has_request()) Remember(record);
+    CountFormat2Rows();
     totals_.set_number(record.number());
     totals_.set_nonce(record.nonce());
     Put(std::string(keys::kApplied), totals_);
@@ -227,12 +228,28 @@ class Applier {
     Put(keys::Of(keys::kOutcome, record.request().id()), outcome);
   }
 
+  void CountFormat2Rows() {
+    for (const auto& [key, row] : changes_) {
+      if (!key.starts_with(keys::kTag) && !key.starts_with(keys::kRetention)) continue;
+      const auto count =
+          [&, is_tag = key.starts_with(keys::kTag)](const std::optional<std::string>& value) {
+            v1::Retention policy;
+            if (value && !is_tag) status_.Update(ParseRow(*value, &policy));
+            return value && (is_tag || policy.keep_unscored()) ? 1 : 0;
+          };
+      totals_.set_format_2_rows(totals_.format_2_rows() + count(row) - count(ReadUnchanged(key)));
+    }
+  }
+
   static std::string UseKey(std::string_view origin, ManifestId id) {
     return keys::Of(keys::kUse, origin) + BigEndian(Number(id));
   }
 
   std::optional<std::string> Read(const std::string& key) {
     if (const auto changed = changes_.find(key); changed != changes_.end()) return changed->second;
+    return ReadUnchanged(key);
+  }
+  std::optional<std::string> ReadUnchanged(const std::string& key) {
     absl::StatusOr<std::optional<std::string>> stored = rows_.Get(key);
     status_.Update(stored.status());
     return std::move(stored).value_or(std::nullopt);
@@ -260,18 +277,11 @@ absl::StatusOr<RowChanges> ChangesFor(const Rows& rows, const v1::LogRecord& rec
   return Applier(rows).Apply(record);
 }
 
-uint64_t FormatVersionFor(const v1::LogRecord& record) {
-  const bool is_first = !record.has_labels() && !record.has_tag() &&
-                        !record.retention().retention().keep_unscored() &&
-                        record.copy().tags().empty();
+absl::StatusOr<uint64_t> FormatVersionFor(const v1::LogRecord& record, const RowChanges& changes) {
+  v1::AppliedRow applied;
+  RETURN_IF_ERROR(ParseRow(changes.at(std::string(keys::kApplied)).value_or(""), &applied));
+  const bool is_first = !record.has_labels() && !record.has_tag() && applied.format_2_rows() == 0;
   return is_first ? kFirstFormatVersion : kFormatVersion;
-}
-
-uint64_t FormatVersionFor(std::string_view key, std::string_view row) {
-  v1::Retention policy;
-  if (key.starts_with(keys::kRetention)) ParseRow(row, &policy).IgnoreError();
-  return key.starts_with(keys::kTag) || policy.keep_unscored() ? kFormatVersion
-                                                               : kFirstFormatVersion;
 }
 
 }  // namespace shardkeep::server

@@ -11,9 +11,9 @@ namespace shardkeep::server {
 // salvage, has no effect.
 absl::StatusOr<RowChanges> ChangesFor(const Rows& rows, const v1::LogRecord& record);
 
-// The lowest version of the format that can hold a record, or a row. A release that passed over a
-// tag or a rule would delete what it keeps.
-uint64_t FormatVersionFor(const v1::LogRecord& record);
-uint64_t FormatVersionFor(std::string_view key, std::string_view row);
+// The version of the format to write a record in, given its changes. A release that passed over a
+// tag would delete what the tag keeps. It reads the log's last record when it starts, so while the
+// store has a tag, every record is of a version that makes it refuse.
+absl::StatusOr<uint64_t> FormatVersionFor(const v1::LogRecord& record, const RowChanges& changes);
 
 }  // namespace shardkeep::server

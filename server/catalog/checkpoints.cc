@@ -61,7 +61,8 @@ absl::StatusOr<uint64_t> Checkpoints::VersionToReplace(const CheckpointName& nam
 
 absl::StatusOr<v1::Checkpoint> Checkpoints::Commit(const CheckpointName& name,
                                                    v1::CommitRecord commit, v1::RequestKey request,
-                                                   bool overwrite, uint64_t seen_version) {
+                                                   bool overwrite, uint64_t seen_version,
+                                                   bool fills_gap) {
   v1::Checkpoint committed;
   RETURN_IF_ERROR(ledger_.Append(Reserve::kKeep, [&](v1::LogRecord& record) {
     ASSIGN_OR_RETURN(const uint64_t version, VersionToReplace(name, overwrite));
@@ -76,12 +77,13 @@ absl::StatusOr<v1::Checkpoint> Checkpoints::Commit(const CheckpointName& name,
       if (damaged.Overlaps(SlotSet(use.slots()))) return Damaged("a reused piece is damaged");
     }
     RETURN_IF_ERROR(Stamp(record, *commit.mutable_checkpoint()));
+    if (fills_gap) commit.mutable_checkpoint()->clear_rewound_from();
     committed = commit.checkpoint();
     *record.mutable_request() = std::move(request);
     *record.mutable_commit() = std::move(commit);
     return absl::OkStatus();
   }));
-  RetainAfterCommit(committed);
+  if (!fills_gap) RetainAfterCommit(committed);
   const MutexLock lock(mu_);
   saved_runs_.emplace(name.run());
   return committed;
@@ -126,6 +128,7 @@ absl::StatusOr<v1::Checkpoint> Checkpoints::Copy(const CheckpointName& source,
                            source.full(), destination.full());
   }
   v1::Checkpoint copy;
+  bool is_move = true;  // A repeated request has nothing to retain either.
   RETURN_IF_ERROR(ledger_.Append(Reserve::kKeep, [&](v1::LogRecord& record) {
     ASSIGN_OR_RETURN(const auto earlier, Identify(destination, request_id, record));
     if (earlier) {
@@ -133,7 +136,8 @@ absl::StatusOr<v1::Checkpoint> Checkpoints::Copy(const CheckpointName& source,
       return absl::OkStatus();
     }
     ASSIGN_OR_RETURN(copy, catalog_.Get(source));
-    if (!overwrite || copy.name() != destination.full()) {
+    is_move = overwrite && copy.name() == destination.full();
+    if (!is_move) {
       RETURN_IF_ERROR(VersionToReplace(destination, overwrite).status());
       copy.set_name(destination.full());
       copy.set_pinned(false);
@@ -144,7 +148,7 @@ absl::StatusOr<v1::Checkpoint> Checkpoints::Copy(const CheckpointName& source,
     *record.mutable_copy() = copy;
     return absl::OkStatus();
   }));
-  RetainAfterCommit(copy);
+  if (!is_move) RetainAfterCommit(copy);
   return copy;
 }
 
@@ -162,10 +166,10 @@ absl::StatusOr<v1::Checkpoint> Checkpoints::SetPinned(const CheckpointName& name
 }
 
 absl::StatusOr<v1::Checkpoint> Checkpoints::Edit(
-    const CheckpointName& name, uint64_t request_id,
+    const CheckpointName& name, uint64_t request_id, Reserve reserve,
     absl::FunctionRef<absl::Status(v1::LogRecord&)> decide) {
   if (request_id == 0) request_id = RandomId();  // The answer is the request's outcome.
-  RETURN_IF_ERROR(ledger_.Append(Reserve::kMayUse, [&](v1::LogRecord& record) {
+  RETURN_IF_ERROR(ledger_.Append(reserve, [&](v1::LogRecord& record) {
     ASSIGN_OR_RETURN(const auto earlier, Identify(name, request_id, record));
     return earlier ? absl::OkStatus() : decide(record);
   }));
@@ -176,9 +180,13 @@ absl::StatusOr<v1::Checkpoint> Checkpoints::Edit(
 
 absl::StatusOr<v1::Checkpoint> Checkpoints::EditLabels(
     const CheckpointName& name, const std::map<std::string, std::string>& set,
-    std::span<const std::string> remove, uint64_t request_id) {
-  return Edit(name, request_id, [&](v1::LogRecord& record) {
+    std::span<const std::string> remove, uint64_t version, uint64_t request_id) {
+  return Edit(name, request_id, Reserve::kKeep, [&](v1::LogRecord& record) {
     ASSIGN_OR_RETURN(const v1::Checkpoint checkpoint, catalog_.Get(name));
+    if (version != 0 && version != checkpoint.version()) {
+      return Error({Reason::kOverwriteRace}, "{} has been overwritten, so it is not labelled",
+                   checkpoint.name());
+    }
     std::map<std::string, std::string> labels(checkpoint.labels().begin(),
                                               checkpoint.labels().end());
     for (const std::string& label : remove) labels.erase(label);
@@ -193,7 +201,7 @@ absl::StatusOr<v1::Checkpoint> Checkpoints::EditLabels(
 absl::StatusOr<v1::Checkpoint> Checkpoints::SetTag(const CheckpointName& name, std::string_view tag,
                                                    uint64_t request_id) {
   ASSIGN_OR_RETURN(const CheckpointName tag_name, name.Tag(tag));
-  return Edit(tag_name, request_id, [&](v1::LogRecord& record) {
+  return Edit(tag_name, request_id, Reserve::kKeep, [&](v1::LogRecord& record) {
     ASSIGN_OR_RETURN(const v1::Checkpoint checkpoint, catalog_.Get(name));
     ASSIGN_OR_RETURN(const std::optional<v1::Checkpoint> holder, catalog_.Find(tag_name));
     if (holder && holder->name() == tag_name.full()) {
@@ -211,7 +219,7 @@ absl::StatusOr<v1::Checkpoint> Checkpoints::SetTag(const CheckpointName& name, s
 
 absl::StatusOr<v1::Checkpoint> Checkpoints::DeleteTag(const CheckpointName& tag,
                                                       uint64_t request_id) {
-  return Edit(tag, request_id, [&](v1::LogRecord& record) {
+  return Edit(tag, request_id, Reserve::kMayUse, [&](v1::LogRecord& record) {
     ASSIGN_OR_RETURN(const std::optional<v1::Checkpoint> holder, catalog_.Find(tag));
     if (!holder) return NotFound("there is no tag {}", tag.full());
     if (holder->name() == tag.full()) {
@@ -275,9 +283,13 @@ absl::StatusOr<RetentionOutcome> Checkpoints::Retain(std::string_view run) {
 
 // The commit stands whatever happens here, and the next one tries again.
 void Checkpoints::RetainAfterCommit(const v1::Checkpoint& committed) {
-  if (!committed.rewound_from().empty()) {  // Its saver is warned while there is still time to act.
-    return Log(Level::kWarning, "the run's latest went back to a lower step",
-               {{"checkpoint", committed.name()}, {"from", committed.rewound_from()}});
+  if (const auto before = CheckpointName::Parse(committed.rewound_from()); before.ok()) {
+    Log(Level::kWarning, "the run's latest went back to a lower step",
+        {{"checkpoint", committed.name()}, {"from", before->full()}});
+    // Its saver is warned while there is still time to act. But steps that keep falling, as when
+    // names end in a loss, must not fill the disk.
+    const absl::StatusOr<v1::Checkpoint> higher = catalog_.Get(*before);
+    if (higher.ok() && higher->rewound_from().empty()) return;
   }
   const std::string_view run = RunOf(committed.name());
   const absl::StatusOr<v1::Retention> policy = catalog_.RetentionOf(run);

@@ -35,7 +35,7 @@ class Checkpoints {
   // DATA_LOSS if a piece that it uses is known to be damaged.
   absl::StatusOr<v1::Checkpoint> Commit(const CheckpointName& name, v1::CommitRecord commit,
                                         v1::RequestKey request, bool overwrite,
-                                        uint64_t seen_version);
+                                        uint64_t seen_version, bool fills_gap);
 
   absl::Status Delete(const CheckpointName& name, uint64_t request_id);
   absl::StatusOr<v1::Checkpoint> Copy(const CheckpointName& source,
@@ -47,7 +47,7 @@ class Checkpoints {
   // the run's next commit.
   absl::StatusOr<v1::Checkpoint> EditLabels(const CheckpointName& name,
                                             const std::map<std::string, std::string>& set,
-                                            std::span<const std::string> remove,
+                                            std::span<const std::string> remove, uint64_t version,
                                             uint64_t request_id);
   absl::StatusOr<v1::Checkpoint> SetTag(const CheckpointName& name, std::string_view tag,
                                         uint64_t request_id);
@@ -67,6 +67,7 @@ class Checkpoints {
   absl::Status Stamp(const v1::LogRecord& record, v1::Checkpoint& checkpoint) const;
   // Logs the change that `decide` puts in the record, and gives the checkpoint that it changed.
   absl::StatusOr<v1::Checkpoint> Edit(const CheckpointName& name, uint64_t request_id,
+                                      Reserve reserve,
                                       absl::FunctionRef<absl::Status(v1::LogRecord&)> decide);
 
   // Labels `record` with the request, and returns the earlier outcome if there is one.

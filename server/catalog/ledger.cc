@@ -102,8 +102,8 @@ absl::Status Ledger::Put(const v1::LogRecord& record, Reserve reserve) {
   // First, so that a record that cannot be applied is never logged.
   ASSIGN_OR_RETURN(RowChanges changes, ChangesFor(rows_, record));
   const std::string name = NumberedName(kLogFolder, record.number());
-  const absl::Status logged =
-      PutRecord(blobs_, name, RecordKind::kLog, record, reserve, FormatVersionFor(record));
+  ASSIGN_OR_RETURN(const uint64_t version, FormatVersionFor(record, changes));
+  const absl::Status logged = PutRecord(blobs_, name, RecordKind::kLog, record, reserve, version);
   if (GetErrorInfo(logged).reason == Reason::kObjectStore) {
     in_doubt_.insert(record.nonce());
     has_doubts_ = true;

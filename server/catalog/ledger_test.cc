@@ -53,8 +53,9 @@ TEST_F(Logged, ALaterServerStopsAnEarlierOneEvenAfterSnapshots) {
   Ledger later(*server_.store().blobs, rows, Clock::Real(), 1);
   Must(later.Start(OnLogDamage::kRefuse));
   const Catalog catalog(rows);
+  Followers followers;
   for (const bool pinned : {true, false, true}) {
-    Must(Checkpoints(catalog, later).SetPinned(*CheckpointName::Parse("r/1"), pinned));
+    Must(Checkpoints(catalog, later, followers).SetPinned(*CheckpointName::Parse("r/1"), pinned));
     ASSERT_OK(later.Maintain());
   }
   const auto is_fenced = Fails(absl::StatusCode::kUnavailable, "another server");

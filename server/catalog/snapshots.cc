@@ -1,7 +1,6 @@
 #include "server/catalog/snapshots.h"
 
 #include "common/status.h"
-#include "server/catalog/apply.h"
 #include "server/catalog/catalog.h"
 #include "server/catalog/keys.h"
 #include "server/storage/blob_names.h"
@@ -51,7 +50,6 @@ absl::StatusOr<uint64_t> WriteSnapshot(BlobStore& blobs, const Rows& rows, int64
   v1::AppliedRow applied;  // Its row comes before all others.
   v1::Snapshot part;
   int64_t bytes = 0;
-  uint64_t version = kFirstFormatVersion;
   const auto add = [&](std::string_view key, std::string_view value) {
     if (key == keys::kApplied) RETURN_IF_ERROR(ParseRow(value, &applied));
     if (bytes >= part_bytes) {
@@ -63,7 +61,6 @@ absl::StatusOr<uint64_t> WriteSnapshot(BlobStore& blobs, const Rows& rows, int64
       part.mutable_rows()->DeleteSubrange(0, part.rows_size());
       bytes = 0;
     }
-    version = std::max(version, FormatVersionFor(key, value));
     v1::Snapshot::Row& row = *part.add_rows();
     row.mutable_key()->assign(key);
     row.mutable_value()->assign(value);
@@ -76,9 +73,10 @@ absl::StatusOr<uint64_t> WriteSnapshot(BlobStore& blobs, const Rows& rows, int64
   }));
   RETURN_IF_ERROR(added);
   part.set_continues(false);
+  const bool is_first_format = part.earlier_parts() == 0 && applied.format_2_rows() == 0;
   RETURN_IF_ERROR(PutRecord(blobs, NumberedName(kSnapshotFolder, applied.number()),
                             RecordKind::kSnapshot, part, Reserve::kKeep,
-                            part.earlier_parts() > 0 ? kFormatVersion : version));
+                            is_first_format ? kFirstFormatVersion : kFormatVersion));
   return applied.number();
 }
 

@@ -127,7 +127,7 @@ absl::Status EditLabels(const CallContext& call, const v1::EditLabelsRequest& re
   ASSIGN_OR_RETURN(
       *response.mutable_checkpoint(),
       call.store().checkpoints.EditLabels(name, {request.set().begin(), request.set().end()},
-                                          remove, request.request_id()));
+                                          remove, request.version(), request.request_id()));
   return absl::OkStatus();
 }
 

@@ -39,7 +39,9 @@ class ReadHandler final : public Handler {
     if (source_->project() != request.project()) {
       return InvalidArgument("a stream reads from one project");
     }
-    RETURN_IF_ERROR(CheckLimit("reads in a request", request.reads_size(), kMaxFramePieces));
+    int64_t reads = request.reads_size();
+    for (const v1::PieceRead& asked : request.reads()) reads += asked.held().parts_size();
+    RETURN_IF_ERROR(CheckLimit("reads in a request", reads, kMaxFramePieces));
     RETURN_IF_ERROR(Expect(request));
     const PieceSource::Terms terms{
         .compressed = std::ranges::count(request.accepted_codecs(), v1::CODEC_SPLIT_ZSTD) > 0,

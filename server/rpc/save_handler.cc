@@ -62,16 +62,18 @@ class PlanPages {
 };
 
 Seat SeatOf(const v1::JoinSave& join, Waker wake) {
-  return {
-      .rank = static_cast<int>(join.member().rank()),
-      .request_id = join.request_id(),
-      .last_attempt = join.attempt(),
-      .notes = {{join.labels().begin(), join.labels().end()}, join.parent(), join.original_id()},
-      .sends_deltas = join.deltas(),
-      .timeout = join.timeout_ms() == 0
-                     ? kDefaultTimeout
-                     : std::min(absl::Milliseconds(1.0 * join.timeout_ms()), kMaxTimeout),
-      .wake = std::move(wake)};
+  return {.rank = static_cast<int>(join.member().rank()),
+          .request_id = join.request_id(),
+          .last_attempt = join.attempt(),
+          .notes = {{join.labels().begin(), join.labels().end()},
+                    join.parent(),
+                    join.original_id(),
+                    join.fills_gap()},
+          .sends_deltas = join.deltas(),
+          .timeout = join.timeout_ms() == 0
+                         ? kDefaultTimeout
+                         : std::min(absl::Milliseconds(1.0 * join.timeout_ms()), kMaxTimeout),
+          .wake = std::move(wake)};
 }
 
 class SaveHandler final : public Handler {

@@ -31,6 +31,7 @@ void SaveNotes::FillFrom(const SaveNotes& other) {
   labels.insert(other.labels.begin(), other.labels.end());
   if (parent.empty()) parent = other.parent;
   if (original_id == 0) original_id = other.original_id;
+  fills_gap |= other.fills_gap;
 }
 
 absl::StatusOr<std::shared_ptr<const SavePlan>> SaveSteps::Plan(
@@ -86,8 +87,9 @@ absl::StatusOr<SaveSteps::Conclusion> SaveSteps::Conclude(const SaveTerms& terms
   v1::RequestKey request;
   request.set_id(Number(terms.id));
   request.mutable_request_ids()->Assign(harvest.request_ids.begin(), harvest.request_ids.end());
-  absl::StatusOr<v1::Checkpoint> committed = checkpoints.Commit(
-      terms.name, std::move(commit), std::move(request), terms.overwrite, harvest.seen_version);
+  absl::StatusOr<v1::Checkpoint> committed =
+      checkpoints.Commit(terms.name, std::move(commit), std::move(request), terms.overwrite,
+                         harvest.seen_version, harvest.notes.fills_gap);
 
   if (absl::IsDataLoss(committed.status())) {
     // The next assignments leave the damaged pieces out of what is known, so they are sent.

@@ -29,7 +29,7 @@ struct SaveTerms {
   bool has_options = true;
 };
 
-// What a rank says about the checkpoint. As in v1::Checkpoint.
+// What a rank says about the checkpoint. As in v1::JoinSave.
 struct SaveNotes {
   // Adds what a higher rank says, where these say nothing.
   void FillFrom(const SaveNotes& other);
@@ -37,6 +37,7 @@ struct SaveNotes {
   std::map<std::string, std::string> labels;
   std::string parent;
   uint64_t original_id = 0;
+  bool fills_gap = false;
 };
 
 // What the ranks have brought by the end, each list by rank.

@@ -47,6 +47,8 @@ enum class SyncChange : uint8_t {
   kCopied,
   // It was there, and took the source's labels, tags or place in the order.
   kUpdated,
+  // It is old enough for the destination's retention to have deleted it, and was not sent.
+  kPassedOver,
 };
 
 struct SyncOptions {
@@ -57,7 +59,8 @@ struct SyncOptions {
   bool compress = false;
   // Go on copying the run's commits until the call is cancelled or fails.
   bool follow = false;
-  // Called on the calling thread, with the checkpoint as the destination now has it.
+  // Called on the calling thread, with the checkpoint as the destination now has it, or as the
+  // source has one that was passed over.
   std::function<void(SyncChange, const CheckpointInfo&)> on_change = {};
 };
 
@@ -165,9 +168,10 @@ class Admin {
                                            const CallOptions& call = {}) const;
 
   // Sets labels, and removes those that have no value. The version and the order stay as they are.
+  // Given the `version` that was scored, it fails if the name has been overwritten since.
   absl::StatusOr<CheckpointInfo> Label(
       std::string_view name, const std::map<std::string, std::optional<std::string>>& labels,
-      const CallOptions& call = {}) const;
+      const CallOptions& call = {}, uint64_t version = 0) const;
 
   // Makes RUN/TAG mean this checkpoint, in one step. A tagged checkpoint is as safe as a pinned
   // one.

@@ -97,6 +97,8 @@ struct SaveOptions {
   // For CheckpointInfo. Only a copy gives a `content_id`. An old server records neither.
   std::string parent = {};
   uint64_t content_id = 0;
+  // For a copy of an old checkpoint that the newer ones will be moved after: retention waits.
+  bool fills_gap = false;
 };
 
 struct SaveResult {

@@ -7,6 +7,7 @@
 
 #include "call.h"
 #include "client/copy/copy.h"
+#include "client/copy/sync.h"
 #include "client/operations/addresses.h"
 #include "client/operations/cautions.h"
 #include "client/operations/collect.h"
@@ -109,11 +110,12 @@ nb::object SetPinned(const Client& client, std::string_view name, bool pinned, d
 
 nb::object Label(const Client& client, std::string_view name,
                  const std::map<std::string, std::string>& set,
-                 const std::vector<std::string>& remove, double timeout) {
+                 const std::vector<std::string>& remove, uint64_t version, double timeout) {
   std::map<std::string, std::optional<std::string>> labels(set.begin(), set.end());
   for (const std::string& label : remove) labels.try_emplace(label);
   Call call(timeout);
-  return ToPython(call.Run([&] { return Admin(client).Label(name, labels, call.options()); }));
+  return ToPython(
+      call.Run([&] { return Admin(client).Label(name, labels, call.options(), version); }));
 }
 
 nb::object Tag(const Client& client, std::string_view name, std::string_view tag, double timeout) {
@@ -132,7 +134,7 @@ void Synchronize(const Client& from, std::string_view source, const Client& to,
   Call call(timeout, on_progress);
   const auto report = [&](SyncChange change, const CheckpointInfo& info) {
     // What it raises ends the call at the next keep_going.
-    call.CallBack([&] { on_change(change == SyncChange::kCopied, ToPython(info)); }).IgnoreError();
+    call.CallBack([&] { on_change(SyncChangeName(change), ToPython(info)); }).IgnoreError();
   };
   call.Run([&] {
     return Admin(from).Sync(source, to, destination,

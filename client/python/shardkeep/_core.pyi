@@ -346,7 +346,13 @@ def copy(
 ) -> CheckpointInfo: ...
 def set_pinned(client: Client, name: str, pinned: bool, timeout: float, /) -> CheckpointInfo: ...
 def label(
-    client: Client, name: str, set: dict[str, str], remove: list[str], timeout: float, /
+    client: Client,
+    name: str,
+    set: dict[str, str],
+    remove: list[str],
+    version: int,
+    timeout: float,
+    /,
 ) -> CheckpointInfo: ...
 def tag(client: Client, name: str, tag: str, timeout: float, /) -> CheckpointInfo: ...
 def untag(client: Client, tag: str, timeout: float, /) -> CheckpointInfo: ...
@@ -358,12 +364,12 @@ def sync(
     overwrite: bool,
     compress: bool,
     follow: bool,
-    on_change: Callable[[bool, CheckpointInfo], None],
+    on_change: Callable[[str, CheckpointInfo], None],
     on_progress: Callable[[int], None],
     timeout: float,
     /,
 ) -> None:
-    """`on_change` hears whether a checkpoint was copied, or only updated."""
+    """`on_change` hears of each checkpoint, with the field of `SyncReport` that it belongs in."""
 
 def set_retention(
     client: Client,

@@ -100,11 +100,11 @@ class Operations:
         """
         if not isinstance(to, Operations):
             raise InvalidArgumentError(f"{to!r} is not a store; give what `connect` returns")
-        report = admin.SyncReport([], [])
+        report = admin.SyncReport([], [], [])
 
-        def note(is_copied: bool, info: CheckpointInfo) -> None:
-            (report.copied if is_copied else report.updated).append(info.name)
-            if is_copied:
+        def note(change: str, info: CheckpointInfo) -> None:
+            getattr(report, change).append(info.name)
+            if change == "copied":
                 warn_of_rewind(info)
 
         def end_if_closed(_done_bytes: int) -> None:
@@ -118,13 +118,21 @@ class Operations:
             _core.sync(*ends, *flags, note, end_if_closed, self._timeout)
         return report
 
-    def label(self, name: str, labels: Mapping[str, str | int | float | None]) -> CheckpointInfo:
-        """Sets labels, and removes those that are None. The run's order stays as it is."""
+    def label(
+        self, name: str | CheckpointInfo, labels: Mapping[str, str | int | float | None]
+    ) -> CheckpointInfo:
+        """Sets labels, and removes those that are None. The run's order stays as it is.
+
+        Given a CheckpointInfo, it raises AbortedError if the name has been overwritten since.
+        """
+        name, version = (name.name, name.version) if isinstance(name, CheckpointInfo) else (name, 0)
         is_mapping = isinstance(labels, Mapping)
         removed = {key: "" for key in labels if labels[key] is None} if is_mapping else {}
         checked = checked_labels({**labels, **removed} if is_mapping else labels)
         kept = {key: value for key, value in checked.items() if key not in removed}
-        return _core.label(self._client, checked_name(name), kept, list(removed), self._timeout)
+        return _core.label(
+            self._client, checked_name(name), kept, list(removed), version, self._timeout
+        )
 
     def tag(self, name: str, tag: str) -> CheckpointInfo:
         """Makes RUN/TAG mean this checkpoint, in one step. A tagged checkpoint is kept."""

@@ -268,6 +268,7 @@ class Store(Operations):
         run: str,
         after: str | CheckpointInfo | None = None,
         *,
+        after_version: int | None = None,
         newest: bool = False,
         wait: float | None = None,
     ) -> Iterator[CheckpointInfo]:
@@ -275,10 +276,13 @@ class Store(Operations):
 
         Args:
             after: Begin after this checkpoint. By default, begin with the latest, if there is one.
+            after_version: Begin after this `version`, even if its name has been overwritten since.
             newest: Skip each checkpoint that is no longer the latest when its turn comes.
             wait: End after so many seconds without a new checkpoint.
         """
-        return follow.follow(self._connection, run, after, newest, wait, self._timeout)
+        return follow.follow(
+            self._connection, run, after, after_version, newest, wait, self._timeout
+        )
 
     def read_files(self, name: str, *, timeout: float | None = None) -> dict[str, bytes]:
         """Returns a checkpoint's attached files, by name."""

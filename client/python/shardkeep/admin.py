@@ -119,10 +119,13 @@ class SyncReport:
 
     Attributes:
         updated: Those that were there, and took the source's labels, tags or place in the order.
+        passed_over: The source's names of those that were not sent, because they are old enough
+            for the destination's retention to have deleted them.
     """
 
     copied: list[str]
     updated: list[str]
+    passed_over: list[str]
 
 
 @dataclass(frozen=True)

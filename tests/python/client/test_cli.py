@@ -25,7 +25,8 @@ def cells(text):
 
 def test_ls_shows_runs_and_checkpoints(cli, store, run):
     store.save(f"{run}/step-20", weights(), labels={"loss": 1.5})
-    store.save(f"{run}/step-10", weights())
+    with pytest.warns(shardkeep.CheckpointWarning, match="goes back"):
+        store.save(f"{run}/step-10", weights())
     assert [run, "2", "step-10", "10"] in [row[:4] for row in cells(cli("ls"))]
 
     heading, first, second = cells(cli("ls", f"{run}/"))

@@ -256,6 +256,16 @@ def test_tied_weights_are_patched_once(store, run):
         assert same_bits(state, new)
 
 
+def test_a_tied_reader_is_patched_from_a_checkpoint_that_lost_the_tie(store, run):
+    old = first_weights()
+    new = drifted(old)
+    for step, weights in enumerate([old, new]):
+        store.save(f"{run}/{step}", weights | {"head": weights["embed"].clone()})
+        weights["head"] = weights["embed"]
+    assert store.load(f"{run}/1", old, since=f"{run}/0").bytes < FEW * bytes_of(new)
+    assert same_bits(old, new)
+
+
 def test_readers_of_one_version_share_the_work(start_server):
     server = start_server(*WATCHED)
     store = shardkeep.connect(server.address)

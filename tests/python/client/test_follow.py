@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -44,6 +45,16 @@ def test_it_carries_on_after_a_checkpoint_that_retention_took(store, run):
         == steps(store.follow(run, info.name, wait=0))
         == [40, 50]
     )
+
+
+def test_a_version_keeps_its_place_when_its_name_is_overwritten(store, cli, run):
+    save(store, run, 1)
+    version = store.latest(run).version
+    save(store, run, 2)
+    store.save(f"{run}/step-1", {}, overwrite=True, step=3)
+    assert steps(store.follow(run, after_version=version, wait=0)) == [2, 3]
+    shown = cli("follow", run, "--after-version", version, "--wait", "0.1s")
+    assert shown.split() == [f"{run}/step-2", f"{run}/step-1"]
 
 
 def test_what_it_cannot_follow_is_refused_at_once(store, run):
@@ -103,6 +114,9 @@ def test_waiting_outlasts_the_timeout_but_not_the_server(own_server):
     own_server.kill()
     with pytest.raises(shardkeep.UnavailableError):
         next(follower)
+    own_server.start()
+    save(store, "run", 1)
+    assert steps(follower) == [1]
 
 
 def test_followers_hold_no_threads_and_end_when_the_store_closes(start_server):
@@ -120,6 +134,17 @@ def test_followers_hold_no_threads_and_end_when_the_store_closes(start_server):
                 assert steps(results(heard)) == [1] * 200
     assert results(heard) == [None] * 200
     wait_until(lambda: scrape(server)["followers"] == 0, "the server has let them go")
+
+
+def test_many_threads_may_connect_at_once(server):
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(16) as pool:
+            stores = list(pool.map(shardkeep.connect, [server.address] * 200))
+    finally:
+        sys.setswitchinterval(interval)
+    assert [it.address for it in stores] == [server.address] * 200
 
 
 def test_the_command_prints_each_as_it_comes(cli, store, run):

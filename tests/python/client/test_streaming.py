@@ -55,6 +55,12 @@ def test_numpy_arrays_come_as_they_went(store, name):
     assert_same(dict(store.tensors(name, dtype=np.float16)), {"w": np.arange(4, dtype=np.float16)})
 
 
+def test_tied_tensors_share_no_memory(store, name):
+    tied = torch.ones(2)
+    store.save(name, {"embed": tied, "head": tied})
+    assert [it.mul_(2).tolist() for _, it in store.tensors(name)] == [[2, 2]] * 2
+
+
 def test_shards_come_whole(store, name):
     whole = torch.randn(6, 8)
     states = [{"w": shardkeep.Shard(whole[:, at : at + 4], (6, 8), (0, at))} for at in (0, 4)]

@@ -16,7 +16,7 @@ from ranks import load_as_ranks, results, save_as_ranks
 from servers import wait_until
 from token_files import line
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*goes back from")
+GOES_BACK = pytest.mark.filterwarnings("ignore:.*goes back from")
 
 
 @pytest.fixture
@@ -46,6 +46,7 @@ def assert_alike(store, run, far, far_run):
         assert far.read_files(theirs.name) == store.read_files(ours.name)
 
 
+@GOES_BACK
 def test_a_run_arrives_with_all_that_it_has(store, run, far):
     save(store, run, 5, 1)
     store.load(f"{run}/step-1", {"w": torch.empty(1000)})
@@ -77,7 +78,7 @@ def test_it_does_only_what_is_left_to_do(store, run, far):
     save(store, run, 1, 2)
     store.tag(f"{run}/step-1", "prod")
     store.sync(run, far)
-    assert store.sync(run, far) == far.sync(run, store) == shardkeep.admin.SyncReport([], [])
+    assert store.sync(run, far) == far.sync(run, store) == shardkeep.admin.SyncReport([], [], [])
     save(store, run, 3)
     store.tag(f"{run}/step-2", "prod")
     store.label(f"{run}/step-1", {"score": 1})
@@ -115,6 +116,7 @@ def test_the_name_of_one_checkpoints_copy(store, run, far, destination, name):
     assert store.sync(f"{run}/latest", far, destination).copied == [name]
 
 
+@GOES_BACK
 def test_other_contents_under_one_name_stop_it_before_it_begins(store, run, far):
     save(store, run, 1, 2)
     save(far, run, 2)
@@ -131,10 +133,101 @@ def test_what_the_destinations_rules_took_is_not_sent_again(store, run, far):
     save(store, run, 1, 2, 3, 4)
     far.set_retention(run, keep_last=2)
     store.sync(run, far)
-    assert store.sync(run, far).copied == []
+    assert store.sync(run, far) == shardkeep.admin.SyncReport(
+        [], [], [f"{run}/step-1", f"{run}/step-2"]
+    )
     store.tag(f"{run}/step-1", "prod")
     store.sync(run, far)
     assert [it.step for it in far.list(run)] == [1, 3, 4]
+
+
+def test_a_site_that_has_gone_on_by_itself_keeps_its_checkpoints(store, run, far):
+    save(store, run, 1, 2)
+    far.set_retention(run, keep_last=2)
+    store.sync(run, far)
+    save(far, run, 10, 11)
+    assert store.sync(run, far).copied == []
+    save(store, run, 3)
+    with pytest.raises(shardkeep.AlreadyExistsError, match=r"only the destination has .*step-11"):
+        store.sync(run, far)
+    assert [it.step for it in far.list(run)] == [10, 11]
+
+
+@pytest.mark.parametrize("keep_last", [0, 4])
+def test_an_old_checkpoint_displaces_nothing_newer(store, run, far, keep_last):
+    far.set_retention(run, keep_last=keep_last)
+    save(store, run, *range(1, 8))
+    for step in range(4, 8):
+        store.sync(f"{run}/step-{step}", far)
+    save(far, run, 8)
+    far.label(f"{run}/step-7", {"checked": "here"})
+    before = outline(far, run)
+    for step in 3, 4, 5, 6:
+        store.delete(f"{run}/step-{step}")
+    for step in 1, 2:
+        store.tag(f"{run}/step-{step}", f"tag{step}")
+    store.sync(f"{run}/tag2", far)
+    assert outline(far, run)[1:] == before
+    store.sync(run, far)
+    assert outline(far, run) == outline(store, run)[:2] + before
+    assert store.sync(run, far).updated == []
+
+
+@GOES_BACK
+def test_a_source_that_has_gone_back_is_followed(store, run, far):
+    save(store, run, 1, 9)
+    store.sync(run, far)
+    store.delete(f"{run}/step-9")
+    save(store, run, 2)
+    store.sync(run, far)
+    assert [it.step for it in far.list(run)] == [1, 9, 2]
+
+
+def test_the_command_warns_of_an_address_that_is_no_url(store, cli, run):
+    save(store, run, 1)
+    assert "begins like an address" in cli.run("sync", run, f"{run}:7070/llama")[1]
+
+
+@pytest.mark.parametrize("keep_last", [2, 100])
+@GOES_BACK
+def test_a_new_checkpoint_is_not_taken_for_an_expired_one(store, run, far, keep_last):
+    far.set_retention(run, keep_last=keep_last)
+    for step in 1, 2:
+        save(store, run, step)
+        store.copy(f"{run}/step-1", f"{run}/best", overwrite=True)
+        assert f"{run}/step-{step}" in store.sync(run, far).copied
+
+
+def test_rules_with_room_to_spare_have_expired_nothing(store, run, far):
+    save(store, run, 1, 2, 3)
+    far.set_retention(run, keep_last=100)
+    store.sync(f"{run}/latest", far)
+    store.sync(run, far)
+    assert_alike(store, run, far, run)
+
+
+@GOES_BACK
+def test_a_tag_moves_before_its_old_checkpoint_is_replaced(store, run, far):
+    save(store, run, 1)
+    store.tag(f"{run}/step-1", "prod")
+    store.sync(run, far)
+    store.untag(f"{run}/prod")
+    save(store, run, 1, 2)
+    store.tag(f"{run}/step-2", "prod")
+    store.sync(run, far, overwrite=True)
+    assert_alike(store, run, far, run)
+
+
+def test_following_outlasts_overwrites_but_spares_the_destinations_own_names(store, run, far):
+    with ThreadPoolExecutor() as pool, far:
+        syncing = pool.submit(store.sync, run, far, follow=True)
+        for version in range(100):
+            store.save(f"{run}/last", {}, overwrite=True, step=version)
+        wait_until(lambda: syncing.done() or outline(far, run) == outline(store, run), "it is even")
+        far.copy(f"{run}/last", f"{run}/best")
+        store.save(f"{run}/best", {"other": 1})
+        with pytest.raises(shardkeep.AlreadyExistsError, match="best"):
+            syncing.result(60)
 
 
 def test_it_resumes_after_a_kill(server, store, cli, run, own_server, far):
@@ -154,6 +247,7 @@ def test_it_resumes_after_a_kill(server, store, cli, run, own_server, far):
     assert_alike(store, run, far, run)
 
 
+@GOES_BACK
 def test_following_keeps_up_with_commits_overwrites_and_edits(
     server, store, cli, run, own_server, far
 ):

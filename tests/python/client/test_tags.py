@@ -53,6 +53,15 @@ def test_bad_labels_change_nothing(store, name, labels):
     assert store.info(name).labels == {"kept": "1"}
 
 
+def test_a_score_does_not_land_on_weights_that_came_since(store, name):
+    scored = store.save(name, {"n": 1}).checkpoint
+    assert store.label(scored, {"score": torch.tensor(0.5)}).labels == {"score": "0.5"}
+    store.save(name, {"n": 2}, overwrite=True)
+    with pytest.raises(shardkeep.AbortedError, match="overwritten"):
+        store.label(scored, {"score": 1})
+    assert store.info(name).labels == {}
+
+
 def test_evaluators_do_not_lose_each_others_scores(store, name):
     store.save(name, {})
     with ThreadPoolExecutor(8) as pool:
@@ -215,7 +224,7 @@ def test_the_commands_warn_of_going_back(store, cli, run, older_file):
     copy = "cp", f"{run}/old/step-5", f"{run}/"
     for words in (*copy, "--dry-run"), copy, ("import", older_file, f"{run}/step-4"):
         assert "goes back from step-" in cli.run(*words)[1]
-    assert steps(store, run) == [9, 5, 4]
+    assert steps(store, run) == [4], "steps that keep falling do not hold retention off"
 
 
 def test_a_checkpoint_says_what_its_job_started_from(own_server):

@@ -335,10 +335,10 @@ def test_a_catalog_with_tls_offers_no_plain_server_and_trainers_trust_no_strange
 def test_deltas_pass_through_any_data_server(cluster):
     servers = [cluster.add(), cluster.add()]
     versions = publish(cluster.store, "run", 2, rows=12_000)
-    servers.pop().kill()
     cluster.add()
     versions.append(drifted(versions[1]))
     saved = cluster.store.save("run/step-2", versions[2], delta=True)
+    servers[0].kill()
     loaded = cluster.store.load("run/step-2", versions[0], since="run/step-0")
     assert same_bits(versions[0], versions[2])
     assert max(saved.sent_bytes, loaded.bytes) < 0.025 * bytes_of(versions[2])

@@ -47,7 +47,7 @@ CASES = [
     ("Read", held(sizes=[3]), "does not fit what it wants"),
     ("Read", held(sizes=[0]), "does not fit what it wants"),
     ("Read", held(sizes=[2]), "does not fit what it wants"),
-    ("Read", held({"box": {"offsets": [1], "sizes": [1]}}), "outside"),
+    ("Read", held({"box": {"offsets": [1], "sizes": [1]}}), "does not fit in shape"),
     ("Write", delta(piece=1), "does not fit its piece"),
     ("Write", delta(length_bytes=0), "does not fit its piece"),
     ("Write", delta(length_bytes=5), "does not fit its piece"),

@@ -1,6 +1,7 @@
 """Each limit in docs/limits.md is where the server refuses, under a cap on memory and CPU time."""
 
 import itertools
+import queue
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -84,7 +85,39 @@ def leaving_open(wire, limit, method, request):
         assert call < limit
 
 
+def tagging(wire, limit):
+    wire.put("run/a", np.zeros(1))
+    for tag in range(limit):
+        wire.ask("SetTag", name="run/a", tag=str(tag))
+    return wire.refusal("SetTag", [{"name": "run/a", "tag": "more"}])
+
+
+def holding(wire, limit):
+    piece = {"pack_id": bytes(16), "piece": {"length_bytes": 1, "digest": digest(b"")}}
+    read = piece | {"held": {"parts": [{}] * (limit + 1)}}
+    return wire.refusal("Read", [{"project": "run", "reads": [read], "accepted_codecs": [1]}])
+
+
+def rebuilding(wire, limit):
+    pieces = [{"length_bytes": MIB}] * (limit // MIB + 1)
+    deltas = [{"piece": i, "length_bytes": 1} for i in range(len(pieces))]
+    return wire.refusal("Write", [START, {"pieces": pieces, "deltas": deltas}])
+
+
+def following(wire, limit):
+    ask = wire.channel.unary_unary("/shardkeep.v1.AdminService/AwaitCheckpoint")
+    request = message("AwaitCheckpointRequest", run="run", wait_ms=20_000).SerializeToString()
+    ended = queue.SimpleQueue()
+    calls = [ask.future(request) for _ in range(limit + 1)]
+    for call in calls:
+        call.add_done_callback(ended.put)
+    return ended.get().exception()
+
+
 QUICK = {
+    "tags of one checkpoint": tagging,
+    "held parts in a read": holding,
+    "bytes in a frame": rebuilding,
     "ranks": lambda wire, n: saving(wire, member={"job": "job", "world_size": n + 1}),
     "pieces": lambda wire, n: planning(wire, shape=[n * 2 * MIB + 1]),
     "dimensions": lambda wire, n: planning(wire, shape=[1] * (n + 1)),
@@ -112,6 +145,7 @@ HEAVY = {
         wire, n // MIB, entries=[{**ENTRY, "nesting": bytes(2**14)}] * 64
     ),
     "bytes in a pack": filling_a_pack,
+    "followers": following,
     "open saves": lambda wire, n: leaving_open(
         wire, n, "Save", lambda member: join("run/b", member=member, failure="")
     ),

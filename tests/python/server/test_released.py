@@ -96,6 +96,12 @@ def test_after_a_rollback_the_old_server_does_not_delete_what_a_tag_keeps(start_
     new.stop()
     with pytest.raises(AssertionError, match="format version 2"):
         start_server(path=OLD_SERVER)
+    new.start()
+    shardkeep.connect(new.address).untag("run/prod")
+    new.stop()
+    new.start()
+    new.stop()
+    assert shardkeep.connect(start_server(path=OLD_SERVER).address).latest("run").step == 1
 
 
 def test_after_a_rollback_the_old_server_names_what_it_cannot_read_and_keeps_it(start_server):

@@ -62,7 +62,8 @@ class Connection:
         self.server = str(location)
         # The child has none of gRPC's threads, and would wait for one to look the host up.
         is_tcp = isinstance(location, str) and not location.startswith("unix:")
-        if is_tcp and any(it._pid != os.getpid() for it in list(_open_connections)):
+        others = (ref() for ref in _open_connections.valuerefs())  # Other threads may add to it.
+        if is_tcp and any(it and it._pid != os.getpid() for it in others):
             raise FailedPreconditionError(
                 "this process was forked from one with an open store, and so cannot connect; "
                 "start it with 'spawn' or 'forkserver'"
@@ -74,7 +75,7 @@ class Connection:
         )
         self._pid: int = os.getpid()
         self._on_close: set[Callable[[], None]] = set()
-        _open_connections.add(self)
+        _open_connections[id(self)] = self
 
     @property
     def is_closed(self) -> bool:
@@ -113,7 +114,7 @@ class Connection:
         self._client = None
         for stop in list(self._on_close):
             stop()
-        _open_connections.discard(self)
+        _open_connections.pop(id(self), None)
         if self._private:
             self._private.release()
 
@@ -140,7 +141,7 @@ class _Shared:
 
 
 _shared = _Shared()
-_open_connections: weakref.WeakSet[Connection] = weakref.WeakSet()
+_open_connections: weakref.WeakValueDictionary[int, Connection] = weakref.WeakValueDictionary()
 
 
 def _locate(target: Target) -> str | Path:

@@ -4,6 +4,7 @@ import contextlib
 import numbers
 import operator
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from shardkeep import _core
 from shardkeep._calls import lineage
@@ -104,8 +105,15 @@ def fill_options(
 def checked_labels(labels: object) -> dict[str, str]:
     if not isinstance(labels, Mapping):
         raise InvalidArgumentError("labels must map text to text or a number")
+    labels = {name: _plain(value) for name, value in labels.items()}
     for name, value in labels.items():
         typed = isinstance(name, str) and isinstance(value, str | numbers.Real)
         if not typed or not is_valid_key(f"{name}={value}"):
             raise InvalidArgumentError(f"label {name!r} must map text to text or a number")
     return {name: str(value) for name, value in labels.items()}
+
+
+def _plain(value: Any) -> Any:
+    """A loss or a score is usually a tensor of one number."""
+    is_scalar_array = getattr(value, "ndim", None) == 0 and not isinstance(value, numbers.Real)
+    return value.item() if is_scalar_array else value

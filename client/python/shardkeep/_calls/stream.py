@@ -1,6 +1,7 @@
 """Gives a checkpoint's tensors one after another, a batch ahead of their taker."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -59,6 +60,9 @@ def _batches(wanted: list[_Wanted]) -> Iterator[list[_Wanted]]:
 def _load(incoming: Incoming, batch: list[_Wanted]) -> list[tuple[str, Any]]:
     """The batch's tensors, last first."""
     arrays = incoming.read_now([it.entry for it in batch])
+    # Tied tensors come as one, but a taker may change each of them in place.
+    firsts = {id(array): i for i, array in reversed(list(enumerate(arrays)))}
+    arrays = [it if firsts[id(it)] == i else copy.deepcopy(it) for i, it in enumerate(arrays)]
     return [(it.key, _converted(it, arrays.pop())) for it in reversed(batch)]
 
 

@@ -207,7 +207,11 @@ class TensorTargets(Targets):
         """Two keys lead to one destination. Unless they were saved tied, they may disagree."""
         if _are_tied(entry, earlier):
             return
-        copies = [torch.empty(t.shape, dtype=t.dtype, device="cpu") for _, t in layout.shards]
+        # They start as what the destination holds, which is what a delta builds on.
+        copies = [
+            on_cpu(dense(mapped(local, on_cpu))) if is_wrapper(local) else on_cpu(local)
+            for _, local in layout.shards
+        ]
         for (offsets, _), copy in zip(layout.shards, copies, strict=True):
             self.fill_box(entry, offsets, copy)
 
