@@ -31,10 +31,11 @@ void Run(const std::string& address, int followers, int commits) {
     threads.reserve(followers);
     for (int index = 0; index < followers; ++index) {
       threads.emplace_back([&, index] {
-        Follower follower = Must(Must(Client::Create({.address = address})).Follow("run"));
+        const std::unique_ptr<Follower> follower =
+            Must(Must(Client::Create({.address = address})).Follow("run"));
         placed.count_down();
         for (std::vector<double>& row : delays) {
-          const std::optional<CheckpointInfo> info = Must(follower.Next());
+          const std::optional<CheckpointInfo> info = Must(follower->Next());
           CHECK(info.has_value());
           row[index] = absl::ToDoubleSeconds(absl::Now() - info->commit_time);
         }

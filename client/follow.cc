@@ -3,7 +3,7 @@
 
 #include "client/rpc/convert.h"
 #include "client/rpc/features.h"
-#include "client/rpc/stream.h"
+#include "client/rpc/session.h"
 #include "common/features.h"
 #include "common/limits.h"
 #include "common/names.h"
@@ -43,49 +43,64 @@ absl::StatusOr<uint64_t> PlaceOf(const Client& client, std::string_view run, std
   return later->version - 1;
 }
 
+class RunFollower final : public Follower {
+ public:
+  RunFollower(std::shared_ptr<internal::Connection> connection, v1::AwaitCheckpointRequest request)
+      : connection_(std::move(connection)), request_(std::move(request)) {}
+
+  absl::StatusOr<std::optional<CheckpointInfo>> Next(absl::Duration wait,
+                                                     const CallOptions& call) override {
+    const absl::Time end = Clock::Real().Steady() + wait;
+    v1::AwaitCheckpointResponse reply;
+    do {
+      RETURN_IF_ERROR(AskOnce(end, call, &reply));
+    } while (!reply.has_checkpoint() && Clock::Real().Steady() < end);
+    if (!reply.has_checkpoint()) return std::nullopt;
+    request_.set_after_version(reply.checkpoint().version());
+    return internal::InfoFromProto(reply.checkpoint());
+  }
+
+ private:
+  absl::Status AskOnce(absl::Time end, const CallOptions& call,
+                       v1::AwaitCheckpointResponse* reply) {
+    const absl::Duration held = std::clamp(end - Clock::Real().Steady(), absl::ZeroDuration(),
+                                           absl::Seconds(kLongestAwaitSeconds));
+    request_.set_wait_ms(absl::ToInt64Milliseconds(absl::Ceil(held, absl::Milliseconds(1))));
+    // The server is silent while it holds the call, and looks at its deadlines only now and then.
+    internal::CallMonitor monitor(*connection_, call, "", /*grace=*/held + absl::Seconds(1));
+    const auto begin = [](internal::Stream&) { return absl::OkStatus(); };
+    return session_.Run(monitor, begin, [&](internal::Stream& stream) {
+      RETURN_IF_ERROR(stream.Send(Encode(request_), monitor.tick()));
+      return stream.Receive(reply, monitor.tick());
+    });
+  }
+
+  const std::shared_ptr<internal::Connection> connection_;
+  v1::AwaitCheckpointRequest request_;
+  internal::Session session_{"AdminService/AwaitCheckpoint"};
+};
+
 }  // namespace
 
-absl::StatusOr<Follower> Client::Follow(std::string_view run, const FollowOptions& options) const {
+absl::StatusOr<std::unique_ptr<Follower>> Client::Follow(std::string_view run,
+                                                         const FollowOptions& options) const {
   RETURN_IF_ERROR(ValidateRun(run));
-  RETURN_IF_ERROR(
-      internal::RequireFeature(*connection_, kFollowFeature, "follow a run", options.call));
   if (options.after_version && !options.after.empty()) {
     return InvalidArgument("begin after a checkpoint or after a version, but not both");
   }
-  Follower follower;
-  follower.connection_ = connection_;
-  follower.run_ = run;
-  follower.newest_ = options.newest;
-  if (options.after_version) {
-    follower.after_version_ = *options.after_version;
-  } else {
-    ASSIGN_OR_RETURN(follower.after_version_,
-                     options.after.empty() ? BeforeLatest(*this, run, options.call)
-                                           : PlaceOf(*this, run, options.after, options.call));
+  RETURN_IF_ERROR(
+      internal::RequireFeature(*connection_, kFollowFeature, "follow a run", options.call));
+  uint64_t version = options.after_version.value_or(0);
+  if (!options.after_version) {
+    ASSIGN_OR_RETURN(version, options.after.empty()
+                                  ? BeforeLatest(*this, run, options.call)
+                                  : PlaceOf(*this, run, options.after, options.call));
   }
-  return follower;
-}
-
-absl::StatusOr<std::optional<CheckpointInfo>> Follower::Next(absl::Duration wait,
-                                                             const CallOptions& call) {
   v1::AwaitCheckpointRequest request;
-  request.set_run(run_);
-  request.set_after_version(after_version_);
-  request.set_newest(newest_);
-  const absl::Time end = Clock::Real().Steady() + wait;
-  v1::AwaitCheckpointResponse reply;
-  do {
-    const absl::Duration held = std::clamp(end - Clock::Real().Steady(), absl::ZeroDuration(),
-                                           absl::Seconds(kLongestAwaitSeconds));
-    request.set_wait_ms(absl::ToInt64Milliseconds(absl::Ceil(held, absl::Milliseconds(1))));
-    // The server is silent while it holds the call, and looks at its deadlines only now and then.
-    const CallOptions patient{call.timeout + held + absl::Seconds(1), call.keep_going};
-    RETURN_IF_ERROR(
-        internal::Ask(*connection_, "AdminService/AwaitCheckpoint", request, &reply, patient));
-  } while (!reply.has_checkpoint() && Clock::Real().Steady() < end);
-  if (!reply.has_checkpoint()) return std::nullopt;
-  after_version_ = reply.checkpoint().version();
-  return internal::InfoFromProto(reply.checkpoint());
+  request.mutable_run()->assign(run);
+  request.set_after_version(version);
+  request.set_newest(options.newest);
+  return std::make_unique<RunFollower>(connection_, std::move(request));
 }
 
 }  // namespace shardkeep

@@ -29,17 +29,17 @@ TEST(Publishing, AFollowerGetsEveryVersionAsDifferences) {
   Must(server.Save("run/0", trained, {.delta = true}));
   State held = trained;
   std::string since = "run/0";
-  Follower follower = Must(server.client().Follow("run", {.after = since}));
+  const std::unique_ptr<Follower> follower = Must(server.client().Follow("run", {.after = since}));
   for (int step = 1; step < 4; ++step) {
     Drift(trained, random);
     EXPECT_LT(Must(server.Save(fmt::format("run/{}", step), trained, {.delta = true})).sent_bytes,
               4 * kKiB);
-    const std::string name = Must(follower.Next()).value_or(CheckpointInfo()).name;
+    const std::string name = Must(follower->Next()).value_or(CheckpointInfo()).name;
     const auto opened = Must(server.client().Open(name, {.since = std::exchange(since, name)}));
     EXPECT_LT(Must(opened->Load(TargetsIn(held))).received_bytes, 4 * kKiB);
     EXPECT_TRUE(held == trained);
   }
-  EXPECT_FALSE(Must(follower.Next(absl::ZeroDuration())));
+  EXPECT_FALSE(Must(follower->Next(absl::ZeroDuration())));
 }
 
 TEST(Publishing, CompactionMayMoveTheBaseAtAnyTime) {

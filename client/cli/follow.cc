@@ -15,10 +15,11 @@ Outcome RunFollow(const Arguments& arguments, Context& context) {
                               .after_version = version,
                               .newest = arguments.Has("--newest"),
                               .call = context.call()};
-  ASSIGN_OR_RETURN(Follower follower, context.client().Follow(arguments.Run("RUN"), options));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Follower> follower,
+                   context.client().Follow(arguments.Run("RUN"), options));
   for (;;) {
     ASSIGN_OR_RETURN(const std::optional<CheckpointInfo> next,
-                     follower.Next(wait.value_or(absl::InfiniteDuration()), context.call()));
+                     follower->Next(wait.value_or(absl::InfiniteDuration()), context.call()));
     if (!next) return ExitCode::kOk;
     Write((context.json() ? Json(CheckpointJson(*next)).Compact() : Printable(next->name)) + "\n");
   }

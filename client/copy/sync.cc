@@ -177,11 +177,12 @@ absl::Status Sync(const Client& from, std::string_view source, const Client& to,
   RETURN_IF_ERROR(ValidateRun(run));
   Syncer syncer(from, to, options);
   if (options.follow) {
-    ASSIGN_OR_RETURN(Follower follower, from.Follow(source_run, {.newest = true, .call = call}));
+    ASSIGN_OR_RETURN(const std::unique_ptr<Follower> follower,
+                     from.Follow(source_run, {.newest = true, .call = call}));
     for (;;) {
       ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> sources, from.List(source_run, call));
       RETURN_IF_ERROR(syncer.SyncRun(sources, run));
-      RETURN_IF_ERROR(follower.Next(kLookForEditsEvery, call).status());
+      RETURN_IF_ERROR(follower->Next(kLookForEditsEvery, call).status());
     }
   }
   ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> sources, from.List(source_run, call));

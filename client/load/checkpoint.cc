@@ -4,8 +4,7 @@
 #include "client/rpc/features.h"
 #include "client/rpc/identity.h"
 #include "client/rpc/progress_reporter.h"
-#include "client/rpc/retrier.h"
-#include "client/rpc/stream.h"
+#include "client/rpc/session.h"
 #include "common/features.h"
 #include "common/names.h"
 #include "common/status.h"
@@ -13,8 +12,6 @@
 
 namespace shardkeep::internal {
 namespace {
-
-constexpr std::string_view kMethod = "PlanningService/Load";
 
 class OpenCheckpoint final : public Checkpoint {
  public:
@@ -24,15 +21,15 @@ class OpenCheckpoint final : public Checkpoint {
   ~OpenCheckpoint() override {
     v1::LoadRequest request;
     request.set_close(true);
-    if (session_) session_->Farewell(request);
+    session_.Farewell(request);
   }
 
   absl::Status List(const OpenOptions& options) {
     CallMonitor monitor(*connection_, options.call);
-    RETURN_IF_ERROR(InSession(monitor, [&] {
+    RETURN_IF_ERROR(InSession(monitor, [&](Stream& stream) {
       listing_ = Listing(options.member);
       for (v1::LoadResponse reply; !reply.listing().last(); monitor.Alive()) {
-        RETURN_IF_ERROR(session_->Receive(&reply, monitor.tick()));
+        RETURN_IF_ERROR(stream.Receive(&reply, monitor.tick()));
         RETURN_IF_ERROR(listing_.Add(reply.listing()));
       }
       return absl::OkStatus();
@@ -50,36 +47,25 @@ class OpenCheckpoint final : public Checkpoint {
     ASSIGN_OR_RETURN(const std::vector<uint32_t> ids, listing_.Match(targets));
     CallMonitor monitor(*connection_, call, PartyOf(open_.open().member(), "load"));
     Download download(info().name, monitor);
-    RETURN_IF_ERROR(InSession(monitor, [&] {
-      ReadPlan plan(*session_, monitor, targets, ids, !open_.open().since().empty());
-      ProgressReporter<v1::LoadRequest> reporter(*session_, monitor);
+    RETURN_IF_ERROR(InSession(monitor, [&](Stream& stream) {
+      ReadPlan plan(stream, monitor, targets, ids, !open_.open().since().empty());
+      ProgressReporter<v1::LoadRequest> reporter(stream, monitor);
       return download.Fetch(plan, [&] { return reporter(); });
     }));
     return LoadResult{download.received_bytes()};
   }
 
  private:
-  // Retries `use`, opening a session whenever there is none. A failure ends the session, which may
-  // have replies outstanding, but the server keeps the lease for a while.
-  absl::Status InSession(CallMonitor& monitor, absl::FunctionRef<absl::Status()> use) {
-    return Retrier(monitor).Run([&] {
-      absl::Status status;
-      if (!session_) {
-        session_.emplace(monitor, Purpose::kControl, kMethod);
-        status = session_->Send(Encode(open_), monitor.tick());
-      }
-      session_->ReportTo(&monitor);
-      if (status.ok()) status = use();
-      session_->ReportTo(nullptr);
-      if (!status.ok()) session_.reset();
-      return status;
-    });
+  // After a failure, the server keeps the lease for a while.
+  absl::Status InSession(CallMonitor& monitor, absl::FunctionRef<absl::Status(Stream&)> use) {
+    return session_.Run(
+        monitor, [&](Stream& it) { return it.Send(Encode(open_), monitor.tick()); }, use);
   }
 
   const std::shared_ptr<Connection> connection_;
   v1::LoadRequest open_;
   Listing listing_;
-  std::optional<Stream> session_;
+  Session session_{"PlanningService/Load"};
 };
 
 }  // namespace

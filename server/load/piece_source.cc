@@ -57,15 +57,16 @@ absl::StatusOr<PieceForm> PieceSource::Produce(PackId id, const PieceRead& read,
 absl::StatusOr<Elements> PieceSource::ElementsOf(const PieceRead& read) {
   ASSIGN_OR_RETURN(const PackId id, PackId::Decode(read.pack_id));
   ASSIGN_OR_RETURN(const OpenPack* pack, Open(id, read.offset_bytes));
-  const std::shared_ptr<std::byte[]> buffer = TakeFrameBuffer();
-  if (!read.region) {
-    const std::optional<Bytes> direct =
-        ReadPlainPieceDirect(*pack->file, read, {buffer.get(), kMaxFrameBytes});
-    if (direct && CheckStored(read.form, *direct).ok()) return Elements{*direct, buffer};
+  ASSIGN_OR_RETURN(const std::shared_ptr<const CheckedPiece> whole,
+                   checked_.Get(pack->name, *pack->file, read, /*is_read_once=*/true));
+  if (!read.region) return Elements{whole->elements, whole};
+  const Strides strides(read.piece_sizes, read.element_bytes);
+  if (const std::optional<int64_t> offset_bytes = strides.DenseOffset(*read.region)) {
+    return Elements{whole->elements.subspan(*offset_bytes, read.wanted_bytes), whole};
   }
-  const MutableBytes out(buffer.get(), read.wanted_bytes);
-  RETURN_IF_ERROR(Extract(*pack, read, out).status());
-  return Elements{out, buffer};
+  const std::shared_ptr<std::byte[]> buffer = TakeFrameBuffer();
+  strides.Gather(whole->elements.data(), *read.region, buffer.get());
+  return Elements{{buffer.get(), static_cast<size_t>(read.wanted_bytes)}, buffer};
 }
 
 absl::StatusOr<int> PieceSource::Extract(const OpenPack& pack, const PieceRead& read,
@@ -75,9 +76,9 @@ absl::StatusOr<int> PieceSource::Extract(const OpenPack& pack, const PieceRead& 
     return reader_.word_bytes();
   }
   ASSIGN_OR_RETURN(const std::shared_ptr<const CheckedPiece> whole,
-                   checked_.Get(pack.name, *pack.file, read));
+                   checked_.Get(pack.name, *pack.file, read, /*is_read_once=*/false));
   Strides(read.piece_sizes, read.element_bytes)
-      .Gather(whole->elements.get(), *read.region, out.data());
+      .Gather(whole->elements.data(), *read.region, out.data());
   return whole->word_bytes;
 }
 

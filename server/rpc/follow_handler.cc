@@ -1,4 +1,4 @@
-// AdminService.AwaitCheckpoint: one step of following a run.
+// AdminService.AwaitCheckpoint: one follower, who asks for one commit at a time.
 #include "common/limits.h"
 #include "common/status.h"
 #include "server/rpc/methods.h"
@@ -16,13 +16,13 @@ class FollowHandler final : public Handler {
       : context_(std::move(context)), store_(context_.store()) {}
 
   Step Poll() override {
-    if (answered_) return absl::OkStatus();
-    if (!request_) return Wait();
+    if (!request_) return finished_ ? Step(absl::OkStatus()) : Wait();
     // The token may have been revoked during the wait.
     RETURN_IF_ERROR(context_.caller.Require(Right::kRead, ProjectOf(request_->run())));
     ASSIGN_OR_RETURN(std::optional<v1::Checkpoint> next, Next(*request_));
     if (!next && store_.clock.Steady() < deadline_) return Hold();
-    answered_ = true;
+    request_.reset();
+    subscription_ = nullptr;
     v1::AwaitCheckpointResponse response;
     if (next) *response.mutable_checkpoint() = *std::move(next);
     return Encode(response);
@@ -47,7 +47,10 @@ class FollowHandler final : public Handler {
     return absl::OkStatus();
   }
 
-  absl::Status OnRequestsEnd() override { return InvalidArgument("this call needs a request"); }
+  absl::Status OnRequestsEnd() override {
+    finished_ = true;
+    return absl::OkStatus();
+  }
 
  private:
   Catalog::Maybe<v1::Checkpoint> Next(const v1::AwaitCheckpointRequest& request) const {
@@ -69,7 +72,7 @@ class FollowHandler final : public Handler {
   std::optional<v1::AwaitCheckpointRequest> request_;
   absl::Time deadline_;
   Followers::Subscription subscription_;
-  bool answered_ = false;
+  bool finished_ = false;
 };
 
 }  // namespace

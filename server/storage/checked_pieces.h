@@ -17,7 +17,8 @@
 namespace shardkeep::server {
 
 struct CheckedPiece {
-  std::unique_ptr<std::byte[]> elements;
+  Bytes elements;
+  std::shared_ptr<const void> owner;
   // What it was compressed with, or 0.
   int word_bytes = 0;
 };
@@ -26,10 +27,10 @@ struct CheckedPiece {
 class CheckedPieces {
  public:
   // The whole piece that `read` is of. `pack` is the blob called `pack_name`. Fails as
-  // ReadElements.
+  // ReadElements. `is_read_once` keeps it out of the page cache, where that is quicker.
   absl::StatusOr<std::shared_ptr<const CheckedPiece>> Get(const std::string& pack_name,
                                                           const ReadableFile& pack,
-                                                          const PieceRead& read);
+                                                          const PieceRead& read, bool is_read_once);
 
  private:
   LruCache<std::string, CheckedPiece> pieces_{128 * kMiB};

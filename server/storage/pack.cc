@@ -159,9 +159,9 @@ absl::Status ReadStoredPiece(const ReadableFile& pack, int64_t offset_bytes, con
 }
 
 std::optional<Bytes> ReadPlainPieceDirect(const ReadableFile& pack, const PieceRead& read,
-                                          MutableBytes frame_buffer) {
+                                          MutableBytes room) {
   if (read.form.codec != Codec::kNone || read.form.length_bytes < 64 * kKiB) return std::nullopt;
-  return pack.ReadDirect(read.offset_bytes, read.form.length_bytes, frame_buffer);
+  return pack.ReadDirect(read.offset_bytes, read.form.length_bytes, room);
 }
 
 absl::Status CheckStored(const PieceForm& form, Bytes stored) {

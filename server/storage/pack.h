@@ -103,9 +103,9 @@ absl::Status ReadElements(const ReadableFile& pack, const PieceRead& read, Eleme
                           MutableBytes out);
 
 // Reads a whole piece past the page cache and unchecked, if it is uncompressed, is large enough to
-// be worth that, and can be. `frame_buffer` is from TakeFrameBuffer.
+// be worth that, and can be. `room` is as for ReadableFile::ReadDirect.
 std::optional<Bytes> ReadPlainPieceDirect(const ReadableFile& pack, const PieceRead& read,
-                                          MutableBytes frame_buffer);
+                                          MutableBytes room);
 
 // Checks a piece's bytes as they are stored.
 absl::Status CheckStored(const PieceForm& form, Bytes stored);

@@ -186,27 +186,15 @@ struct FollowOptions {
   CallOptions call = {};
 };
 
-namespace internal {
-class Connection;
-class PrivateServer;
-}  // namespace internal
-
-// A place in a run's order of commits. Use it from one thread at a time.
+// A place in a run's order of commits. Use it from one thread at a time. It may outlive its Client.
 class Follower {
  public:
+  virtual ~Follower() = default;
+
   // The next checkpoint that the run still has, or nothing if none is committed within `wait`. The
   // call's timeout counts only the time for which the server does not answer.
-  absl::StatusOr<std::optional<CheckpointInfo>> Next(absl::Duration wait = absl::InfiniteDuration(),
-                                                     const CallOptions& call = {});
-
- private:
-  friend class Client;
-  Follower() = default;
-
-  std::shared_ptr<internal::Connection> connection_;
-  std::string run_;
-  uint64_t after_version_ = 0;
-  bool newest_ = false;
+  virtual absl::StatusOr<std::optional<CheckpointInfo>> Next(
+      absl::Duration wait = absl::InfiniteDuration(), const CallOptions& call = {}) = 0;
 };
 
 struct ClientOptions {
@@ -227,6 +215,11 @@ struct ClientOptions {
   std::string tls_cert_file = {};
   std::string tls_key_file = {};
 };
+
+namespace internal {
+class Connection;
+class PrivateServer;
+}  // namespace internal
 
 // Thread-safe and cheap to copy. Like any gRPC client, it does not survive fork().
 class Client {
@@ -265,7 +258,8 @@ class Client {
                                                    const CallOptions& call = {}) const;
 
   // Starts to follow a run, which need not have a checkpoint yet.
-  absl::StatusOr<Follower> Follow(std::string_view run, const FollowOptions& options = {}) const;
+  absl::StatusOr<std::unique_ptr<Follower>> Follow(std::string_view run,
+                                                   const FollowOptions& options = {}) const;
 
   // The runs that have a checkpoint, by name.
   absl::StatusOr<std::vector<RunInfo>> ListRuns(const CallOptions& call = {}) const;

@@ -87,13 +87,13 @@ struct StoppableFollower {
                                 return !*is_stopped && call.options().keep_going(done_bytes);
                               }};
     const std::optional<CheckpointInfo> next = call.Run([&] {
-      auto found = follower.Next(absl::Seconds(wait_seconds), options);
+      auto found = follower->Next(absl::Seconds(wait_seconds), options);
       return *is_stopped ? std::nullopt : found;
     });
     return next ? ToPython(*next) : nb::none();
   }
 
-  Follower follower;
+  std::unique_ptr<Follower> follower;
   std::unique_ptr<std::atomic<bool>> is_stopped = std::make_unique<std::atomic<bool>>();
 };
 

@@ -56,7 +56,6 @@ CASES = [
     ("Save", [join("bad/new", parent="bad/latest")], "reserved"),
     ("SetTag", [{"name": "bad/old", "tag": "a/b"}], "cannot be a tag"),
     ("EditLabels", [{"name": "bad/old", "set": {"": "x"}}], "label has no name"),
-    ("AwaitCheckpoint", [], "needs a request"),
     ("Save", [], "begins with `join`"),
     ("Save", [plan(w=W)], "first message"),
     ("Save", [{"report": {"last": True}}], "first message"),
