@@ -68,7 +68,10 @@ class RunFollower final : public Follower {
     request_.set_wait_ms(absl::ToInt64Milliseconds(absl::Ceil(held, absl::Milliseconds(1))));
     // The server is silent while it holds the call, and looks at its deadlines only now and then.
     internal::CallMonitor monitor(*connection_, call, "", /*grace=*/held + absl::Seconds(1));
-    const auto begin = [](internal::Stream&) { return absl::OkStatus(); };
+    const auto begin = [](internal::Stream& stream) {
+      stream.SlowTicks(absl::Milliseconds(250));
+      return absl::OkStatus();
+    };
     return session_.Run(monitor, begin, [&](internal::Stream& stream) {
       RETURN_IF_ERROR(stream.Send(Encode(request_), monitor.tick()));
       return stream.Receive(reply, monitor.tick());

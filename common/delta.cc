@@ -60,12 +60,38 @@ size_t FindChanges(const std::byte* before, const std::byte* after, size_t bytes
   return count;
 }
 
+// Returns the end of what it wrote.
+std::byte* WriteGap(size_t words, std::byte* out) {
+  for (; words >= kGapGoesOn; words -= kGapGoesOn) *out++ = std::byte{kGapGoesOn};
+  *out = static_cast<std::byte>(words);
+  return out + 1;
+}
+
+// Where the element at `index` of a row-major whole comes among those of `region`, if it does.
+std::optional<int64_t> IndexWithin(int64_t index, const Dims& sizes, const Box& region) {
+  int64_t within = 0;
+  int64_t stride = 1;
+  for (size_t d = sizes.size(); d-- > 0; index /= sizes[d]) {
+    const int64_t at = index % sizes[d] - region.offsets[d];
+    if (at < 0 || at >= region.sizes[d]) return std::nullopt;
+    within += at * stride;
+    stride *= region.sizes[d];
+  }
+  return within;
+}
+
 }  // namespace
+
+// Not frame buffers: most deltas are tiny, and a new huge page would be cleared whole.
+Delta::Delta(int word_bytes, size_t most_gaps, size_t most_changes)
+    : word_bytes_(word_bytes),
+      gaps_(std::make_unique_for_overwrite<std::byte[]>(most_gaps)),
+      steps_(std::make_unique_for_overwrite<std::byte[]>(most_changes * word_bytes)) {}
 
 Delta Delta::Between(int word_bytes, Bytes before, Bytes after) {
   CHECK(before.size() == after.size() && after.size() <= kPieceBytes &&
         after.size() % word_bytes == 0);
-  Delta delta(word_bytes);
+  Delta delta(word_bytes, after.size() / word_bytes, after.size() / word_bytes);
   WithWord(word_bytes, [&]<typename Word>(Word) {
     std::byte* gaps = delta.gaps_.get();
     std::byte* const steps = delta.steps_.get();
@@ -77,8 +103,7 @@ Delta Delta::Between(int word_bytes, Bytes before, Bytes after) {
           &before[at], &after[at], std::min(kComparedAtOnceBytes, after.size() - at), found.data());
       for (const size_t in_block : std::span(found).first(count)) {
         const size_t i = at / sizeof(Word) + in_block;
-        for (; i - next >= kGapGoesOn; next += kGapGoesOn) *gaps++ = std::byte{kGapGoesOn};
-        *gaps++ = static_cast<std::byte>(i - next);
+        gaps = WriteGap(i - next, gaps);
         next = i + 1;
         const Word step = WordAt<Word>(after.data(), i) - WordAt<Word>(before.data(), i);
         SetWord<Word>(steps, changes++, step << 1 ^ -(step >> (8 * sizeof step - 1)));
@@ -106,6 +131,29 @@ void Delta::ApplyTo(MutableBytes elements) const {
   });
 }
 
+Delta Delta::Within(const Dims& sizes, int64_t element_bytes, const Box& region) const {
+  CHECK(element_bytes % word_bytes_ == 0);
+  const int64_t words = element_bytes / word_bytes_;
+  Delta part(word_bytes_, changes_ + region.elements() * words / kGapGoesOn, changes_);
+  std::byte* gaps = part.gaps_.get();
+  int64_t i = 0;
+  int64_t next = 0;  // In the region, the word after the last change.
+  const std::byte* step = steps_.get();
+  for (const std::byte gap : Bytes(gaps_.get(), gaps_bytes_)) {
+    i += std::to_integer<int64_t>(gap);
+    if (gap == std::byte{kGapGoesOn}) continue;
+    if (const std::optional<int64_t> element = IndexWithin(i / words, sizes, region)) {
+      const int64_t word = *element * words + i % words;
+      gaps = WriteGap(word - std::exchange(next, word + 1), gaps);
+      std::memcpy(part.steps_.get() + part.changes_++ * word_bytes_, step, word_bytes_);
+    }
+    step += word_bytes_;
+    ++i;
+  }
+  part.gaps_bytes_ = gaps - part.gaps_.get();
+  return part;
+}
+
 // The gaps, and each byte of the steps, have statistics of their own and so a frame of their own.
 Bytes Delta::Encode(MutableBytes room) const {
   if (room.size() < (changes_ == 0 ? 1 : kDeltaHeaderBytes)) return {};
@@ -120,7 +168,7 @@ Bytes Delta::Encode(MutableBytes room) const {
   };
   if (!add_frame({gaps_.get(), gaps_bytes_})) return {};
   SetWord<uint32_t>(&room[1], 0, used - kDeltaHeaderBytes);
-  const std::shared_ptr<std::byte[]> buffer = TakeFrameBuffer();
+  const auto buffer = std::make_unique_for_overwrite<std::byte[]>(changes_);
   const MutableBytes plane(buffer.get(), changes_);
   for (int byte = 0; byte < word_bytes_; ++byte) {
     WithWord(word_bytes_, [&, steps = steps_.get()]<typename Word>(Word) {
@@ -139,14 +187,14 @@ std::optional<Delta> Delta::Decode(Bytes encoded, size_t elements_bytes) {
   if (!std::has_single_bit(word_bytes) || word_bytes > 8 || elements_bytes % word_bytes != 0) {
     return std::nullopt;
   }
-  Delta delta(static_cast<int>(word_bytes));
-  if (encoded.size() == 1) return delta;
+  if (encoded.size() == 1) return Delta(static_cast<int>(word_bytes), 0, 0);
   if (encoded.size() < kDeltaHeaderBytes) return std::nullopt;
   const Bytes frames = encoded.subspan(kDeltaHeaderBytes);
   const size_t gaps_frame_bytes = WordAt<uint32_t>(&encoded[1], 0);
   if (gaps_frame_bytes > frames.size()) return std::nullopt;
 
   const size_t words = elements_bytes / word_bytes;
+  Delta delta(static_cast<int>(word_bytes), words, 0);
   const std::optional<size_t> gaps_bytes =
       Inflate(frames.first(gaps_frame_bytes), {delta.gaps_.get(), words});
   if (!gaps_bytes) return std::nullopt;
@@ -156,7 +204,8 @@ std::optional<Delta> Delta::Decode(Bytes encoded, size_t elements_bytes) {
     passed += std::to_integer<size_t>(gap);
     changes += gap == std::byte{kGapGoesOn} ? 0 : 1;
   }
-  const std::shared_ptr<std::byte[]> buffer = TakeFrameBuffer();
+  delta.steps_ = std::make_unique_for_overwrite<std::byte[]>(changes * word_bytes);
+  const auto buffer = std::make_unique_for_overwrite<std::byte[]>(changes * word_bytes);
   const MutableBytes planes(buffer.get(), changes * word_bytes);
   if (passed + changes > words ||
       Inflate(frames.subspan(gaps_frame_bytes), planes) != planes.size()) {

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "common/codec.h"
+#include "shardkeep/box.h"
 
 namespace shardkeep {
 
@@ -24,16 +25,18 @@ class Delta {
   Bytes Encode(MutableBytes room) const;
   // Turns `before` into `after`. Any other elements of that size become nonsense.
   void ApplyTo(MutableBytes elements) const;
+  // The delta for `region` alone, where all the elements have the shape `sizes`.
+  Delta Within(const Dims& sizes, int64_t element_bytes, const Box& region) const;
 
  private:
-  explicit Delta(int word_bytes) : word_bytes_(word_bytes) {}
+  Delta(int word_bytes, size_t most_gaps, size_t most_changes);
 
   int word_bytes_;
   // How many words are passed over before each that changed. 255 passes over so many, and goes on.
-  std::shared_ptr<std::byte[]> gaps_ = TakeFrameBuffer();
+  std::unique_ptr<std::byte[]> gaps_;
   size_t gaps_bytes_ = 0;
   // A word for each change: its size, with the sign in the lowest bit.
-  std::shared_ptr<std::byte[]> steps_ = TakeFrameBuffer();
+  std::unique_ptr<std::byte[]> steps_;
   size_t changes_ = 0;
 };
 

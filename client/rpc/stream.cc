@@ -111,7 +111,7 @@ class Stream::Call {
   absl::Status Await(const Tick& tick, const Done& done) {
     while (!done()) {
       RETURN_IF_ERROR(tick());
-      Step(kTick);
+      Step(tick_interval);
     }
     return absl::OkStatus();
   }
@@ -180,6 +180,7 @@ class Stream::Call {
   grpc::ClientContext context;
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream;
   std::array<bool, 3> pending{};
+  absl::Duration tick_interval = kTick;
   bool writable = true;
   bool answered = false;
   std::optional<absl::Status> outcome;
@@ -211,6 +212,8 @@ Stream::~Stream() {
 }
 
 void Stream::ReportTo(CallMonitor* monitor) { call_->monitor = monitor; }
+
+void Stream::SlowTicks(absl::Duration interval) { call_->tick_interval = interval; }
 
 absl::Status Stream::Send(Outbound frame, const Tick& tick, bool last) {
   Call& call = *call_;

@@ -23,6 +23,9 @@ class Stream final : public PieceStream {
   // Heartbeats go to the constructor's monitor. A stream that outlives it needs another, or null.
   void ReportTo(CallMonitor* monitor);
 
+  // For a wait that lasts hours, beside a thousand others: asks the tick only this often.
+  void SlowTicks(absl::Duration interval);
+
   // Waits for the previous message to leave, and then starts this one on its way.
   absl::Status Send(Outbound frame, const Tick& tick, bool last) override;
   absl::Status Send(Outbound frame, const Tick& tick) {

@@ -1,7 +1,7 @@
 // The answers that were formed lately for readers that hold an older version.
 //
 // When a version is published, many readers ask for the same elements since the same version. One
-// of their calls does the work.
+// of their calls does the work. If the version came as deltas, those spare it the older pieces.
 #pragma once
 
 #include <memory>
@@ -31,7 +31,16 @@ class SharedDeltas {
                                                          const PieceRead& read, PieceSource& source,
                                                          Metrics& metrics);
 
+  // Remembers a delta that a saver sent, and that gave the piece `after`.
+  void NoteSaved(std::string_view project, const PieceForm& before, const PieceForm& after,
+                 Bytes delta);
+
  private:
+  // The saver's delta between the piece that `held` is of and the one that `read` is of, if the
+  // same part of each is meant.
+  std::optional<Delta> FindSaved(std::string_view project, const PieceRead& read,
+                                 const HeldElements& held);
+
   LruCache<std::string, DeltaAnswer> answers_{128 * kMiB};
 };
 

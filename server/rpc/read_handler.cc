@@ -88,8 +88,7 @@ class ReadHandler final : public Handler {
                        context_.roles.deltas.Get(asked, read, *source_, context_.roles.metrics));
     }
     if (!answer) return source_->Produce(pack, read, terms, payload);
-    CopyBytes(AsBytes(answer->bytes), payload.Room(answer->bytes.size()).data());
-    payload.AddFromRoom(answer->bytes.size());
+    payload.Add(AsBytes(answer->bytes), answer);
     if (answer->is_delta) result.set_delta_bytes(answer->bytes.size());
     return answer->form;
   }

@@ -3,6 +3,7 @@
 #include "common/names.h"
 #include "common/status.h"
 #include "server/cluster/catalog_link.h"
+#include "server/load/shared_deltas.h"
 #include "server/rpc/methods.h"
 #include "server/save/piece_rebuilder.h"
 #include "server/storage/pack.h"
@@ -138,6 +139,7 @@ class WriteHandler final : public Handler {
       refused_.push_back(pack_->NextId().slot + refused_.size());
       return CheckLimit("pieces in a pack", refused_.size(), kMaxPackPieces);
     }
+    context_.roles.deltas.NoteSaved(project_, base.form, form, encoded);
     RETURN_IF_ERROR(pack_->StartPiece(pack_->NextId(), piece->form));
     return pack_->Append(piece->stored);
   }

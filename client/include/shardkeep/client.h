@@ -192,7 +192,8 @@ class Follower {
   virtual ~Follower() = default;
 
   // The next checkpoint that the run still has, or nothing if none is committed within `wait`. The
-  // call's timeout counts only the time for which the server does not answer.
+  // call's timeout counts only the time for which the server does not answer. Its `keep_going` is
+  // asked four times a second.
   virtual absl::StatusOr<std::optional<CheckpointInfo>> Next(
       absl::Duration wait = absl::InfiniteDuration(), const CallOptions& call = {}) = 0;
 };

@@ -100,6 +100,17 @@ def test_every_size_of_element(store, run, dtype):
     assert same_bits(old, new)
 
 
+@pytest.mark.usefixtures("either_channel")
+def test_thousands_of_small_tensors(own_server):
+    store = shardkeep.connect(own_server.address)
+    old = {f"t{i}": torch.randn(100) for i in range(6000)}
+    new = drifted(old)
+    store.save("run/0", old, delta=True)
+    assert store.save("run/1", new, delta=True).sent_bytes < bytes_of(new) / 4
+    assert store.load("run/1", old, since="run/0").bytes < bytes_of(new) / 4
+    assert same_bits(old, new)
+
+
 def test_only_what_the_reader_does_not_hold_comes_whole(store, run):
     old, new = publish(store, run, 2)
     old["embed"][700, 5] += 1
