@@ -23,10 +23,20 @@ PYTHON_LAYERS = [
     {"_core", "_errors", "_results", "admin"},
     {"_state", "_per_rank", "_values"},
     {"_calls"},
-    {"_torch", "_numpy", "_shards"},
+    {"_torch", "_numpy", "_jax", "_shards"},
     {"_dcp", "_pickles"},
     {"_formats", "_operations", "_store", "_handover"},
-    {"__init__", "_fsspec", "lightning", "torchtitan"},
+    {"_hf"},
+    {
+        "__init__",
+        "_fsspec",
+        "accelerate",
+        "jax",
+        "lightning",
+        "megatron",
+        "torchtitan",
+        "transformers",
+    },
 ]
 
 
