@@ -1,0 +1,124 @@
+"""Gathers one rank's share of a checkpoint, while Trainer goes through its own steps of saving."""
+
+import numbers
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.optimizer import AcceleratedOptimizer
+from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
+
+from shardkeep._errors import FailedPreconditionError
+from shardkeep._hf.export_record import ExportRecord
+from shardkeep._hf.weights import Weights
+from shardkeep._torch.zero import is_zero
+
+# Under TRAINER are the optimizer, and the number of this layout. An imported folder has neither.
+TRAINER, OPTIMIZER, LAYOUT = "trainer", "optimizer", "layout"
+LAYOUT_VERSION = 1
+
+# A checkpoint takes 64 labels. This leaves some for an evaluator's scores.
+_MAX_METRICS = 48
+_MAX_METRIC_NAME_CHARACTERS = 200
+
+_LEFT_OUT = (
+    "What only training needs, such as the optimizer's state, is not part of this export.\n"
+    "It stays in the checkpoint. The formats torch and dcp include it.\n"
+)
+
+
+class Saving:
+    """One checkpoint in the making. Trainer writes its small files to `folder`."""
+
+    def __init__(self, trainer: Any, weights: Weights, root: Path) -> None:
+        self.folder = root / f"checkpoint-{trainer.state.global_step}"
+        self._trainer = trainer
+        self._weights = weights
+        self._is_first_rank = trainer.args.process_index == 0
+        self._has_model = False
+        self._optimizer: Any = None
+
+    def add_model(self) -> None:
+        self._has_model = True
+        self.folder.mkdir(exist_ok=True)
+        if self._is_first_rank:
+            self._weights.write_settings(self.folder)
+            torch.save(self._trainer.args, self.folder / TRAINING_ARGS_NAME)
+
+    def add_optimizer_and_scheduler(self) -> None:
+        self._optimizer = optimizer_of(self._trainer)
+        if self._is_first_rank:
+            torch.save(self._trainer.lr_scheduler.state_dict(), self.folder / SCHEDULER_NAME)
+
+    def state(self) -> dict[str, Any]:
+        """What is not sharded is the first rank's, as in Trainer. The others need not copy it."""
+        if not self._has_model:
+            raise FailedPreconditionError(
+                f"{type(self._trainer).__name__} made a checkpoint without Trainer.save_model, "
+                "so Shardkeep cannot save it"
+            )
+        if not (self._is_first_rank or self._weights.is_sharded() or is_zero(self._optimizer)):
+            return {}
+        optimizer = {} if self._optimizer is None else {OPTIMIZER: self._optimizer}
+        return self._weights.state() | {TRAINER: {LAYOUT: LAYOUT_VERSION} | optimizer}
+
+    def files(self) -> dict[str, bytes]:
+        files, args = files_in(self.folder), self._trainer.args
+        if self._is_first_rank:
+            record = ExportRecord()
+            self._weights.describe(record)
+            record.leave_out(f"{TRAINER}.", f"{TRAINER}/README.txt", _LEFT_OUT)
+            return files | record.files()
+        if args.should_save:  # With save_on_each_node, it has repeated the first rank's files.
+            return {k: v for k, v in files.items() if k == f"rng_state_{args.process_index}.pth"}
+        return files
+
+    def labels(self) -> dict[str, Any]:
+        """The numbers that were logged at this step. If they are too many, the main ones stay."""
+        state, metrics = self._trainer.state, dict[str, Any]()
+        for logs in reversed(state.log_history if self._is_first_rank else []):
+            if logs.get("step") != state.global_step:
+                break
+            metrics = logs | metrics
+        best = self._trainer.args.metric_for_best_model
+        main = (best, f"eval_{best}", "loss", "eval_loss")
+        names = [
+            name
+            for name, value in metrics.items()
+            if isinstance(value, numbers.Real) and name != "step" and _is_label_name(name)
+        ]
+        names.sort(key=lambda name: name not in main)
+        return {name: metrics[name] for name in names[:_MAX_METRICS]}
+
+
+def optimizer_of(trainer: Any) -> Any:
+    """Without Accelerate's wrappers, behind which its state would be stored by position."""
+    optimizer = trainer.optimizer
+    while isinstance(optimizer, AcceleratedOptimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def tokenizer_files(trainer: Any) -> dict[str, bytes]:
+    tokenizer = trainer.processing_class
+    if tokenizer is None:
+        tokenizer = getattr(trainer.data_collator, "tokenizer", None)
+    if tokenizer is None or trainer.args.process_index != 0:
+        return {}
+    with tempfile.TemporaryDirectory(prefix="shardkeep-") as folder:
+        tokenizer.save_pretrained(folder)
+        return files_in(Path(folder))
+
+
+def files_in(folder: Path) -> dict[str, bytes]:
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def _is_label_name(name: object) -> bool:
+    return (
+        isinstance(name, str)
+        and 0 < len(name) <= _MAX_METRIC_NAME_CHARACTERS
+        and name.isprintable()
+    )
