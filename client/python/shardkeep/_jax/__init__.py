@@ -1,0 +1,1 @@
+"""Turns JAX's pytrees into the boxes and buffers that `_numpy` saves and loads, and back."""
