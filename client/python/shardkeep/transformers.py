@@ -28,14 +28,15 @@ def attach(trainer: Trainer, url: str) -> None:
     setups.check_release()  # Before anything is imported that another release may lack.
     from shardkeep._hf.hooks import Attachment, Outer, hooked
     from shardkeep._hf.run import Run
+    from shardkeep._hf.weights import weights_of
 
     if isinstance(trainer, Outer):
         raise InvalidArgumentError("this trainer is already attached to a run")
     setups.check_trainer(trainer)
+    weights_of(trainer)  # For its refusals.
     attachment = Attachment(Run(url))
-    attachment.weights(trainer)
     # A wrong address or token should not wait for the first save to show.
     attachment.run.store.latest(attachment.run.name)
     attached: Any = trainer
     attached._shardkeep = attachment
-    attached.__class__ = hooked(type(attached))
+    attached.__class__ = hooked(attached.__class__)

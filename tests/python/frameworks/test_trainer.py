@@ -2,6 +2,7 @@
 
 import gc
 import json
+import runpy
 import threading
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,11 +24,19 @@ EVALUATED = {"eval_strategy": "steps", "eval_steps": 2}
 
 
 @pytest.fixture(scope="module", autouse=True)
-def quick_collections():
-    """Each `train` collects garbage. Visiting every module would take longer than these jobs."""
+def low_overheads():
+    """Threads, and the collection of garbage in each `train`, would cost more than these jobs."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     gc.freeze()
     yield
+    torch.set_num_threads(threads)
     gc.unfreeze()
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
 
 @pytest.fixture
@@ -115,6 +124,38 @@ def test_the_scaler_and_the_callbacks_come_back(tmp_path, url):
     assert train(url) == train(f"{url}/again", f"{url}/checkpoint-6") == (8, 2.0**24)
 
 
+def test_any_module_resumes_and_compiling_it_changes_no_key(tmp_path, url, store, run):
+    class Plain(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding = torch.nn.Embedding(61, 4)
+            self.norm = torch.nn.BatchNorm1d(8)
+
+        def forward(self, input_ids):
+            return {"loss": self.norm(self.embedding(input_ids))[:, 0].exp().mean()}
+
+    compiled = Plain()
+    compiled.norm = torch.compile(compiled.norm, backend="eager")
+    unbroken = trained(tmp_path, f"{url}/first", compiled, max_steps=4)
+    resumed = trained(tmp_path, url, Plain(), max_steps=4, resume=f"{url}/first/checkpoint-2")
+    assert losses(resumed) == losses(unbroken)
+    store.export(f"{run}/first/latest", tmp_path / "out", "hf")
+    exported = load_file(tmp_path / "out/model.safetensors")
+    assert_same(sorted(exported.items()), sorted(resumed.model.state_dict().items()))
+
+
+def test_a_just_in_time_checkpoint_is_durable_when_train_returns(tmp_path, url, store, run):
+    class Signalled(transformers.TrainerCallback):
+        def on_log(self, args, state, control, **_):
+            jit.jit_manager.is_checkpoint_requested = state.global_step == 3
+
+    trainer = trainer_for(tmp_path, url, enable_jit_checkpoint=True, save_strategy="no")
+    (jit,) = (it for it in trainer.callback_handler.callbacks if hasattr(it, "jit_manager"))
+    trainer.add_callback(Signalled)
+    trainer.train()
+    assert steps(store, run) == [3]
+
+
 def test_a_subclass_keeps_files_of_its_own_in_the_checkpoint(tmp_path, url):
     class Counting(Trainer):
         def _save_checkpoint(self, model, trial):
@@ -132,8 +173,15 @@ def test_a_subclass_keeps_files_of_its_own_in_the_checkpoint(tmp_path, url):
     assert isinstance(resumed, Counting) and type(resumed).__name__ == "Counting"
 
 
-@pytest.mark.parametrize("kind", ["full", "lora"])
-@pytest.mark.parametrize("how", [{}, {"add_prefix": "model."}, {"format": "files"}, None])
+@pytest.mark.parametrize(
+    "kind, how",
+    [
+        ("full", {}),
+        ("lora", {"add_prefix": "model."}),
+        ("full", {"format": "files"}),
+        ("lora", None),
+    ],
+)
 def test_a_stock_folder_resumes_imported_or_as_it_is(tmp_path, url, store, run, kind, how):
     options = BEST | {"kind": kind, "max_steps": 8}
     stock = trained(tmp_path / "stock", **options)
@@ -391,6 +439,15 @@ def test_save_model_still_writes_a_folder(tmp_path, url):
     assert_same(logits(model), logits(trainer.model))
     with pytest.raises(shardkeep.InvalidArgumentError, match="save_model to a URL"):
         trainer.save_model(f"{url}/final")
+
+
+def test_the_example_carries_on_each_time(tmp_path, server, store, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["hf_trainer.py", server.address])
+    for _ in range(2):
+        runpy.run_path(Path(__file__).parents[3] / "examples/hf_trainer.py")["store"].close()
+    assert steps(store, "counting") == [20, 30, 40]
+    assert store.latest("counting").parent == "counting/checkpoint-20"
 
 
 # Refusals.

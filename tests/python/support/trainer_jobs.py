@@ -25,8 +25,6 @@ import shardkeep
 from servers import wait_until
 from shardkeep.transformers import attach
 
-huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL reports each trainer it makes.
-
 VOCABULARY = 61
 TOKENS = torch.randint(2, VOCABULARY, (36, 8), generator=torch.Generator().manual_seed(0))
 ROWS = [{"input_ids": row, "labels": row} for row in TOKENS]
@@ -163,7 +161,10 @@ def launch(world_size, *args, seconds=300, **options):
 
     Returns what each rank gave, or for a rank that was killed its exit code.
     """
-    from trl import SFTTrainer  # noqa: F401  Once, and not in each rank.
+    huggingface_hub.constants.HF_HUB_OFFLINE = True  # Also keeps TRL from reporting its use.
+    # These would otherwise be imported in each rank.
+    import bitsandbytes  # noqa: F401
+    from trl import SFTTrainer  # noqa: F401
 
     gc.freeze()  # Or each rank's collections would copy all that has been imported.
     context, ranks = multiprocessing.get_context("fork"), []

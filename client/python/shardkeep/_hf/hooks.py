@@ -52,9 +52,8 @@ class Attachment:
         self.tokenizer_files = self._weights = None
 
     def weights(self, trainer: Any) -> Weights:
-        model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-        if self._weights is None or self._weights.model is not model:
-            self._weights = weights_of(model)
+        """Only for a model that Trainer has prepared, since they are kept."""
+        self._weights = self._weights or weights_of(trainer)
         return self._weights
 
     @contextlib.contextmanager
@@ -118,7 +117,8 @@ class Outer(Base):  # type: ignore[misc]
                 super()._save_checkpoint(*args, **kwargs)
             finally:
                 attached.saving = None
-            state, files = saving.state(), attached.tokenizer_files | saving.files()
+            state = saving.state()
+            files = attached.tokenizer_files | saving.files(state)
         attached.run.save(
             self.state.global_step,
             state,
@@ -165,7 +165,7 @@ class Inner(Trainer):  # type: ignore[misc]
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if source := self._shardkeep.source_in(resume_from_checkpoint):
-            return source.load_weights(self._shardkeep.weights(self))
+            return source.load_weights(weights_of(self))
         super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _issue_warnings_after_load(self, load_result: Any) -> None:

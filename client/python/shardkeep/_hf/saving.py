@@ -63,11 +63,11 @@ class Saving:
         optimizer = {} if self._optimizer is None else {OPTIMIZER: self._optimizer}
         return self._weights.state() | {TRAINER: {LAYOUT: LAYOUT_VERSION} | optimizer}
 
-    def files(self) -> dict[str, bytes]:
+    def files(self, state: dict[str, Any]) -> dict[str, bytes]:
         files, args = files_in(self.folder), self._trainer.args
         if self._is_first_rank:
             record = ExportRecord()
-            self._weights.describe(record)
+            self._weights.describe(state, record)
             record.leave_out(f"{TRAINER}.", f"{TRAINER}/README.txt", _LEFT_OUT)
             return files | record.files()
         if args.should_save:  # With save_on_each_node, it has repeated the first rank's files.

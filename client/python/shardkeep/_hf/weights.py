@@ -22,18 +22,22 @@ _DEFAULT_ADAPTER = "default"
 
 
 class Weights(abc.ABC):
-    """A model's part of a checkpoint. Its states hold the model's own tensors, never copies."""
+    """A model's part of a checkpoint. Its states hold the model's own tensors, never copies.
+
+    Make a new one if a part of the model has been wrapped since.
+    """
 
     def __init__(self, model: Any) -> None:
         self.model = model
+        self._view = ModuleState(model)
 
     @abc.abstractmethod
     def state(self, stored: Collection[str] = ()) -> dict[str, Any]:
         """What to save, or what to load a checkpoint with the keys `stored` into."""
 
     @abc.abstractmethod
-    def describe(self, record: ExportRecord) -> None:
-        """Adds the files of weights that `save_pretrained` would write."""
+    def describe(self, state: dict[str, Any], record: ExportRecord) -> None:
+        """Adds the files of weights that `save_pretrained` would make of a `state`."""
 
     @abc.abstractmethod
     def write_settings(self, folder: Path) -> None:
@@ -44,12 +48,13 @@ class Weights(abc.ABC):
         return any(map(is_sharded, self._tensors().values()))
 
     def _tensors(self) -> dict[str, torch.Tensor]:
-        state = ModuleState(self.model).state_dict()
+        state = self._view.state_dict()
         return {key: it for key, it in state.items() if isinstance(it, torch.Tensor)}
 
 
-def weights_of(model: Any) -> Weights:
-    """Takes the unwrapped model. Refuses one that could not be resumed or exported."""
+def weights_of(trainer: Any) -> Weights:
+    """Refuses a model that could not be resumed or exported."""
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
     return _Adapters(model) if _has_adapters(model) else _WholeModel(model)
 
 
@@ -68,7 +73,7 @@ class _WholeModel(Weights):
     def state(self, stored: Collection[str] = ()) -> dict[str, Any]:
         return {MODEL: self.model}
 
-    def describe(self, record: ExportRecord) -> None:
+    def describe(self, state: dict[str, Any], record: ExportRecord) -> None:
         tensors = self._tensors()
         ties = getattr(self.model, "all_tied_weights_keys", None) or {}
         copies = {key for key, source in ties.items() if tensors.get(key) is tensors.get(source)}
@@ -108,8 +113,9 @@ class _Adapters(Weights):
             state[MODEL] = adapters.pop(_DEFAULT_ADAPTER)
         return state | {ADAPTERS: adapters} if adapters else state
 
-    def describe(self, record: ExportRecord) -> None:
-        for name, tensors in self._by_adapter().items():
+    def describe(self, state: dict[str, Any], record: ExportRecord) -> None:
+        default = {_DEFAULT_ADAPTER: state[MODEL]} if MODEL in state else {}
+        for name, tensors in (default | state.get(ADAPTERS, {})).items():
             path = f"{_subfolder(name)}adapter_model.safetensors"
             record.add_safetensors(_prefix(name), path, tensors)
 
