@@ -60,7 +60,7 @@ with shardkeep.connect(sys.argv[1] if len(sys.argv) > 1 else "./checkpoints") as
     done = int(state["optimizer"]["step"][...])
     for step in range(done + 1, done + 21):
         state, loss = train_step(state)
-        loss.block_until_ready()  # CPU devices can starve each other if many steps are queued.
+        loss.block_until_ready()  # One step at a time.
         if step % 10 == 0:
             shardkeep.jax.async_save(store, f"jax/step-{step}", state, labels={"loss": loss})
 
