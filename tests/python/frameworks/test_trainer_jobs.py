@@ -61,6 +61,11 @@ def test_each_rank_of_ddp_gets_its_own_random_state_back(launch, tmp_path, serve
     unbroken = launch(2, tmp_path / "stock", None, **options)
     assert launch(2, tmp_path / "first", server.url(run), **options) == unbroken
     assert {"rng_state_0.pth", "rng_state_1.pth"} < set(store.read_files(f"{run}/latest"))
+    on_one_rank = [
+        launch(1, tmp_path / "alone", url, resume=f"{source}/checkpoint-8", **options)
+        for url, source in [(None, tmp_path / "stock"), (server.url(f"{run}/1"), server.url(run))]
+    ]
+    assert on_one_rank[0] == on_one_rank[1]
     store.import_(tmp_path / "stock/checkpoint-4", f"{run}/old/checkpoint-4")
     for name in f"{run}/checkpoint-4", f"{run}/old/checkpoint-4":
         again, resume = server.url(f"{run}/again"), server.url(name)
