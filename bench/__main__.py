@@ -15,7 +15,8 @@ from bench.harness import Row
 
 SUITES = [
     "dense", "small", "reuse", "reshard", "planning", "scaling", "catalog", "links", "memory",
-    "formats", "folders", "cluster", "bucket", "cold_bucket", "aging", "job", "publishing",
+    "formats", "folders", "cluster", "bucket", "cold_bucket", "aging", "job", "trainer",
+    "orbax", "publishing",
 ]  # fmt: skip
 
 
