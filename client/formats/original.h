@@ -1,11 +1,12 @@
-// What an import remembers of a folder, so that an export can give the folder back.
+// What an import remembers of a folder, so that an export can give the folder back. A save from
+// Hugging Face's Trainer writes the same record, of the folder that Trainer would have made.
 //
 // A file of weights is tensors' bytes, and the rest: headers, pickles and padding. The tensors are
 // stored as entries like any others. The rest of all such files, end to end, is one attached file,
 // and a second one says how the two interleave. So a file comes back byte for byte whatever its
 // format, with no code that knows the format, and its tensors are stored only once.
 //
-// Both belong to the checkpoint that the import made, and would be wrong beside other tensors. So
+// Both belong to their own checkpoint, and would be wrong beside other tensors. So
 // Python never lists them, and they cannot be carried into a later save.
 #pragma once
 
