@@ -1,6 +1,8 @@
 """JAX's pytrees, in one process that has four devices and no PyTorch."""
 
 import collections
+import functools
+import importlib
 import itertools
 import re
 import subprocess
@@ -143,6 +145,89 @@ def test_a_train_state_loads_into_a_fresh_one_whose_step_is_a_number(store, name
 
 
 @in_job
+def test_numbers_and_scalar_arrays_load_in_each_other_s_place(store, run):
+    def fresh():
+        return {"step": 3, "pair": (1, [0.5, True]), "best": np.float32(2)}
+
+    jitted = jax.jit(fresh)()
+    save(store, f"{run}/numbers", fresh())
+    save(store, f"{run}/arrays", jitted)
+
+    assert_same_tree(load(store, f"{run}/numbers", jax.eval_shape(fresh)), jitted)
+    assert_same_tree(load(store, f"{run}/arrays", {"step": 0, "pair": (), "best": 0.0}), jitted)
+    everywhere = over(mesh_of(x=4))
+    like = {"pair": (ShapeDtypeStruct((), np.int8, sharding=everywhere), [])}
+    expected = {"pair": (placed(np.array(1, np.int8), everywhere), [0.5, True])}
+    assert_same_tree(load(store, f"{run}/numbers", like), expected)
+
+
+@in_job
+def test_a_number_loads_only_into_an_array_that_holds_it(store, name):
+    save(store, name, {"float": 2.0, "wide": np.float64(1), "big": 2**40, "text": "1", "no": None})
+    like = dict.fromkeys(["float", "text", "no"], jnp.int32(7)) | {"wide": jnp.float32(7)}
+
+    with pytest.raises(shardkeep.StateMismatchError) as raised:
+        load(store, name, like)
+    assert sorted(raised.value.keys) == sorted(like)
+    del like["text"]
+    expected = {"float": jnp.int32(2), "wide": jnp.float32(1), "no": jnp.int32(7)}
+    assert_same_tree(load(store, name, like, cast=True, allow_missing=True), expected)
+    with pytest.raises(shardkeep.StateMismatchError, match="cannot be cast"):
+        load(store, name, {"big": jnp.int32(0)})
+
+
+@in_job
+def test_sequences_keep_their_kind_and_length(store, name):
+    saved = {
+        "losses": [np.float64(2), np.float64(1)],
+        "sets": [{1}, {2}],
+        "generator": np.random.RandomState(0).get_state(),
+    }
+    save(store, name, saved)
+
+    for like in dict.fromkeys(saved), {"losses": [np.float64(0)], "sets": [], "generator": ()}:
+        assert_same_tree(load(store, name, like), saved)
+
+
+@in_job
+def test_functions_are_not_saved_and_come_from_like(store, name):
+    def layers(n):
+        slope = functools.partial(jax.nn.leaky_relu, negative_slope=n)
+        return [jax.nn.relu, jnp.tanh, jnp.add, lambda x: x, slope, jnp.full(2, n), [len, n]]
+
+    save(store, name, layers(1))
+    like = layers(0)
+
+    assert_same_tree(load(store, name, like), [*like[:5], jnp.full(2, 1), [len, 1]])
+    assert [it.key for it in store.inspect(name, keys="?")] == ["5", "6.1"]
+
+
+@in_job
+def test_like_may_have_been_donated(store, name):
+    def tree():
+        rows = placed(np.ones(4, np.float32), over(mesh_of(x=4), "x"))
+        return {"": jnp.asarray(0.5), "key": jax.random.key(1), "rows": rows}
+
+    like = tree()
+    save(store, name, like)
+    for array in like.values():
+        array.delete()
+
+    assert_same_tree(load(store, name, like), tree())
+
+
+@in_job
+def test_jax_s_checks_do_not_stop_a_save_or_a_load(store, name):
+    rows = placed(np.ones(4, np.float32), over(mesh_of(x=4), "x"))
+    tree = {"best": jnp.asarray(np.inf), "last": jnp.asarray(np.nan), "rows": rows}
+
+    with jax.transfer_guard("disallow"), jax.debug_nans(True), jax.debug_infs(True):
+        save(store, name, tree)
+        loaded = load(store, name, abstract(tree))
+    assert_same_tree(loaded, tree)
+
+
+@in_job
 def test_values_come_back_and_like_is_not_changed(store, name):
     Point = collections.namedtuple("Point", "x y")
 
@@ -157,6 +242,8 @@ def test_values_come_back_and_like_is_not_changed(store, name):
     assert_same_tree(load(store, name, like), saved)
     assert_same_tree(like, tree(None, [], {}, np.zeros(2), 0))
     assert load(store, name, {"best": 0, "n": None}) == {"best": 0.25, "n": None}
+    with pytest.raises(shardkeep.InvalidArgumentError, match=r"not None; Store\.read"):
+        load(store, name, None)
 
 
 @in_job
@@ -255,6 +342,8 @@ def test_what_cannot_be_saved_is_refused_by_name(store, run):
         save(store, f"{run}/a", {"a.b": row, "a": {"b": row}})
     with pytest.raises(shardkeep.InvalidArgumentError, match="in a dict"):
         save(store, f"{run}/a", row)
+    with pytest.raises(shardkeep.InvalidArgumentError, match="not None"):
+        save(store, f"{run}/a", None)
     assert store.list(run) == []
 
 
@@ -286,18 +375,20 @@ def test_arrays_may_be_donated_after_an_async_save_and_after_a_load(store, run):
 
 @in_job
 def test_a_jax_that_is_too_old_or_lacks_a_hook_is_named(store):
-    import importlib
-
-    from shardkeep._jax import hooks
+    def import_afresh(patch):
+        for module in [it for it in sys.modules if re.match(r"shardkeep\._?jax", it)]:
+            patch.delitem(sys.modules, module)
+        importlib.import_module("shardkeep.jax")
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jax, "__version_info__", (0, 4, 30))
+        patch.delattr("jax.sharding.AbstractMesh")
         with pytest.raises(shardkeep.FailedPreconditionError, match=r"JAX 0\.10 or later"):
-            importlib.reload(hooks)
+            import_afresh(patch)
     with pytest.MonkeyPatch.context() as patch:
         patch.delattr("jax._src.distributed.global_state")
         with pytest.raises(shardkeep.FailedPreconditionError, match="global_state"):
-            importlib.reload(hooks)
+            import_afresh(patch)
 
 
 def _double_in_jax(store, run):

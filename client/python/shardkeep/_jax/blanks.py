@@ -27,7 +27,7 @@ class Blank:
         self._sharding = _sharding_of(key, like)
         self._shape, self._dtype = like.shape, like.dtype
         if is_key(like.dtype):
-            words = _words_of_key(like.dtype)
+            words, _ = _key_format(like.dtype)
             self._shape, self._dtype = like.shape + words.shape, words.dtype
         check_storable(key, self._dtype, self._sharding)
         if (narrowed := jax.dtypes.canonicalize_dtype(self._dtype)) != self._dtype:
@@ -42,6 +42,10 @@ class Blank:
         held = [(box.offsets, local) for box, local in self._buffers.items() if local.size]
         return Layout(self._dtype, self._shape, held)
 
+    def fill(self, number: Array) -> None:
+        for local in self._buffers.values():
+            local[...] = number
+
     def finish(self, weak: bool) -> jax.Array:
         """Gives the filled memory to the devices. Call it once."""
         buffers, self._buffers = self._buffers, {}
@@ -55,15 +59,16 @@ class Blank:
                 self._dtype,
             )
         if is_key(self._like.dtype):
-            array = jax.random.wrap_key_data(array, dtype=self._like.dtype)
+            array = jax.random.wrap_key_data(array, impl=_key_format(self._like.dtype)[1])
         elif weak:
             array = hooks.weakly_typed(array)
         return array
 
     def _uncommitted(self, whole: Array) -> jax.Array:
         """An array that `jit` may move, as it must a step counter beside sharded weights."""
-        is_placed = isinstance(self._like, jax.Array)
-        with jax.default_device(self._like.device) if is_placed else contextlib.nullcontext():
+        # An array that has been donated still has its sharding, but no `device`.
+        devices = self._like.sharding.device_set if isinstance(self._like, jax.Array) else ()
+        with jax.default_device(*devices) if devices else contextlib.nullcontext():
             array: jax.Array = jax.device_put(whole)
         return array
 
@@ -85,9 +90,15 @@ def _sharding_of(key: str, like: Any) -> Sharding | None:
 
 
 @functools.cache
-def _words_of_key(dtype: Any) -> Any:
-    """The shape and dtype of one random key's data."""
-    return jax.eval_shape(jax.random.key_data, scalar_like(dtype))
+def _key_format(dtype: Any) -> tuple[Any, Any]:
+    """The shape and dtype of one random key's data, and its algorithm."""
+    algorithms = []
+
+    def data_of(key: jax.Array) -> jax.Array:
+        algorithms.append(jax.random.key_impl(key))
+        return jax.random.key_data(key)
+
+    return jax.eval_shape(data_of, scalar_like(dtype)), algorithms[0]
 
 
 def _aligned(sizes: tuple[int, ...], dtype: "np.dtype[Any]") -> Array:

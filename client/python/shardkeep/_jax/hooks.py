@@ -26,6 +26,7 @@ if jax.__version_info__ < _OLDEST:
     )
 
 _convert = _hook("jax.extend.core.primitives", "convert_element_type_p")
+_hook("jax.core", "Tracer")
 _hook("jax._src.distributed", "global_state.client")
 _hook("jax._src.lib", "_jax.DistributedRuntimeClient.key_value_set")
 _hook("jax._src.lib", "_jax.DistributedRuntimeClient.blocking_key_value_get")

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from shardkeep._calls.additions import was_loose
@@ -13,11 +14,15 @@ from shardkeep._jax import trees
 from shardkeep._jax.arrays import is_key, scalar_like
 from shardkeep._jax.blanks import Blank
 from shardkeep._jax.trees import Leaf
+from shardkeep._numpy.casts import can_convert, convert
 from shardkeep._numpy.memory import address_of, dtype_number, numpy_dtype
 from shardkeep._numpy.targets import ArrayTargets
 from shardkeep._per_rank import PerRank
-from shardkeep._state.listing import entries_in
+from shardkeep._state.listing import Stored, entries_in
+from shardkeep._state.nesting import RENAME_MARK, Branch, Path, dotted, path_of
 from shardkeep._state.shards import LocalShardsContainer, wrap
+
+_ABSENT = object()
 
 
 def load(like: Any, claims: Claims, cast: bool) -> Any:
@@ -26,7 +31,14 @@ def load(like: Any, claims: Claims, cast: bool) -> Any:
     finishes = [requests.ask(leaf) for leaf in leaves]
     claims.incoming.transfer()
     _warn_of_fallbacks(claims)
-    with jax.set_mesh(None):  # The current mesh would draw arrays onto itself, or refuse them.
+    # The current mesh would draw arrays onto itself, or refuse them. The checks are for the
+    # program's own computations.
+    with (
+        jax.set_mesh(None),
+        jax.transfer_guard("allow"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+    ):
         nodes = list(map(_loaded, leaves, finishes))
     return structure.unflatten(nodes)
 
@@ -65,29 +77,28 @@ class _Requests:
         self._targets = self._incoming.targets(_Targets)
         types = self._listing.entries.get(trees.TYPES_KEY)
         self._types: dict[str, str] = dict(*self._incoming.read_values([types] if types else []))
+        self._values: dict[str, Any] = {}  # Those that were read before the transfer.
 
     def ask(self, leaf: Leaf) -> Finish:
         entry, like = self._listing.entry(leaf.key, leaf.path), leaf.node
         if trees.is_array(like):
-            if entry:
-                return self._jax_array(entry, like)
-            self._claims.miss(leaf.key)
+            return self._jax_array(entry, like) if entry and entry.is_tensor else self._number(leaf)
+        if trees.is_function(like):
             return None
-        if entry and entry.is_tensor and not self._is_value(entry):
-            if isinstance(like, np.ndarray | np.generic):
-                return self._numpy_array(entry, like)
-            # A counter often starts as a Python number, and comes out of `jit` as an array.
-            dtype = numpy_dtype(entry.dtype)
-            if isinstance(like, int | float) and not entry.shape and dtype is not None:
-                return self._jax_array(entry, scalar_like(dtype))
+        if entry and isinstance(like, np.ndarray | np.generic) and not self._is_value(entry):
+            return self._numpy_array(entry, like)
         return self._value(leaf, entry)
+
+    def _saved_type(self, entry: StoredEntry) -> str | None:
+        key = entry.key
+        return self._types.get(dotted(path_of(key, entry.nesting)) if RENAME_MARK in key else key)
 
     def _is_value(self, entry: StoredEntry) -> bool:
         """Whether it needs no array to say what to make of it."""
-        return was_loose(entry) and entry.key not in self._types
+        return was_loose(entry) and self._saved_type(entry) is None
 
     def _jax_array(self, entry: StoredEntry, like: Any) -> Finish:
-        saved_type = self._types.get(entry.key)
+        saved_type = self._saved_type(entry)
         if is_key(like.dtype) and saved_type not in (None, str(like.dtype)):
             self._incoming.mismatch(entry.key, f"is {saved_type}, not {like.dtype}")
             return None
@@ -104,18 +115,80 @@ class _Requests:
         array = self._targets.fill(entry, np.empty(like.shape, like.dtype), self._cast)
         return lambda: array[()] if isinstance(like, np.generic) else array
 
+    def _number(self, leaf: Leaf) -> Finish:
+        """An array for what was saved as a value, as `eval_shape` gives for a Python number."""
+        value, like = self._read_value(leaf.path), leaf.node
+        if value is _ABSENT:
+            self._claims.miss(leaf.key)
+        elif value is None:
+            self._claims.miss(leaf.key, "was saved as None")
+        elif like.shape or is_key(like.dtype) or not _is_number(value):
+            self._incoming.mismatch(leaf.key, f"is of type {type(value).__name__}, not an array")
+        else:
+            blank, number = Blank(leaf.key, like), np.asarray(value)
+            is_typed = isinstance(value, np.generic)
+            # A Python number takes any dtype that JAX's arithmetic would give it.
+            fits = (number.dtype if is_typed else jnp.result_type(value, like.dtype)) == like.dtype
+            possible = can_convert(number.dtype, like.dtype)
+            if fits or (self._cast and possible):
+                blank.fill(convert(leaf.key, number, like.dtype))
+                return lambda: blank.finish(like.weak_type and not is_typed)
+            hint = " (cast=True converts it)" if possible else ""
+            self._incoming.mismatch(leaf.key, f"is {type(value).__name__}, not {like.dtype}{hint}")
+        return None
+
+    def _read_value(self, path: Path) -> Any:
+        """What is at a path, if it was saved as a value or as an item of one. Else `_ABSENT`."""
+        for depth in range(len(path), 0, -1):
+            if entry := self._listing.entry(dotted(path[:depth]), path[:depth]):
+                break
+        if not entry or entry.is_tensor:
+            return _ABSENT
+        if entry.key not in self._values:
+            is_claimed = self._claims.claim(entry)
+            self._values[entry.key] = (
+                self._incoming.read_values([entry])[0] if is_claimed else _ABSENT
+            )
+        value = self._values[entry.key]
+        for name in path[depth:]:
+            if isinstance(value, list | tuple) and isinstance(name, int) and 0 <= name < len(value):
+                value = value[name]
+            else:
+                value = value.get(name, _ABSENT) if isinstance(value, dict) else _ABSENT
+        return value
+
     def _value(self, leaf: Leaf, entry: StoredEntry | None) -> Finish:
         stored = self._listing.own_branch(leaf.path) or entry
-        if stored and all(map(self._is_value, entries_in(stored))):
-            return self._claims.take(stored)
-        if leaf.node is None:
-            return None
         if stored:
-            self._incoming.mismatch(
-                leaf.key, "was saved with arrays; give an array or a ShapeDtypeStruct for each"
-            )
-        elif self._listing.has_keys_below(leaf.key):
+            arrays = [it for it in entries_in(stored) if not self._is_value(it)]
+            # A counter often starts as a Python number, and comes out of `jit` as an array.
+            if not arrays or (leaf.node is not None and all(map(_is_scalar, arrays))):
+                return self._take(stored)
+            if leaf.node is not None:
+                why = "was saved with arrays; give an array or a ShapeDtypeStruct for each"
+                self._incoming.mismatch(leaf.key, why)
+        elif (value := self._read_value(leaf.path)) is not _ABSENT:
+            return lambda: value
+        elif leaf.node is not None and self._listing.has_keys_below(leaf.key):
             self._claims.miss(leaf.key, "was saved with another nesting, so name its keys")
         elif jax.tree.leaves(leaf.node):
             self._claims.miss(leaf.key)
         return None
+
+    def _take(self, stored: Stored) -> Finish:
+        """Values and scalar arrays, in the containers that they were saved in."""
+        if isinstance(stored, Branch):
+            taken = {name: f for name, item in stored.items() if (f := self._take(item))}
+            return (lambda: stored.build({n: f() for n, f in taken.items()})) if taken else None
+        if self._is_value(stored):
+            return self._claims.take(stored)
+        return self._jax_array(stored, scalar_like(numpy_dtype(stored.dtype)))
+
+
+def _is_scalar(entry: StoredEntry) -> bool:
+    return not entry.shape and numpy_dtype(entry.dtype) is not None
+
+
+def _is_number(value: object) -> bool:
+    is_scalar = isinstance(value, int | float | complex | np.generic)
+    return is_scalar and dtype_number(np.asarray(value).dtype) is not None

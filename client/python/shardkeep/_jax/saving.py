@@ -25,11 +25,15 @@ class SavedTree:
         self._tree = tree
 
     def state_dict(self) -> dict[Hashable, Any]:
-        leaves, _ = trees.flatten(self._tree)
+        with jax.transfer_guard("allow"):  # A guard is for transfers that nobody asked for.
+            return self._state()
+
+    def _state(self) -> dict[Hashable, Any]:
+        leaves = [it for it in trees.flatten(self._tree)[0] if not trees.is_function(it.node)]
         arrays = {leaf.key: _elements(leaf) for leaf in leaves if trees.is_array(leaf.node)}
         for array in arrays.values():
             array.copy_to_host_async()  # All the copies start before any is waited for.
-        state = trees.nest((leaf, _stored(leaf, arrays.get(leaf.key))) for leaf in leaves)
+        state = trees.nest(((it, _stored(it, arrays.get(it.key))) for it in leaves), self._tree)
         types = [(it.key, _type_of(it.node)) for it in leaves if it.key in arrays]
         if unusual := tuple(pair for pair in types if pair[1]):
             state[trees.TYPES_KEY] = unusual

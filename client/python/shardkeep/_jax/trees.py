@@ -1,14 +1,18 @@
 """Gives the leaves of a pytree their keys, and nests them as `Store` takes a state."""
 
+import functools
+import inspect
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import tree_util
 
 from shardkeep._errors import InvalidArgumentError, invalid
 from shardkeep._per_rank import PerRank
-from shardkeep._state.flatten import SCALAR_TYPES, is_container, is_stateful
+from shardkeep._state.flatten import SCALAR_TYPES, is_container, is_plain_data, is_stateful
 from shardkeep._state.nesting import Path, dotted
 
 # The key of the value that says what the stored dtypes do not. It holds pairs of an array's key and
@@ -36,6 +40,10 @@ class Leaf(NamedTuple):
 
 def flatten(tree: Any) -> tuple[list[Leaf], Any]:
     """The leaves, and the structure that puts them together again."""
+    if tree is None:
+        raise InvalidArgumentError(
+            "give a pytree, not None; Store.read returns a checkpoint whose tree is not known"
+        )
     found, structure = tree_util.tree_flatten_with_path(
         tree, is_leaf=lambda node: node is not tree and _is_one_value(node)
     )
@@ -59,8 +67,17 @@ def is_array(node: object) -> bool:
     return isinstance(node, jax.Array | jax.ShapeDtypeStruct)
 
 
+def is_function(node: Any) -> bool:
+    """Whether a leaf is code, such as a layer's activation, which is not saved."""
+    if isinstance(node, functools.partial):
+        return is_function(node.func) and _is_plain([node.args, node.keywords])
+    if not callable(node):
+        return False
+    return isinstance(node, np.ufunc | jnp.ufunc) or inspect.isroutine(inspect.unwrap(node))
+
+
 def _is_one_value(node: object) -> bool:
-    """Plain data that JAX would drop or take apart, and whose length a load could not know."""
+    """Values that JAX would drop or take apart, and whose length a load could not know."""
     if type(node) is dict:
         return not node
     return node is None or (type(node) in (list, tuple) and _is_plain(node))
@@ -69,7 +86,11 @@ def _is_one_value(node: object) -> bool:
 def _is_plain(node: Any) -> bool:
     if type(node) in (dict, list, tuple):
         return all(map(_is_plain, node.values() if type(node) is dict else node))
-    return type(node) in SCALAR_TYPES
+    if type(node) in SCALAR_TYPES:
+        return True
+    if is_array(node) or isinstance(node, jax.Ref) or not tree_util.all_leaves([node]):
+        return False
+    return is_plain_data(node) and not is_function(node)
 
 
 def _name_of(step: Any) -> Hashable:
@@ -100,8 +121,8 @@ class _Record(dict[Hashable, Any]):
     """The items of any other node."""
 
 
-def nest(items: Iterable[tuple[Leaf, Any]]) -> dict[Hashable, Any]:
-    """Dicts and lists that have each item at its leaf's path."""
+def nest(items: Iterable[tuple[Leaf, Any]], tree: Any) -> dict[Hashable, Any]:
+    """Dicts, lists and tuples that have each item at the path of its leaf in `tree`."""
     root = _Record()
     for leaf, item in items:
         parent: dict[Hashable, Any] = root
@@ -110,16 +131,18 @@ def nest(items: Iterable[tuple[Leaf, Any]]) -> dict[Hashable, Any]:
                 parent[name] = _Sequence() if type(step) is tree_util.SequenceKey else _Record()
             parent = parent[name]
         parent[leaf.path[-1]] = item
-    state: dict[Hashable, Any] = _built(root)
+    state: dict[Hashable, Any] = _built(root, tree)
     return state
 
 
-def _built(node: Any) -> Any:
-    if type(node) not in (_Sequence, _Record):
-        return node
-    items = {name: _built(item) for name, item in node.items()}
+def _built(node: _Sequence | _Record, original: Any) -> Any:
+    items = dict(node)
+    if inner := [name for name, item in node.items() if type(item) in (_Sequence, _Record)]:
+        found, _ = tree_util.tree_flatten_with_path(original, lambda it: it is not original)
+        originals = {_name_of(step): child for (step,), child in found}
+        items |= {name: _built(node[name], originals[name]) for name in inner}
     if type(node) is _Sequence and list(items) == list(range(len(items))):
-        as_list = list(items.values())
-        if is_container(as_list):  # Or else its items would lose their keys.
-            return as_list
+        for kind in (tuple, list) if isinstance(original, tuple) else (list,):
+            if is_container(sequence := kind(items.values())):  # Or its items lose their keys.
+                return sequence
     return items
