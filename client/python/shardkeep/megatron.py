@@ -17,24 +17,6 @@ from typing import Any
 import megatron.core
 import torch
 import torch.distributed as dist
-from megatron.core.dist_checkpointing.core import CheckpointingConfig
-from megatron.core.dist_checkpointing.dict_utils import (
-    dict_list_map_outplace,
-    merge,
-    nested_values,
-)
-from megatron.core.dist_checkpointing.mapping import (
-    ShardedBase,
-    ShardedObject,
-    ShardedTensor,
-    apply_factory_merges,
-    is_main_replica,
-)
-from megatron.core.dist_checkpointing.state_dict_utils import load_preprocess, save_preprocess
-from megatron.core.dist_checkpointing.utils import (
-    extract_sharded_base,
-    force_all_tensors_to_non_fp8,
-)
 
 from shardkeep._calls.connection import checked_name
 from shardkeep._calls.incoming import Incoming
@@ -43,6 +25,7 @@ from shardkeep._calls.outgoing import Outgoing
 from shardkeep._calls.save import Labels
 from shardkeep._core import StoredEntry
 from shardkeep._errors import FailedPreconditionError, InvalidArgumentError, invalid
+from shardkeep._per_rank import PerRank
 from shardkeep._results import SaveReport
 from shardkeep._state import torch_values, values
 from shardkeep._state.flatten import children
@@ -59,6 +42,30 @@ if tuple(map(int, re.findall(r"\d+", megatron.core.__version__)[:2])) < (0, 14):
     raise FailedPreconditionError(
         f"Shardkeep needs Megatron-Core 0.14 or later, not {megatron.core.__version__}"
     )
+
+try:
+    from megatron.core.dist_checkpointing.core import CheckpointingConfig
+    from megatron.core.dist_checkpointing.dict_utils import (
+        dict_list_map_outplace,
+        merge,
+        nested_values,
+    )
+    from megatron.core.dist_checkpointing.mapping import (
+        ShardedBase,
+        ShardedObject,
+        ShardedTensor,
+        apply_factory_merges,
+        is_main_replica,
+    )
+    from megatron.core.dist_checkpointing.state_dict_utils import load_preprocess, save_preprocess
+    from megatron.core.dist_checkpointing.utils import (
+        extract_sharded_base,
+        force_all_tensors_to_non_fp8,
+    )
+except ImportError as error:
+    raise FailedPreconditionError(
+        f"shardkeep.megatron cannot use Megatron-Core {megatron.core.__version__}: {error}"
+    ) from error
 
 _COMMON, _CONFIG = "common.pt", "metadata.json"
 
@@ -96,12 +103,14 @@ def load(
     sharded: dict[str, Any],
     *,
     cast: bool = False,
+    allow_missing: bool = False,
     allow_pickle: bool = False,
 ) -> dict[str, Any]:
     """Returns the common state, merged with the data that a sharded state dict asks for.
 
     Tensors are filled in place, but a factory's result may be a new tensor. So pass what is
-    returned to `load_state_dict`. Options are `Store.load`'s.
+    returned to `load_state_dict`. Options are `Store.load`'s. With `allow_missing`, a part that
+    the checkpoint lacks gives its own data.
     """
     member = Caller().begin("load", checked_name(name))
     wanted, nonpersistent, factories = load_preprocess(_own_copy(sharded))
@@ -113,7 +122,9 @@ def load(
             raise incoming.mismatch_error({_COMMON: "is missing"}, ". It is not Megatron's")
         (saved,) = incoming.read_bytes([entries[_COMMON]])
         state = merge(torch_values.unpickle(_COMMON, saved, allow_pickle), nonpersistent)
-        results = dict_list_map_outplace(lambda it: _ask(incoming, entries, it, cast), parts)
+        results = dict_list_map_outplace(
+            lambda it: _ask(incoming, entries, it, cast, allow_missing), parts
+        )
         incoming.transfer()
     merge(state, dict_list_map_outplace(lambda result: result(), results))
     merged: dict[str, Any] = apply_factory_merges(state, factories)
@@ -138,6 +149,10 @@ def _check_common(node: Any, path: Path = ()) -> None:
             _check_common(item, (*path, name))
     elif isinstance(node, ShardedBase):
         raise invalid(dotted(path), "is in a tuple, where Megatron does not look; use a list")
+    elif isinstance(node, PerRank):
+        raise invalid(
+            dotted(path), "is a PerRank; use a ShardedObject with an element for each rank"
+        )
     elif isinstance(node, torch.Tensor) and is_sharded(node):
         raise invalid(
             dotted(path),
@@ -149,16 +164,26 @@ def _check_common(node: Any, path: Path = ()) -> None:
 def _boxes(part: ShardedTensor) -> list[LocalShard]:
     """Views of a tensor's data that have the axes of the whole tensor, with their offsets."""
     shape = (*[1] * part.prepend_axis_num, *part.local_shape)
-    if part.data is None:
+    if part.data is None or part.data.is_meta:
         raise invalid(part.key, "has no data")
-    if part.flattened_range is None:
+    span = part.flattened_range
+    declared = list(part.local_shape) if span is None else [span.stop - span.start]
+    if list(part.data.shape) != declared:
+        raise invalid(part.key, f"has data of shape {list(part.data.shape)}, not {declared}")
+    if span is None:
         block: Any = Shard(part.data[(None,) * part.prepend_axis_num], shape, [0] * len(shape))
     else:
-        block = FlatShard(part.data, shape, part.flattened_range.start)
+        block = FlatShard(part.data, shape, span.start)
     return [
         (tuple(int(a + b) for a, b in zip(part.global_offset, offsets, strict=True)), view)
         for offsets, view in block._layout.shards
     ]
+
+
+def _dtype(part: ShardedTensor) -> torch.dtype:
+    """Megatron compares `dtype` with the data's only when it constructs a part."""
+    dtype: torch.dtype = part.dtype if part.data is None else part.data.dtype
+    return dtype
 
 
 # Saving.
@@ -183,7 +208,7 @@ def _add_parts(outgoing: Outgoing, parts: list[ShardedBase]) -> None:
                 outgoing.add_leaf(part.unique_key, b"", [part.data])  # In a list, as in a folder.
             part = _presence(part)
         boxes = _boxes(part) if is_main else []
-        dtype, shape = part.dtype, tuple(map(int, part.global_shape))
+        dtype, shape = _dtype(part), tuple(map(int, part.global_shape))
         known = layouts.setdefault(part.key, Layout(dtype, shape, []))
         if (known.dtype, known.shape) != (dtype, shape):
             raise invalid(part.key, "has shards of different dtypes or global shapes")
@@ -210,12 +235,18 @@ def _presence(part: ShardedObject) -> ShardedTensor:
 
 
 def _ask(
-    incoming: Incoming, entries: dict[str, StoredEntry], part: ShardedBase, cast: bool
+    incoming: Incoming,
+    entries: dict[str, StoredEntry],
+    part: ShardedBase,
+    cast: bool,
+    allow_missing: bool,
 ) -> Callable[[], Any] | None:
     """Asks for a part's data, which the result gives after the transfer. None on a mismatch."""
     is_object = isinstance(part, ShardedObject)
     key = part.unique_key if is_object else part.key
     entry = entries.get(key)
+    if entry is None and allow_missing and (is_object or part.data is not None):
+        return lambda: part.data if is_object else part.data.detach()
     if entry is None or entry.is_tensor == is_object:
         problem = "is missing"
         if is_object and any(it.startswith(f"{part.key}/shard_") for it in entries):
@@ -227,12 +258,14 @@ def _ask(
         return lambda: fetched()[0]
 
     part.init_data("cpu")
+    if part.data.is_meta:
+        part.data = torch.empty_like(part.data, device="cpu")
     shape, boxes = tuple(part.global_shape), _boxes(part)
     padding: list[torch.Tensor] = []
     if part.allow_shape_mismatch and len(entry.shape) == len(shape):
         shape = entry.shape
         boxes, padding = _clipped(boxes, shape)
-    incoming.targets(TensorTargets).fill_layout(entry, Layout(part.dtype, shape, boxes), cast)
+    incoming.targets(TensorTargets).fill_layout(entry, Layout(_dtype(part), shape, boxes), cast)
 
     def result() -> Any:
         for view in padding:

@@ -333,6 +333,59 @@ def test_padding_is_cut_or_zeroed_and_other_misfits_change_nothing(ranks, server
     ranks.run(2, load_other_shapes_and_dtypes, server.address, name)
 
 
+def holding(part, data):
+    """Megatron checks a part's data only when it constructs the part."""
+    part.data = data
+    return part
+
+
+def replace_the_data(address, name):
+    with connected(address) as store:
+        save, load = shardkeep.megatron.save, shardkeep.megatron.load
+        whole = torch.arange(12.0).view(4, 3)
+        own = rows("w", whole).data
+        save(store, name, {"w": holding(rows("w", whole), own.double())})
+
+        on_meta = rows("w", whole.double().to("meta"))
+        assert_same(load(store, name, {"w": on_meta}), {"w": own.double()})
+        with pytest.raises(shardkeep.StateMismatchError, match=r"float64, not torch\.float16"):
+            load(store, name, {"w": holding(rows("w", whole.double()), own.half())})
+        with pytest.raises(shardkeep.InvalidArgumentError, match=r"\[1, 3\], not \[2, 3\]"):
+            load(store, name, {"w": holding(rows("w", whole), own[:1].double())})
+
+
+def test_a_part_s_data_decides_its_dtype_and_must_have_its_shape(ranks, server, name):
+    ranks.run(2, replace_the_data, server.address, name)
+
+
+def load_with_new_parts(address, name):
+    with connected(address) as store:
+        from megatron.core.dist_checkpointing import ShardedObject
+        from megatron.core.transformer.mlp import apply_swiglu_sharded_factory
+
+        save, load = shardkeep.megatron.save, shardkeep.megatron.load
+        whole = torch.arange(12.0).view(4, 3)
+        own = rows("w", whole).data
+        save(store, name, {"w": rows("w", whole)})
+        state = {
+            "w": rows("w", 0 * whole),
+            "head": rows("head", whole + 1),
+            "gated": apply_swiglu_sharded_factory(rows("gated", whole + 2), ()),
+            "extra": ShardedObject("_extra_state", "mine", (1,), (0,)),
+        }
+
+        with pytest.raises(shardkeep.StateMismatchError, match="'head' is missing"):
+            load(store, name, state)
+        expected = {"w": own, "head": own + 1, "gated": own + 2, "extra": "mine"}
+        assert_same(load(store, name, state, allow_missing=True), expected)
+        with pytest.raises(shardkeep.StateMismatchError, match="'head' is missing"):
+            load(store, name, {"head": state["head"].without_data()}, allow_missing=True)
+
+
+def test_parts_that_were_not_saved_keep_their_data_if_allowed(ranks, server, name):
+    ranks.run(2, load_with_new_parts, server.address, name)
+
+
 def save_and_load_a_tie(address, name):
     with connected(address) as store:
         whole = torch.arange(12.0).view(4, 3)
@@ -357,6 +410,8 @@ def save_what_would_be_lost(address, name):
             (rows("no_main", whole, replica_id=1), "no_main"),
             (ShardedObject("few", 1, (2,), (rank,), replica_id=rank), "few/present"),
             (rows("blank", whole).without_data(), "'blank' has no data"),
+            (rows("meta", whole.to("meta")), "'meta' has no data"),
+            (shardkeep.PerRank(rank), "'part' is a PerRank"),
             ((rows("w", whole),), "'part.0' is in a tuple"),
             (distribute_tensor(whole, mesh_of("dp"), [Shard(0)]), "'part' is a DTensor"),
             ([rows("w", whole), rows("w", whole.half())] if rank else [], "different dtypes"),
@@ -391,16 +446,19 @@ def test_pickles_need_permission_and_other_checkpoints_are_refused(ranks, server
     ranks.run(1, load_pickles, server.address, run)
 
 
-def import_with_an_old_release():
-    with (
-        mock.patch("megatron.core.__version__", "0.9.0"),
-        pytest.raises(shardkeep.FailedPreconditionError, match=r"not 0\.9\.0"),
-    ):
-        runpy.run_path(importlib.util.find_spec("shardkeep.megatron").origin)
+def import_with_other_releases():
+    module = importlib.util.find_spec("shardkeep.megatron").origin
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr("megatron.core.dist_checkpointing.state_dict_utils.load_preprocess")
+        with pytest.raises(shardkeep.FailedPreconditionError, match="'load_preprocess'"):
+            runpy.run_path(module)
+        patch.setattr("megatron.core.__version__", "0.9.0")
+        with pytest.raises(shardkeep.FailedPreconditionError, match=r"not 0\.9\.0"):
+            runpy.run_path(module)
 
 
-def test_an_old_release_is_refused(ranks):
-    ranks.run(1, import_with_an_old_release)
+def test_a_release_that_is_too_old_or_lacks_a_hook_is_named(ranks):
+    ranks.run(1, import_with_other_releases)
 
 
 def run_the_example(address, run):
