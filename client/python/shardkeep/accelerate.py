@@ -31,6 +31,7 @@ from shardkeep._calls.save import Labels
 from shardkeep._core import Member
 from shardkeep._errors import (
     AlreadyExistsError,
+    Error,
     FailedPreconditionError,
     InvalidArgumentError,
     NotFoundError,
@@ -38,6 +39,8 @@ from shardkeep._errors import (
     warn,
 )
 from shardkeep._per_rank import PerRank
+from shardkeep._results import CheckpointInfo
+from shardkeep._state.flatten import children, is_container, is_stateful
 from shardkeep._state.keys import Selection
 from shardkeep._state.listing import Listing
 from shardkeep._store import Store, store_at
@@ -126,9 +129,11 @@ def _save(
         if is_automatic and accelerator.is_main_process:
             _check_number(store, name, accelerator.project_configuration.iteration)
         models, files = _run_save_hooks(accelerator)
-        state = _numbered("custom", accelerator._custom_objects)
         # Replicas may rightly differ, as DDP's buffers do. As in a folder, the main one is kept.
-        if alone or accelerator.is_main_process or _is_sharded(accelerator):
+        is_main = alone or accelerator.is_main_process
+        state = _registered_state(accelerator, is_main)
+        optimizers = [it.optimizer for it in accelerator._optimizers]
+        if is_main or _is_spread([accelerator._models, optimizers]):
             state = _training_state(accelerator, models) | state
             state[_OWN] = {"step": accelerator.step, "custom": len(accelerator._custom_objects)}
         state[_RANDOM] = PerRank(_random_states(accelerator.device))
@@ -164,22 +169,44 @@ def _run_save_hooks(accelerator: Accelerator) -> tuple[list[Any], dict[str, byte
     return weights if is_offered else models, files
 
 
-def _is_sharded(accelerator: Accelerator) -> bool:
-    return any(
-        model.is_fsdp1 or holds_shards(model.state_dict())
-        for model in map(ModuleState, accelerator._models)
-    ) or any(
-        is_zero(it.optimizer) or holds_shards([group["params"] for group in it.param_groups])
-        for it in accelerator._optimizers
-    )
+def _registered_state(accelerator: Accelerator, is_main: bool) -> dict[str, Any]:
+    """Every process takes each `state_dict()` equally often, since it may be a collective."""
+    state = {}
+    for key, registered in _numbered("custom", accelerator._custom_objects).items():
+        is_known = isinstance(registered, torch.nn.Module | torch.optim.Optimizer)
+        held = registered if is_known else registered.state_dict()
+        if _is_spread(held):
+            state[key] = registered
+        elif is_main:
+            state[key] = held
+    return state
+
+
+def _is_spread(node: Any) -> bool:
+    """Whether each process has a part of it that the main one lacks."""
+    if isinstance(node, torch.nn.Module):
+        module = ModuleState(node)
+        return module.is_fsdp1 or holds_shards(module.state_dict())
+    if isinstance(node, torch.optim.Optimizer):
+        return is_zero(node) or holds_shards([group["params"] for group in node.param_groups])
+    if isinstance(node, PerRank):
+        return True
+    if is_stateful(node):
+        return _is_spread(node.state_dict())
+    if is_container(node):
+        return any(_is_spread(item) for _, item in children(node))
+    return holds_shards(node)
 
 
 def _delete_old(store: Store, run: str, keep: int) -> None:
-    automatic = [it for it in store.list(run) if _automatic_number(it.name) is not None]
-    for old in automatic[:-keep]:
-        if not old.pinned and not old.tags:
-            with contextlib.suppress(NotFoundError):
-                store.delete(old.name)
+    """Only warns of a failure, which would end the main process and leave the others waiting."""
+    try:
+        for old in list(_automatic_checkpoints(store, run).values())[:-keep]:
+            if not old.pinned and not old.tags:
+                with contextlib.suppress(NotFoundError):
+                    store.delete(old.name)
+    except Error as error:
+        warn(f"older checkpoints of {run} were not deleted: {error}")
 
 
 # Loading.
@@ -192,7 +219,7 @@ def _load_state(
     **kwargs: Any,
 ) -> None:
     run = _automatic_run(accelerator)
-    url = f"{run}/latest" if run and input_dir is None else input_dir
+    url = _last_automatic(run) if run and input_dir is None else input_dir
     if is_url(url):
         kwargs.pop("map_location", None)  # Tensors are filled where they are.
         allow_pickle = (load_kwargs or {}).get("weights_only") is False
@@ -335,11 +362,18 @@ def _automatic_run(accelerator: Accelerator) -> str | None:
     return str(project.project_dir).rstrip("/") if is_automatic else None
 
 
+def _automatic_checkpoints(store: Store, run: str) -> dict[int, CheckpointInfo]:
+    """By number, lowest first. Other names, such as a copy called "best", are the user's."""
+    pattern = re.compile(re.escape(run) + r"/checkpoint_(\d+)")
+    found = {int(match[1]): it for it in store.list(run) if (match := pattern.fullmatch(it.name))}
+    return dict(sorted(found.items()))
+
+
 def _next_number(store: Store, run: str) -> int:
-    numbers = (_automatic_number(it.name) for it in store.list(run))
-    return max((it + 1 for it in numbers if it is not None), default=0)
+    return max(_automatic_checkpoints(store, run), default=-1) + 1
 
 
-def _automatic_number(name: str) -> int | None:
-    match = re.search(r"/checkpoint_(\d+)$", name)
-    return int(match[1]) if match else None
+def _last_automatic(run_url: str) -> str:
+    if not (free := _next_number(*store_at(run_url))):
+        raise NotFoundError(f"{run_url} has no checkpoint_N to load")
+    return f"{run_url}/checkpoint_{free - 1}"

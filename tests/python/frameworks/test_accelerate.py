@@ -405,10 +405,28 @@ def test_automatic_names_go_on_after_a_resume_and_keep_to_the_limit(ranks, serve
     ranks.run(2, save_automatically, server.url(run), [2, 4, 6])
     assert names() == ["mine", "checkpoint_1", "checkpoint_2"]
     store.pin(f"{run}/checkpoint_1")
+    store.save(f"{run}/mine", {}, overwrite=True)  # The latest is now not Accelerate's.
     ranks.run(2, save_automatically, server.url(run), [8, 10])
-    assert names() == ["mine", "checkpoint_1", "checkpoint_3", "checkpoint_4"]
+    assert names() == ["checkpoint_1", "mine", "checkpoint_3", "checkpoint_4"]
     ranks.run(2, save_without_resuming, server.url(run))
-    assert names() == ["mine", "checkpoint_1", "checkpoint_3", "checkpoint_4"]
+    assert names() == ["checkpoint_1", "mine", "checkpoint_3", "checkpoint_4"]
+
+
+def save_without_the_right_to_delete(url):
+    project = {"project_dir": url, "automatic_checkpoint_naming": True, "total_limit": 1}
+    accelerator = new_accelerator(project=project)
+    with pytest.raises(shardkeep.NotFoundError, match="no checkpoint_N"):
+        accelerator.load_state()
+    accelerator.save_state()
+    with (
+        mock.patch("shardkeep.Store.delete", side_effect=shardkeep.Error("not allowed")),
+        pytest.warns(shardkeep.CheckpointWarning, match="were not deleted: not allowed"),
+    ):
+        assert accelerator.save_state() == f"{url}/checkpoint_1"
+
+
+def test_a_failure_to_delete_does_not_end_the_job(ranks, server, run):
+    ranks.run(1, save_without_the_right_to_delete, server.url(run))
 
 
 def linear(*, bias=True, width=2, custom=()):
@@ -451,6 +469,47 @@ def test_a_checkpoint_that_does_not_fit_is_refused(ranks, server, store, run):
     store.save(f"{run}/foreign", {"model": nn.Linear(2, 2)})
     store.save(f"{run}/stray", {"accelerator": {"custom": 0}}, files={"../stray": b""})
     ranks.run(1, load_what_does_not_fit, server.url(run))
+
+
+def save_what_only_the_main_process_updates(url):
+    """As a moving average of the weights often is."""
+
+    def registered():
+        average, own, module = Progress(), Progress(), nn.Linear(200, 200)
+        average.losses, own.losses = [torch.zeros(200, 200)], shardkeep.PerRank()
+        return average, own, module
+
+    average, own, module = saved = registered()
+    own.losses.value = dist.get_rank()
+    average.losses[0] += 1 + dist.get_rank()
+    nn.init.constant_(module.weight, 1 + dist.get_rank())
+    linear(custom=saved)[0].save_state(url)
+    average, own, module = loaded = registered()
+    linear(custom=loaded)[0].load_state(url)
+    return average.losses[0].mean().item(), module.weight.mean().item(), own.losses.value
+
+
+def test_a_registered_object_is_the_main_processes_unless_per_rank(ranks, server, name):
+    outcomes = ranks.run(2, save_what_only_the_main_process_updates, server.url(name))
+    assert outcomes == [(1, 1, 0), (1, 1, 1)]
+
+
+def with_a_sharded_average(url, saves):
+    def sharded(value):
+        module = nn.Linear(4, 6, bias=False)
+        nn.init.constant_(module.weight, value)
+        return fully_shard(module, mesh=mesh_of("dp"))
+
+    module, holder = sharded(saves), Progress()
+    holder.losses = [sharded(2 * saves).weight.detach()]
+    accelerator, _ = linear(custom=[module, holder])
+    (accelerator.save_state if saves else accelerator.load_state)(url)
+    return [it.full_tensor().mean().item() for it in (module.weight, *holder.losses)]
+
+
+def test_registered_shards_come_from_every_process(ranks, server, name):
+    ranks.run(2, with_a_sharded_average, server.url(name), True)
+    assert ranks.run(3, with_a_sharded_average, server.url(name), False) == [[1, 2]] * 3
 
 
 def load_a_pickle(url):
