@@ -33,8 +33,9 @@ def attach(trainer: Trainer, url: str) -> None:
     if isinstance(trainer, Outer):
         raise InvalidArgumentError("this trainer is already attached to a run")
     setups.check_trainer(trainer)
-    weights_of(trainer)  # For its refusals.
-    attachment = Attachment(Run(url))
+    overridden = setups.overridden(trainer)
+    weights_of(trainer, overridden)  # For its refusals.
+    attachment = Attachment(Run(url), overridden)
     # A wrong address or token should not wait for the first save to show.
     attachment.run.store.latest(attachment.run.name)
     attached: Any = trainer

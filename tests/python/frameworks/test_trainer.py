@@ -1,24 +1,25 @@
 """Hugging Face's Trainer with Shardkeep attached, against the stock one."""
 
+import copy
 import gc
 import json
 import runpy
-import threading
 from pathlib import Path
 from types import SimpleNamespace
 
+import datasets
 import peft
 import pytest
 import torch
 import transformers
+import trl
 from safetensors.torch import load_file
 from transformers import Trainer
 
 import shardkeep
 from compare import assert_same
-from shardkeep._hf.run import Run
 from shardkeep.transformers import attach
-from trainer_jobs import SIZES, TOKENS, llama, losses, trainer_for, with_lora
+from trainer_jobs import SIZES, TOKENS, llama, losses, tokenizer, trainer_for, with_lora
 
 EVALUATED = {"eval_strategy": "steps", "eval_steps": 2}
 
@@ -230,6 +231,145 @@ def test_a_checkpoint_that_is_overwritten_during_the_resume_is_refused(tmp_path,
         trained(tmp_path, url, cls=Overwriting, resume=True)
 
 
+# Subclasses.
+
+
+def assert_resumes_like_stock(tmp_path, url, build):
+    """`build` makes a trainer of four steps for an output folder. Returns the resumed stock one."""
+
+    def train(folder, url=None, resume=None):
+        trainer = build(tmp_path / folder)
+        if url:
+            attach(trainer, url)
+        trainer.train(resume_from_checkpoint=resume)
+        return trainer
+
+    assert_same_training(train("ours", f"{url}/first"), train("stock"))
+    stock = train("again", resume=str(tmp_path / "stock/checkpoint-2"))
+    assert_same_training(train("ours", url, f"{url}/first/checkpoint-2"), stock)
+    assert not list((tmp_path / "ours").glob("checkpoint-*"))
+    return stock
+
+
+def arguments(cls, folder, **changes):
+    settings = {"max_steps": 4, "save_steps": 2, "logging_steps": 1, "learning_rate": 0.01}
+    settings |= {"use_cpu": True, "bf16": False, "disable_tqdm": True, "report_to": []}
+    return cls(output_dir=str(folder), per_device_train_batch_size=4, **settings | changes)
+
+
+def preferences():
+    starts = {"prompt": 2, "chosen": 20, "rejected": 40}
+    columns = {name: [f"w{start + i} w3 " for i in range(12)] for name, start in starts.items()}
+    return datasets.Dataset.from_dict(columns)
+
+
+@pytest.mark.parametrize("method", ["dpo", "grpo"])
+def test_trl_resumes_with_its_reference_adapter(tmp_path, url, store, run, method):
+    def reward(completions, **_):
+        return [float(len(it)) for it in completions]
+
+    def build(folder):
+        model = with_lora(llama(), init_lora_weights=False)
+        shared = {"train_dataset": preferences(), "processing_class": tokenizer()}
+        if method == "dpo":
+            return trl.DPOTrainer(model, args=arguments(trl.DPOConfig, folder), **shared)
+        sampling = {"num_generations": 2, "max_completion_length": 3, "beta": 0.1}
+        args = arguments(trl.GRPOConfig, folder, **sampling)
+        return trl.GRPOTrainer(model, reward_funcs=reward, args=args, **shared)
+
+    assert_resumes_like_stock(tmp_path, url, build)
+    assert store.inspect(f"{run}/latest", keys="adapters.ref")
+
+
+def test_sentence_transformers_writes_and_reads_its_own_files(tmp_path, url, store, run):
+    import sentence_transformers as st
+    from sentence_transformers.sentence_transformer import losses, modules
+
+    for part in transformers.BertModel(transformers.BertConfig(**SIZES)), tokenizer():
+        part.save_pretrained(tmp_path / "bert")
+
+    def build(folder):
+        torch.manual_seed(0)
+        parts = modules.Transformer(str(tmp_path / "bert")), modules.Pooling(16)
+        model = st.SentenceTransformer(modules=[*parts, modules.Dense(16, 4)])
+        # The highest loss is the first, so the best model is not the last.
+        best = EVALUATED | {"load_best_model_at_end": True, "greater_is_better": True}
+        args = arguments(st.SentenceTransformerTrainingArguments, folder, **best)
+        loss = losses.MultipleNegativesRankingLoss(model)
+        return st.SentenceTransformerTrainer(model, args, preferences(), preferences(), loss)
+
+    stock = assert_resumes_like_stock(tmp_path, url, build)
+    assert stock.state.best_global_step == 2
+    store.export(f"{run}/first/checkpoint-2", tmp_path / "out", "hf")
+    exported = st.SentenceTransformer(str(tmp_path / "out"))
+    assert_same(dict(exported.state_dict()), dict(stock.model.state_dict()))
+
+
+class OwnSave(Trainer):
+    def save_model(self, output_dir, _internal_call):
+        self.model.save_pretrained(output_dir)
+
+
+class OwnLoad(Trainer):
+    def _load_from_checkpoint(self, folder):
+        self.model.load_state_dict(load_file(f"{folder}/model.safetensors"), strict=False)
+
+
+@pytest.mark.parametrize(
+    "cls, config",
+    [
+        (OwnSave, None),
+        (OwnLoad, None),
+        (Trainer, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)),
+        (Trainer, peft.AdaLoraConfig(total_step=4, target_modules=["q_proj"])),
+    ],
+)
+def test_weights_that_only_the_trainer_knows_go_as_files(tmp_path, url, store, run, cls, config):
+    def build(folder):
+        model = peft.get_peft_model(llama(), copy.deepcopy(config)) if config else llama()
+        return trainer_for(folder, None, model, cls=cls, max_steps=4)
+
+    assert_resumes_like_stock(tmp_path, url, build)
+    assert any(name.endswith("model.safetensors") for name in store.read_files(f"{run}/latest"))
+
+
+def test_a_trainer_resumes_from_weights_of_either_kind(tmp_path, url):
+    unbroken = trained(tmp_path, f"{url}/tensors", max_steps=4)
+    trained(tmp_path, f"{url}/files", cls=OwnSave, max_steps=4)
+    for cls, source in (OwnSave, "tensors"), (Trainer, "files"):
+        resume = f"{url}/{source}/checkpoint-2"
+        resumed = trained(tmp_path, url, llama(seed=1), cls=cls, max_steps=4, resume=resume)
+        assert_same_training(resumed, unbroken)
+
+
+def test_a_subclass_may_choose_what_to_resume_from(tmp_path, url, store, run):
+    class Resuming(Trainer):
+        def train(self):
+            return super().train(resume_from_checkpoint=True)
+
+    trained(tmp_path, url, max_steps=2)
+    trainer_for(tmp_path, url, cls=Resuming, max_steps=3).train()
+    assert store.latest(run).parent == f"{run}/checkpoint-2"
+
+
+def test_a_copy_of_a_trainer_is_attached_too(tmp_path, url, store, run):
+    copy.deepcopy(trainer_for(tmp_path, url, max_steps=2)).train()
+    assert steps(store, run) == [2]
+
+
+def test_train_raises_the_failure_of_a_save_at_its_very_end(tmp_path, url, store, run):
+    class SavingLast(transformers.TrainerCallback):
+        def on_train_end(self, *_, **__):
+            trainer._save_checkpoint(trainer.model, None)
+
+    store.save(f"{run}/checkpoint-1", {})
+    store.pin(f"{run}/checkpoint-1")
+    trainer = trainer_for(tmp_path, url, max_steps=1, save_strategy="no")
+    trainer.add_callback(SavingLast)
+    with pytest.raises(shardkeep.FailedPreconditionError, match="pinned"):
+        trainer.train()
+
+
 # Trainer's options.
 
 
@@ -279,27 +419,32 @@ def test_rotation_spares_what_is_pinned_tagged_or_not_its_own(tmp_path, url, sto
     assert steps(store, run) == [None, 2, 4, 10]
 
 
-def test_rotation_spares_a_name_that_is_being_saved_again(url, store, run, monkeypatch):
-    store.save(f"{run}/checkpoint-2", {"attempt": 1})
-    ours, listed, saved_again = Run(url), threading.Event(), threading.Event()
-    checkpoints = ours.checkpoints
+@pytest.mark.parametrize("options, kept", [({}, [10, 6]), (BEST, [10, 4])])
+def test_a_job_that_forgot_to_resume_deletes_no_later_step(
+    tmp_path, url, store, run, options, kept
+):
+    trained(tmp_path, url, save_total_limit=1)
+    with pytest.warns(shardkeep.CheckpointWarning, match="goes back"):
+        trained(tmp_path, url, max_steps=6, save_total_limit=1, **options)
+    assert steps(store, run) == kept
 
-    def list_and_stall():
-        found = checkpoints()
-        listed.set()
-        assert saved_again.wait(60)
-        return found
 
-    monkeypatch.setattr(ours, "checkpoints", list_and_stall)
-    with pytest.warns(shardkeep.CheckpointWarning, match="checkpoint-2"):  # The run goes back.
-        ours.save(1, {"attempt": 2}, {}, {}, limit=1, best_url=None)
-        assert listed.wait(60)
-    ours.save(2, {"attempt": 2}, {}, {}, limit=1, best_url=None)
-    ours.store.wait()
-    saved_again.set()
-    ours.wait()
-    assert steps(store, run) == [2]
-    assert store.read(f"{run}/latest") == {"attempt": 2}
+def test_the_best_checkpoint_may_be_evaluated_after_its_save(tmp_path, url, store, run):
+    options = {"cls": Scored, "metric_for_best_model": "score", "eval_strategy": "epoch"}
+    stock = trained(tmp_path, save_total_limit=2, **options)
+    ours = trained(tmp_path, url, save_total_limit=2, **options)
+    assert stock.state.best_model_checkpoint == str(tmp_path / "checkpoint-6")
+    assert ours.state.best_model_checkpoint == f"{url}/checkpoint-6"
+    assert steps(store, run) == [6, 10]
+
+
+def test_a_resume_keeps_the_best_checkpoint_if_a_better_step_was_not_saved(tmp_path, url):
+    options = BEST | {"eval_steps": 1, "save_steps": 3, "max_steps": 7}
+    stock = trained(tmp_path, **options)
+    trained(tmp_path, url, **options)
+    resumed = trained(tmp_path, f"{url}/again", resume=f"{url}/checkpoint-6", **options)
+    assert resumed.state.best_model_checkpoint == f"{url}/checkpoint-3"
+    assert_same_training(resumed, stock)
 
 
 def test_a_failed_save_ends_the_training_and_deletes_nothing(tmp_path, url, store, run):
@@ -476,22 +621,38 @@ def test_a_set_up_that_cannot_be_saved_is_refused(tmp_path, url, path, value, na
     assert type(trainer) is Trainer
 
 
-def test_other_ways_of_storing_a_model_are_refused(tmp_path, url):
-    class OwnFormat(Trainer):
-        def _save(self, output_dir=None, state_dict=None):
+def test_a_checkpoint_that_would_be_incomplete_is_refused(tmp_path, url):
+    class NoModel(Trainer):
+        def _save_checkpoint(self, model, trial):
             pass
 
-    class NoModel(Trainer):
-        def save_model(self, output_dir, _internal_call):
-            Path(output_dir).mkdir()
+    class Elsewhere(OwnSave):
+        def _save_checkpoint(self, model, trial):
+            self.save_model(tmp_path / "elsewhere", True)
 
-    with pytest.raises(shardkeep.InvalidArgumentError, match=r"OwnFormat\._save"):
-        trainer_for(tmp_path, url, cls=OwnFormat)
     with pytest.raises(shardkeep.FailedPreconditionError, match=r"without Trainer\.save_model"):
         trained(tmp_path, url, cls=NoModel)
+    with pytest.raises(shardkeep.FailedPreconditionError, match=r"no trainer_state\.json"):
+        trained(tmp_path, url, cls=Elsewhere)
+    trainer = trainer_for(tmp_path)
+    trainer._save_checkpoint = trainer._save_checkpoint
+    with pytest.raises(shardkeep.InvalidArgumentError, match="_save_checkpoint was replaced"):
+        attach(trainer, url)
+
+
+def test_weights_that_need_files_are_refused_with_fsdp(tmp_path, url):
     prompts = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
-    with pytest.raises(shardkeep.InvalidArgumentError, match="PROMPT_TUNING"):
-        trainer_for(tmp_path, url, peft.get_peft_model(llama(), prompts))
+    for trainer, named in [
+        (trainer_for(tmp_path, cls=OwnLoad), "_load_from_checkpoint"),
+        (trainer_for(tmp_path, None, peft.get_peft_model(llama(), prompts)), "PROMPT_TUNING"),
+    ]:
+        trainer.is_fsdp_enabled = True
+        trainer.accelerator = SimpleNamespace(
+            state=SimpleNamespace(fsdp_plugin=SimpleNamespace(fsdp_version=2)),
+            unwrap_model=trainer.accelerator.unwrap_model,
+        )
+        with pytest.raises(shardkeep.InvalidArgumentError, match=named):
+            attach(trainer, url)
 
 
 def test_mistakes_show_at_attach(tmp_path, url):

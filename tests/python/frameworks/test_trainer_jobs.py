@@ -3,6 +3,7 @@
 import multiprocessing
 import signal
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import huggingface_hub
 import peft
@@ -74,11 +75,30 @@ def test_each_rank_of_ddp_gets_its_own_random_state_back(launch, tmp_path, serve
             store.delete(info.name)
 
 
+class EveryRankWrites(transformers.Trainer):
+    def _save(self, output_dir, state_dict=None):
+        rank = str(self.args.process_index)
+        self.model.save_pretrained(output_dir)
+        for name in "shared", f"of-{rank}":
+            Path(output_dir, name).write_text(rank)
+
+
+def test_a_file_that_several_ranks_write_is_stored_once(launch, tmp_path, server, store, run):
+    options = {"cls": EveryRankWrites, "per_device_train_batch_size": 3, "max_steps": 4}
+    unbroken = launch(2, tmp_path, server.url(run), **options)
+    files = store.read_files(f"{run}/latest")
+    assert [files[name] for name in ("shared", "of-0", "of-1")] == [b"0", b"0", b"1"]
+    resume = server.url(f"{run}/checkpoint-2")
+    assert launch(2, tmp_path, server.url(f"{run}/again"), resume=resume, **options) == unbroken
+
+
 @pytest.mark.parametrize("kind", ["full", "lora"])
 def test_a_sharded_job_resumes_from_two_ranks_on_three(launch, tmp_path, server, store, run, kind):
     def train(ranks, url, **options):
         options |= {"per_device_train_batch_size": 6 // ranks, "max_steps": 7, "save_steps": 4}
         options |= {"eval_strategy": "steps", "eval_steps": 4}
+        if kind == "full":  # Shards bypass a subclass's `_save`.
+            options["cls"] = EveryRankWrites
         return launch(ranks, tmp_path, url, kind=kind, sharded=True, **options)[0]
 
     losses, weights = train(2, None, save_strategy="no")

@@ -1,5 +1,6 @@
 """The parts of `shardkeep.transformers`.
 
 Trainer still writes and reads the small files of a checkpoint itself, in a temporary folder, and
-they are attached. Only the weights and the optimizer's state bypass that folder.
+they are attached. The optimizer's state bypasses that folder. So do the weights, unless only the
+trainer knows how to write or read them.
 """

@@ -10,6 +10,7 @@ takes the weights and the optimizer out of Trainer's hands.
 
 import contextlib
 import functools
+import inspect
 import os
 import tempfile
 from collections.abc import Iterator
@@ -26,7 +27,7 @@ from shardkeep._hf.run import Run
 from shardkeep._hf.saving import Saving, optimizer_of, tokenizer_files
 from shardkeep._hf.setups import refusal
 from shardkeep._hf.source import Source
-from shardkeep._hf.weights import Weights, weights_of
+from shardkeep._hf.weights import InFiles, Weights, weights_of
 
 if TYPE_CHECKING:
     Trainer = Any  # Its annotations do not hold for subclasses, such as TRL's.
@@ -35,11 +36,16 @@ else:
     Trainer, Base = transformers.Trainer, object
 
 
+_RESUME = "resume_from_checkpoint"
+
+
 class Attachment:
     """What the hooks of one trainer share."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, overridden: frozenset[str]) -> None:
         self.run = run
+        self.overridden = overridden
+        self.last_saved_step: int | None = None
         self.output_dir: Path | None = None  # What Trainer is told that its output folder is.
         self.saving: Saving | None = None
         self.source: Source | None = None
@@ -47,14 +53,24 @@ class Attachment:
         self.tokenizer_files: dict[str, bytes] | None = None
         self._weights: Weights | None = None
 
+    def __deepcopy__(self, _memo: Any) -> "Attachment":
+        return Attachment(self.run, self.overridden)
+
     def start_afresh(self) -> None:
         """The model or the tokenizer may have changed since the last call of `train`."""
-        self.tokenizer_files = self._weights = None
+        self.tokenizer_files = self._weights = self.last_saved_step = None
 
     def weights(self, trainer: Any) -> Weights:
         """Only for a model that Trainer has prepared, since they are kept."""
-        self._weights = self._weights or weights_of(trainer)
+        self._weights = self._weights or weights_of(trainer, self.overridden)
         return self._weights
+
+    def weights_in(self, source: Source, trainer: Any) -> Weights:
+        """As `source` holds them, which another class of trainer may have saved."""
+        weights = self.weights(trainer)
+        if not source.has_weights:
+            return InFiles(weights.model)
+        return weights_of(trainer, ()) if isinstance(weights, InFiles) else weights
 
     @contextlib.contextmanager
     def temporary_output(self) -> Iterator[Path]:
@@ -77,6 +93,19 @@ class Attachment:
             finally:
                 self.source = outer
 
+    @contextlib.contextmanager
+    def resuming(self, resume: Any, args: Any) -> Iterator[Any]:
+        """Turns a `resume_from_checkpoint` that means the store into a folder."""
+        if resume is True:
+            if not (checkpoints := self.run.checkpoints()):
+                raise NotFoundError(f"{self.run.url} has no checkpoint-N to resume from")
+            resume = f"{self.run.url}/{checkpoints[-1].name.rpartition('/')[2]}"
+        if is_url(resume):
+            with self.reading(os.fspath(resume), args) as source:
+                yield str(source.folder)
+        else:
+            yield resume
+
     def source_in(self, folder: str | None) -> Source | None:
         """The source whose tensors have to be loaded, if Trainer is reading `folder`."""
         source = self.source
@@ -88,18 +117,19 @@ class Attachment:
 class Outer(Base):  # type: ignore[misc]
     _shardkeep: Attachment
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        attached, resume = self._shardkeep, resume_from_checkpoint
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """A subclass's `train` may take other arguments. What it passes on is left to `Inner`."""
+        attached, train = self._shardkeep, super().train
         attached.run.wait()
-        attached.start_afresh()
-        if resume is True:
-            if not (checkpoints := attached.run.checkpoints()):
-                raise NotFoundError(f"{attached.run.url} has no checkpoint-N to resume from")
-            resume = f"{attached.run.url}/{checkpoints[-1].name.rpartition('/')[2]}"
-        if not is_url(resume):
-            return super().train(resume, *args, **kwargs)
-        with attached.reading(os.fspath(resume), self.args) as source:
-            return super().train(str(source.folder), *args, **kwargs)
+        with contextlib.ExitStack() as stack:
+            if _RESUME in kwargs:
+                kwargs[_RESUME] = stack.enter_context(attached.resuming(kwargs[_RESUME], self.args))
+            elif args and next(iter(inspect.signature(train).parameters), None) == _RESUME:
+                args = stack.enter_context(attached.resuming(args[0], self.args)), *args[1:]
+            attached.start_afresh()
+            output = train(*args, **kwargs)
+        attached.run.wait()  # A callback may have saved after the last step.
+        return output
 
     def hyperparameter_search(self, *_args: Any, **_kwargs: Any) -> Any:
         raise refusal("hyperparameter_search, whose trials would overwrite each other")
@@ -108,17 +138,27 @@ class Outer(Base):  # type: ignore[misc]
         return str(self._shardkeep.output_dir or super()._get_output_dir(trial))
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        attached = self._shardkeep
-        if attached.tokenizer_files is None:
-            attached.tokenizer_files = tokenizer_files(self)
+        attached, best_step = self._shardkeep, self.state.best_global_step
+        # An evaluation at the end of an epoch comes after the save of its last step.
+        if best_step and best_step in (self.state.global_step, attached.last_saved_step):
+            self.state.best_model_checkpoint = attached.run.url_of(best_step)
         with attached.temporary_output() as root:
             attached.saving = saving = Saving(self, attached.weights(self), root)
             try:
                 super()._save_checkpoint(*args, **kwargs)
             finally:
                 attached.saving = None
+            if self.state.best_model_checkpoint == str(saving.folder):
+                self.state.best_model_checkpoint = attached.run.url_of(self.state.global_step)
+                if self.args.should_save:
+                    self.state.save_to_json(saving.folder / TRAINER_STATE_NAME)
+            if attached.tokenizer_files is None:
+                attached.tokenizer_files = (
+                    {} if saving.has_model_in_files else tokenizer_files(self)
+                )
             state = saving.state()
-            files = attached.tokenizer_files | saving.files(state)
+            may_repeat = bool(attached.overridden or self.args.save_on_each_node)
+            files = attached.tokenizer_files | saving.files(state, may_repeat=may_repeat)
         attached.run.save(
             self.state.global_step,
             state,
@@ -127,25 +167,36 @@ class Outer(Base):  # type: ignore[misc]
             limit=(self.args.save_total_limit or 0) if self.args.process_index == 0 else 0,
             best_url=self.state.best_model_checkpoint,
         )
+        attached.last_saved_step = self.state.global_step
+
+    def _load_best_model(self) -> None:
+        attached, url = self._shardkeep, self.state.best_model_checkpoint
+        if not is_url(url):
+            super()._load_best_model()
+            return
+        attached.run.wait()
+        with attached.reading(url, self.args) as source:
+            self.state.best_model_checkpoint = str(source.folder)
+            try:
+                super()._load_best_model()
+            finally:
+                self.state.best_model_checkpoint = url
+            if source.is_imported:
+                self.accelerator.wait_for_everyone()  # They share the folder.
 
 
 class Inner(Trainer):  # type: ignore[misc]
     _shardkeep: Attachment
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        attached, state = self._shardkeep, self.state
-        if state.best_global_step and state.best_global_step == state.global_step:
-            state.best_model_checkpoint = attached.run.url_of(state.global_step)
-        best = state.best_model_checkpoint
-        super()._save_checkpoint(model, trial)
-        if attached.saving and state.best_model_checkpoint != best:  # To the temporary folder.
-            state.best_model_checkpoint = best
-            if self.args.should_save:
-                state.save_to_json(attached.saving.folder / TRAINER_STATE_NAME)
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._shardkeep.run.wait()
+        self._shardkeep.start_afresh()
+        with self._shardkeep.resuming(resume_from_checkpoint, self.args) as resume:
+            return super().train(resume, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if saving := self._shardkeep.saving:
-            if output_dir == str(saving.folder):
+            if output_dir == str(saving.folder) and not saving.has_model_in_files:
                 return saving.add_model()
         elif is_url(output_dir):
             raise refusal("save_model to a URL")
@@ -164,8 +215,9 @@ class Inner(Trainer):  # type: ignore[misc]
         return position
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if source := self._shardkeep.source_in(resume_from_checkpoint):
-            return source.load_weights(weights_of(self))
+        attached = self._shardkeep
+        if (source := attached.source_in(resume_from_checkpoint)) and source.has_weights:
+            return source.load_weights(weights_of(self, ()))
         super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _issue_warnings_after_load(self, load_result: Any) -> None:
@@ -182,7 +234,7 @@ class Inner(Trainer):  # type: ignore[misc]
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         attached = self._shardkeep
         if (source := attached.source_in(checkpoint)) and source.has_optimizer:
-            source.load_optimizer(optimizer_of(self), attached.weights(self))
+            source.load_optimizer(optimizer_of(self), attached.weights_in(source, self))
             scheduler = torch.load(source.folder / SCHEDULER_NAME, weights_only=True)
             self.lr_scheduler.load_state_dict(scheduler)
             return
@@ -192,20 +244,10 @@ class Inner(Trainer):  # type: ignore[misc]
         super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_best_model(self) -> None:
-        attached, url = self._shardkeep, self.state.best_model_checkpoint
-        if not is_url(url):
-            super()._load_best_model()
-            return
-        attached.run.wait()
-        with attached.reading(url, self.args) as source:
-            if not source.is_imported:
-                return source.load_weights(attached.weights(self))
-            self.state.best_model_checkpoint = str(source.folder)
-            try:
-                super()._load_best_model()
-            finally:
-                self.state.best_model_checkpoint = url
-            self.accelerator.wait_for_everyone()  # They share the folder.
+        attached = self._shardkeep
+        if (source := attached.source_in(self.state.best_model_checkpoint)) and source.has_weights:
+            return source.load_weights(attached.weights_in(source, self))
+        super()._load_best_model()
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         attached = self._shardkeep
@@ -214,7 +256,7 @@ class Inner(Trainer):  # type: ignore[misc]
             output = super()._finalize_training(*args, **kwargs)
         best = self.state.best_model_checkpoint
         if best and self.args.save_total_limit == 1 and self.args.process_index == 0:
-            attached.run.keep_only(best)
+            attached.run.keep_only(best, self.state.global_step)
         return output
 
 

@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import re
-import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -16,16 +15,17 @@ from shardkeep._store import store_at
 
 
 class Run:
-    """Checkpoints of other names, such as a copy called "best", are the user's."""
+    """Checkpoints of other names, such as a copy called "best", are the user's.
+
+    Those of steps that the job has not reached are never deleted. They are all that is left of an
+    earlier job if this one forgot to resume, and a save may be about to reuse their names.
+    """
 
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
         self.store, self.name = store_at(self.url)
         self._rotator = ThreadPoolExecutor(1, "shardkeep-rotate")
         self._rotations: list[Future[None]] = []
-        # Held while a checkpoint is deleted, so that no save can put a new one under its name.
-        self._lock = threading.Lock()
-        self._unrotated: list[str] = []
 
     def url_of(self, step: int) -> str:
         return f"{self.url}/checkpoint-{step}"
@@ -47,15 +47,9 @@ class Run:
     ) -> None:
         """Returns once the state is copied. After the commit, keeps `limit` checkpoints, or all."""
         name = f"{self.name}/checkpoint-{step}"
-        with self._lock:
-            self._unrotated.append(name)
-        try:
-            save = self.store.async_save(name, state, overwrite=True, labels=labels, files=files)
-        except BaseException:
-            self._settle(name)
-            raise
+        save = self.store.async_save(name, state, overwrite=True, labels=labels, files=files)
         self._rotations = [it for it in self._rotations if not it.done()]
-        self._rotations.append(self._rotator.submit(self._rotate, name, save, limit, best_url))
+        self._rotations.append(self._rotator.submit(self._rotate, step, save, limit, best_url))
 
     def wait(self) -> None:
         """Waits for saves and their rotations, and raises a save's failure."""
@@ -63,33 +57,27 @@ class Run:
         self.store._queue.release_memory()
         self.store.wait()
 
-    def keep_only(self, url: str) -> None:
-        """Deletes nothing unless `url` is one of this run's checkpoints."""
+    def keep_only(self, url: str, step: int) -> None:
+        """Up to `step`. Deletes nothing unless `url` is one of this run's checkpoints."""
         with self._only_warning():
-            checkpoints = self.checkpoints()
+            checkpoints = [it for it in self.checkpoints() if _step_of(it) <= step]
             if any(_is_at(it, url) for it in checkpoints):
                 self._delete([it for it in checkpoints if not _is_at(it, url)])
 
-    def _rotate(self, name: str, save: Future[SaveReport], limit: int, best: str | None) -> None:
+    def _rotate(self, step: int, save: Future[SaveReport], limit: int, best: str | None) -> None:
         # The save's own `exception` would mark a failure as seen, and then nothing would raise it.
         has_failed = Future.exception(save)
         if limit > 0 and not has_failed:
-            saved = save.result().checkpoint
             with self._only_warning():
-                older = [it for it in self.checkpoints() if it.version < saved.version]
+                older = [it for it in self.checkpoints() if _step_of(it) < step]
                 others = [it for it in older if not _is_at(it, best)]
                 room = max(0, limit - 1 - (len(older) - len(others)))
                 self._delete(others[:-room] if room else others)
-        self._settle(name)
-
-    def _settle(self, name: str) -> None:
-        with self._lock:
-            self._unrotated.remove(name)
 
     def _delete(self, checkpoints: list[CheckpointInfo]) -> None:
         for it in checkpoints:
-            with self._lock, contextlib.suppress(NotFoundError):
-                if not it.pinned and not it.tags and it.name not in self._unrotated:
+            with contextlib.suppress(NotFoundError):
+                if not it.pinned and not it.tags:
                     self.store.delete(it.name)
 
     @contextlib.contextmanager
@@ -99,6 +87,10 @@ class Run:
             yield
         except Error as error:
             warn(f"older checkpoints of {self.name} were not deleted: {error}")
+
+
+def _step_of(checkpoint: CheckpointInfo) -> int:
+    return int(checkpoint.name.rpartition("-")[2])
 
 
 def _is_at(checkpoint: CheckpointInfo, url: str | None) -> bool:

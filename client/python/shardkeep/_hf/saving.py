@@ -2,16 +2,18 @@
 
 import numbers
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
-from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
+from accelerate.utils import gather_object
+from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from shardkeep._errors import FailedPreconditionError
 from shardkeep._hf.export_record import ExportRecord
-from shardkeep._hf.weights import Weights
+from shardkeep._hf.weights import InFiles, Weights
 from shardkeep._torch.zero import is_zero
 
 # Under TRAINER are the optimizer, and the number of this layout. An imported folder has neither.
@@ -36,7 +38,7 @@ class Saving:
         self._trainer = trainer
         self._weights = weights
         self._is_first_rank = trainer.args.process_index == 0
-        self._has_model = False
+        self.has_model_in_files = self._has_model = isinstance(weights, InFiles)
         self._optimizer: Any = None
 
     def add_model(self) -> None:
@@ -53,26 +55,34 @@ class Saving:
 
     def state(self) -> dict[str, Any]:
         """What is not sharded is the first rank's, as in Trainer. The others need not copy it."""
-        if not self._has_model:
-            raise FailedPreconditionError(
-                f"{type(self._trainer).__name__} made a checkpoint without Trainer.save_model, "
-                "so Shardkeep cannot save it"
-            )
         if not (self._is_first_rank or self._weights.is_sharded() or is_zero(self._optimizer)):
             return {}
+        name = type(self._trainer).__name__
+        if not self._has_model:
+            raise FailedPreconditionError(
+                f"{name} made a checkpoint without Trainer.save_model, so Shardkeep cannot save it"
+            )
+        if self._is_first_rank and not (self.folder / TRAINER_STATE_NAME).is_file():
+            raise FailedPreconditionError(
+                f"{name} wrote no {TRAINER_STATE_NAME} to the checkpoint's folder under "
+                "_get_output_dir, so Shardkeep cannot save it"
+            )
         optimizer = {} if self._optimizer is None else {OPTIMIZER: self._optimizer}
         return self._weights.state() | {TRAINER: {LAYOUT: LAYOUT_VERSION} | optimizer}
 
-    def files(self, state: dict[str, Any]) -> dict[str, bytes]:
-        files, args = files_in(self.folder), self._trainer.args
-        if self._is_first_rank:
-            record = ExportRecord()
-            self._weights.describe(state, record)
-            record.leave_out(f"{TRAINER}.", f"{TRAINER}/README.txt", _LEFT_OUT)
-            return files | record.files()
-        if args.should_save:  # With save_on_each_node, it has repeated the first rank's files.
-            return {k: v for k, v in files.items() if k == f"rng_state_{args.process_index}.pth"}
-        return files
+    def files(self, state: dict[str, Any], *, may_repeat: bool) -> dict[str, bytes]:
+        """If ranks `may_repeat` each other's files, the lowest one's copy is kept."""
+        names = names_in(self.folder)
+        if may_repeat:
+            lower = gather_object([names])[: self._trainer.args.process_index]
+            names = sorted(set(names).difference(*lower))
+        files = read_files(self.folder, names)
+        if not self._is_first_rank:
+            return files
+        record = ExportRecord()
+        self._weights.describe(state, record)
+        record.leave_out(f"{TRAINER}.", f"{TRAINER}/README.txt", _LEFT_OUT)
+        return files | record.files()
 
     def labels(self) -> dict[str, Any]:
         """The numbers that were logged at this step. If they are too many, the main ones stay."""
@@ -108,12 +118,15 @@ def tokenizer_files(trainer: Any) -> dict[str, bytes]:
         return {}
     with tempfile.TemporaryDirectory(prefix="shardkeep-") as folder:
         tokenizer.save_pretrained(folder)
-        return files_in(Path(folder))
+        return read_files(Path(folder), names_in(Path(folder)))
 
 
-def files_in(folder: Path) -> dict[str, bytes]:
-    paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+def names_in(folder: Path) -> list[str]:
+    return sorted(it.relative_to(folder).as_posix() for it in folder.rglob("*") if it.is_file())
+
+
+def read_files(folder: Path, names: Collection[str]) -> dict[str, bytes]:
+    return {name: (folder / name).read_bytes() for name in names}
 
 
 def _is_label_name(name: object) -> bool:

@@ -13,10 +13,11 @@ from shardkeep._errors import FailedPreconditionError, InvalidArgumentError
 
 _OLDEST, _TOO_NEW = (5, 27), (6, 0)
 
-# The methods that are overridden, with the arguments that the overrides rely on.
+# The methods that are relied on, with the arguments that their overrides need.
 _HOOKS = {
     "train": ["resume_from_checkpoint"],
     "save_model": ["output_dir", "_internal_call"],
+    "_save": [],
     "_get_output_dir": ["trial"],
     "_save_checkpoint": ["model", "trial"],
     "_save_optimizer_and_scheduler": ["output_dir"],
@@ -51,6 +52,16 @@ def check_trainer(trainer: Any) -> None:
         raise refusal(problem)
 
 
+def overridden(trainer: Any) -> frozenset[str]:
+    """Which of the methods that write and read the model's files are not Trainer's own."""
+    return frozenset(
+        name
+        for name in ("save_model", "_save", "_load_from_checkpoint", "_load_best_model")
+        if getattr(getattr(trainer, name), "__func__", None) is not getattr(Trainer, name)
+        or getattr(Trainer, name).__module__ != Trainer.__module__
+    )
+
+
 def refusal(problem: str) -> InvalidArgumentError:
     return InvalidArgumentError(
         f"shardkeep.transformers does not support {problem}. Let Trainer write its own folders, "
@@ -82,10 +93,6 @@ def _problems(trainer: Any) -> Iterator[str]:
         yield "layerwise optimizers, whose state Trainer does not hold"
     if args.push_to_hub and args.hub_strategy != "end":
         yield "push_to_hub, unless hub_strategy='end': there is no checkpoint folder to push"
-    for name in "_save", "_load_from_checkpoint":
-        if (method := getattr(type(trainer), name, None)) is not getattr(Trainer, name, None):
-            yield f"a trainer that stores its model in its own way, as {_name_of(method)} does"
-
-
-def _name_of(method: Any) -> str:
-    return str(getattr(method, "__qualname__", method))
+    for name in _HOOKS:
+        if name in vars(trainer) and name != "_save":  # It would hide the override.
+            yield f"a trainer whose {name} was replaced on the object, and not in a subclass"

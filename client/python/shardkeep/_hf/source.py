@@ -55,6 +55,11 @@ class Source:
         self._temporary.cleanup()
 
     @property
+    def has_weights(self) -> bool:
+        """As tensors, and not in attached files."""
+        return any(key.partition(".")[0] in (MODEL, ADAPTERS) for key in self._keys)
+
+    @property
     def has_optimizer(self) -> bool:
         return any(key.startswith(f"{TRAINER}.{OPTIMIZER}.") for key in self._keys)
 
@@ -120,17 +125,22 @@ class Source:
         names = [f"{self.name.rpartition('/')[0]}/{PurePosixPath(recorded).name}"]
         names += [split_url(recorded)[1]] if is_url(recorded) else []
         label = f"eval_{args.metric_for_best_model}".replace("eval_eval_", "eval_", 1)
-        if name := next(
-            (it for it in names if self._scored(it, label, state["best_metric"])), None
-        ):
+        # Not `best_metric`, which may be of a later step that was evaluated but not saved.
+        scores = [
+            logs[label]
+            for logs in state["log_history"]
+            if label in logs and f"checkpoint-{logs.get('step')}" == PurePosixPath(recorded).name
+        ]
+        if name := next((it for it in names if self._scored(it, label, scores)), None):
             self.best_url = self._server_url + name
             # Otherwise Trainer would look for it on the disk, and warn that it is gone.
             path.write_text(json.dumps(state | {"best_model_checkpoint": None}), encoding="utf-8")
 
-    def _scored(self, name: str, label: str, score: float) -> bool:
+    def _scored(self, name: str, label: str, scores: list[float]) -> bool:
         """Whether it exists, and is not another attempt's. An import has no label to show that."""
         try:
-            return float(self._store.info(name).labels.get(label, score)) == score
+            score = self._store.info(name).labels.get(label)
+            return score is None or not scores or float(score) in scores
         except (NotFoundError, ValueError):
             return False
 

@@ -10,6 +10,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
+from shardkeep._errors import InvalidArgumentError
 from shardkeep._hf.export_record import SAFETENSORS_DTYPES, ExportRecord
 from shardkeep._hf.setups import refusal
 from shardkeep._torch.layouts import is_sharded
@@ -52,15 +53,47 @@ class Weights(abc.ABC):
         return {key: it for key, it in state.items() if isinstance(it, torch.Tensor)}
 
 
-def weights_of(trainer: Any) -> Weights:
-    """Refuses a model that could not be resumed or exported."""
+def weights_of(trainer: Any, overridden: Collection[str]) -> Weights:
+    """Refuses a model that could not be resumed or exported.
+
+    `overridden` names the trainer's own methods for the model's files. They get real files, unless
+    those would have to be gathered from shards.
+    """
     model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-    return _Adapters(model) if _has_adapters(model) else _WholeModel(model)
+    if type(model).__name__.endswith("PeftMixedModel"):
+        raise refusal("PeftMixedModel")
+    files = InFiles(model)
+    may_use_files = not (trainer.is_fsdp_enabled or files.is_sharded())
+    if overridden and may_use_files:
+        return files
+    if "_load_from_checkpoint" in overridden:
+        raise refusal("a sharded model in a trainer that overrides _load_from_checkpoint")
+    if not _has_adapters(model):
+        return _WholeModel(model)
+    try:
+        return _Adapters(model)
+    except InvalidArgumentError:
+        if may_use_files:
+            return files
+        raise
 
 
 def _has_adapters(model: Any) -> bool:
     is_peft_model = any(it.__module__.startswith("peft.") for it in type(model).__mro__)
     return is_peft_model or bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
+class InFiles(Weights):
+    """The trainer writes and reads the model's files itself, and they are attached."""
+
+    def state(self, stored: Collection[str] = ()) -> dict[str, Any]:
+        return {}
+
+    def describe(self, state: dict[str, Any], record: ExportRecord) -> None:
+        """An export gives attached files back as they are."""
+
+    def write_settings(self, folder: Path) -> None:
+        """The trainer writes these too."""
 
 
 class _WholeModel(Weights):
@@ -98,8 +131,6 @@ class _Adapters(Weights):
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        if type(model).__name__.endswith("PeftMixedModel"):
-            raise refusal("PeftMixedModel")
         # An adapter that transformers added has no PeftModel around it, but its file's keys do.
         self._wrapper = "base_model.model." if isinstance(model, PreTrainedModel) else ""
         self._model_keys = {name: self._find_keys(name) for name in model.peft_config}
@@ -144,7 +175,7 @@ class _Adapters(Weights):
         from peft.utils.save_and_load import get_peft_model_state_dict
 
         config = self.model.peft_config[adapter]
-        problem = f"PEFT's {config.peft_type.value}, whose file is not simply the trained weights"
+        problem = f"sharding with PEFT's {config.peft_type.value}, whose file is not just weights"
         if config.is_prompt_learning or config.peft_type == "ADALORA":
             raise refusal(problem)
         stand_ins = {k: torch.empty(it.shape, device="meta") for k, it in self._tensors().items()}
