@@ -68,6 +68,7 @@ except ImportError as error:
     ) from error
 
 _COMMON, _CONFIG = "common.pt", "metadata.json"
+_COMMON_OBJECT = "common_state/shard_0_1"  # In the folders of later releases, instead of the file.
 
 
 def save(
@@ -118,10 +119,7 @@ def load(
     _check_common(common)
     with store._open(name, member, None, allow_pickle) as incoming:
         entries = {entry.key: entry for entry in incoming.entries}
-        if _COMMON not in entries:
-            raise incoming.mismatch_error({_COMMON: "is missing"}, ". It is not Megatron's")
-        (saved,) = incoming.read_bytes([entries[_COMMON]])
-        state = merge(torch_values.unpickle(_COMMON, saved, allow_pickle), nonpersistent)
+        state = merge(_read_common(incoming, entries, allow_pickle), nonpersistent)
         results = dict_list_map_outplace(
             lambda it: _ask(incoming, entries, it, cast, allow_missing), parts
         )
@@ -232,6 +230,15 @@ def _presence(part: ShardedObject) -> ShardedTensor:
 
 
 # Loading.
+
+
+def _read_common(incoming: Incoming, entries: dict[str, StoredEntry], allow_pickle: bool) -> Any:
+    if _COMMON in entries:
+        (saved,) = incoming.read_bytes([entries[_COMMON]])
+        return torch_values.unpickle(_COMMON, saved, allow_pickle)
+    if _COMMON_OBJECT in entries:
+        return incoming.read_values([entries[_COMMON_OBJECT]])[0][0]
+    raise incoming.mismatch_error({_COMMON: "is missing"}, ". It is not Megatron's")
 
 
 def _ask(

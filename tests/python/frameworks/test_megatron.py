@@ -204,6 +204,24 @@ def test_folders_go_in_and_out(ranks, server, store, run, tmp_path):
     ranks.run(3, load_both_ways, server.address, f"{run}/imported", tmp_path / "out", "pipeline")
 
 
+def load_a_folder_of_a_later_release(address, name, folder):
+    with connected(address) as store:
+        from megatron.core import dist_checkpointing
+
+        common, whole = {"args": argparse.Namespace(seed=1), "iteration": 9}, torch.ones(4, 3)
+        as_object = dist_checkpointing.ShardedObject("common_state", common, (1,), (0,))
+        with stubbed_cuda():
+            dist_checkpointing.save({"w": rows("w", whole), "common": as_object}, str(folder))
+        (folder / "common.pt").unlink()
+        store.import_(folder, name)
+        loaded = shardkeep.megatron.load(store, name, {"w": rows("w", 0 * whole)})
+        assert_same(loaded, common | {"w": whole})
+
+
+def test_a_folder_may_have_its_common_state_in_an_object(ranks, server, name, tmp_path):
+    ranks.run(1, load_a_folder_of_a_later_release, server.address, name, tmp_path)
+
+
 # The rest needs no stubs.
 
 
