@@ -9,6 +9,7 @@
 #include "common/names.h"
 #include "common/status.h"
 #include "shardkeep/v1/admin.pb.h"
+#include "transport/convert.h"
 
 namespace shardkeep {
 namespace {
@@ -162,14 +163,7 @@ absl::StatusOr<Retention> Admin::GetRetention(std::string_view run, const CallOp
   request.mutable_run()->assign(run);
   v1::GetRetentionResponse reply;
   RETURN_IF_ERROR(internal::Ask(*connection_, "AdminService/GetRetention", request, &reply, call));
-  const v1::Retention& rules = reply.retention();
-  return Retention{static_cast<int>(rules.keep_last()),
-                   Signed(rules.keep_every_steps()),
-                   static_cast<int>(rules.keep_best()),
-                   rules.best_label(),
-                   rules.best_is_highest(),
-                   absl::Seconds(rules.keep_within_seconds()),
-                   rules.keep_unscored()};
+  return shardkeep::FromProto(reply.retention());
 }
 
 absl::StatusOr<CollectResult> Admin::Collect(bool dry_run, const CallOptions& call) const {

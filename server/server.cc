@@ -1,11 +1,9 @@
 #include "server/server.h"
 
-#include <arpa/inet.h>
-
 #include <algorithm>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
+#include "common/listen_address.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "server/base/logging.h"
@@ -20,16 +18,9 @@ constexpr int64_t kCacheBytesPerStream = 80 * kMiB;
 
 absl::StatusOr<bool> IsLocal(const std::string& address) {
   if (address.starts_with("unix:")) return true;
-  const size_t colon = address.rfind(':');
-  uint32_t port = 0;
-  if (colon == std::string::npos || colon == 0 ||
-      !absl::SimpleAtoi(address.substr(colon + 1), &port) || port > UINT16_MAX) {
-    return InvalidArgument("cannot listen on {}: give HOST:PORT or unix:PATH", Quote(address));
-  }
-  const std::string host = address.substr(0, colon);
-  in_addr ip{};
-  if (inet_pton(AF_INET, host.c_str(), &ip) == 1) return ntohl(ip.s_addr) >> 24 == IN_LOOPBACKNET;
-  return host == "localhost" || host == "[::1]";
+  const absl::StatusOr<ListenAddress> tcp = ListenAddress::Parse(address);
+  if (tcp.ok()) return tcp->IsLoopback();
+  return InvalidArgument("{} or unix:PATH", Message(tcp.status()));
 }
 
 absl::Status CheckExposure(const ServerOptions& options) {

@@ -1,5 +1,7 @@
 #include "transport/convert.h"
 
+#include <algorithm>
+
 #include "common/limits.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -61,6 +63,22 @@ absl::StatusOr<Entry> FromProto(const v1::Entry& entry) {
             .may_differ = entry.may_differ()};
   RETURN_IF_ERROR(ValidateEntry(out));
   return out;
+}
+
+Retention FromProto(const v1::Retention& policy) {
+  const auto count = [](uint32_t it) {
+    return static_cast<int>(std::min<uint32_t>(it, INT32_MAX));
+  };
+  const auto wide = [](uint64_t it) {
+    return static_cast<int64_t>(std::min<uint64_t>(it, INT64_MAX));
+  };
+  return {.keep_last = count(policy.keep_last()),
+          .keep_every_steps = wide(policy.keep_every_steps()),
+          .keep_best = count(policy.keep_best()),
+          .best_label = policy.best_label(),
+          .best_is_highest = policy.best_is_highest(),
+          .keep_within = absl::Seconds(wide(policy.keep_within_seconds())),
+          .keep_unscored = policy.keep_unscored()};
 }
 
 absl::Status ValidateMember(const v1::Member& member) {

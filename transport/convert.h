@@ -5,6 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "shardkeep/entry.h"
+#include "shardkeep/retention.h"
 #include "shardkeep/v1/types.pb.h"
 
 namespace shardkeep {
@@ -16,6 +17,8 @@ void ToProto(const Entry& entry, v1::Entry* out);
 Box FromProto(const v1::Box& box);
 // Checked with ValidateEntry.
 absl::StatusOr<Entry> FromProto(const v1::Entry& entry);
+// A number too large for its field becomes the largest that fits, which keeps as much.
+Retention FromProto(const v1::Retention& policy);
 
 absl::Status ValidateMember(const v1::Member& member);
 

@@ -6,7 +6,7 @@
 #include <memory>
 #include <string>
 
-#include "server/base/lru_cache.h"
+#include "common/lru_cache.h"
 #include "server/bucket/block_cache.h"
 #include "server/bucket/bucket.h"
 #include "server/storage/blob_store.h"

@@ -5,6 +5,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "server/base/logging.h"
+#include "transport/convert.h"
 
 namespace shardkeep::server {
 namespace {
@@ -293,7 +294,7 @@ void Checkpoints::RetainAfterCommit(const v1::Checkpoint& committed) {
   }
   const std::string_view run = RunOf(committed.name());
   const absl::StatusOr<v1::Retention> policy = catalog_.RetentionOf(run);
-  if (policy.ok() && KeepsEverything(*policy)) return;
+  if (policy.ok() && KeepsEverything(FromProto(*policy))) return;
   if (const absl::Status status = Retain(run).status(); !status.ok()) {
     Log(Level::kError, "retention failed", {{"run", run}, {"error", status}});
   }

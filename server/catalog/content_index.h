@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "server/base/lru_cache.h"
+#include "common/lru_cache.h"
 #include "server/catalog/catalog.h"
 #include "server/catalog/leases.h"
 #include "server/catalog/pack_indexes.h"

@@ -7,7 +7,7 @@
 #include <span>
 
 #include "common/limits.h"
-#include "server/base/lru_cache.h"
+#include "common/lru_cache.h"
 #include "server/base/metrics.h"
 #include "server/base/pace.h"
 #include "server/catalog/ledger.h"

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "server/base/lru_cache.h"
+#include "common/lru_cache.h"
 #include "server/catalog/catalog.h"
 #include "server/storage/pack.h"
 

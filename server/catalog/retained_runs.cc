@@ -4,6 +4,7 @@
 
 #include "common/status.h"
 #include "server/catalog/keys.h"
+#include "transport/convert.h"
 
 namespace shardkeep::server {
 namespace {
@@ -14,9 +15,9 @@ constexpr size_t kMaxRetainedRuns = 1024;
 
 absl::StatusOr<RetainedRun> RetainedRuns::Read(std::string_view run,
                                                const v1::Retention& policy) const {
-  RetainedRun read(policy);
+  RetainedRun read(FromProto(policy));
   RETURN_IF_ERROR(catalog_.ForEachInRun(run, 0, [&](const v1::Checkpoint& checkpoint) {
-    read.Put(checkpoint);
+    PutInRun(checkpoint, read);
     return true;
   }));
   return read;
@@ -73,7 +74,7 @@ bool RetainedRuns::Apply(RetainedRun& run, uint64_t version,
                          const std::optional<std::string>& row) {
   v1::Checkpoint checkpoint;
   if (row && !ParseRow(*row, &checkpoint).ok()) return false;
-  row ? run.Put(checkpoint) : run.Erase(version);
+  row ? PutInRun(checkpoint, run) : run.Erase(version);
   return true;
 }
 

@@ -4,6 +4,7 @@
 #include "server/store/store.h"
 #include "tests/support/checks.h"
 #include "tests/support/test_server.h"
+#include "transport/convert.h"
 
 namespace shardkeep::server {
 namespace {
@@ -18,7 +19,7 @@ struct Modelled {
 
 // `run` is in commit order.
 void ApplyRules(const v1::Retention& policy, int hour, std::vector<Modelled>& run) {
-  if (KeepsEverything(policy)) return;
+  if (KeepsEverything(FromProto(policy))) return;
   if (policy.keep_best() > 0 &&
       std::ranges::none_of(run, [](const auto& it) { return it.loss.has_value(); }))
     return;

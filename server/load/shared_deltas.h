@@ -9,7 +9,7 @@
 
 #include "common/delta.h"
 #include "common/limits.h"
-#include "server/base/lru_cache.h"
+#include "common/lru_cache.h"
 #include "server/base/metrics.h"
 #include "server/load/piece_source.h"
 

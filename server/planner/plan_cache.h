@@ -10,7 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/local_plan.h"
-#include "server/base/lru_cache.h"
+#include "common/lru_cache.h"
 #include "server/planner/reconcile.h"
 
 namespace shardkeep::server {

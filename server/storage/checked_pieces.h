@@ -10,7 +10,7 @@
 #include <string>
 
 #include "common/limits.h"
-#include "server/base/lru_cache.h"
+#include "common/lru_cache.h"
 #include "server/storage/file_system.h"
 #include "transport/piece_read.h"
 

@@ -12,8 +12,8 @@
 #include <variant>
 
 #include "common/limits.h"
+#include "common/lru_cache.h"
 #include "server/base/ids.h"
-#include "server/base/lru_cache.h"
 
 namespace shardkeep::server {
 

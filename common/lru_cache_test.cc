@@ -1,4 +1,4 @@
-#include "server/base/lru_cache.h"
+#include "common/lru_cache.h"
 
 #include <atomic>
 
@@ -6,7 +6,7 @@
 #include "tests/support/checks.h"
 #include "tests/support/states.h"
 
-namespace shardkeep::server {
+namespace shardkeep {
 namespace {
 
 using Cache = LruCache<int, int>;
@@ -39,4 +39,4 @@ TEST(LruCache, AFailureIsNotKept) {
 }
 
 }  // namespace
-}  // namespace shardkeep::server
+}  // namespace shardkeep

@@ -12,7 +12,7 @@
 #include "absl/status/statusor.h"
 #include "common/mutex.h"
 
-namespace shardkeep::server {
+namespace shardkeep {
 
 // Thread-safe. The newest value stays even if it alone is over the capacity.
 template <typename Key, typename Value>
@@ -102,4 +102,4 @@ class LruCache {
   int64_t bytes_ ABSL_GUARDED_BY(mu_) = 0;
 };
 
-}  // namespace shardkeep::server
+}  // namespace shardkeep
