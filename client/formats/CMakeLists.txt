@@ -4,9 +4,9 @@ add_library(shardkeep_formats STATIC
   import/folder_tree.cc import/import.cc import/key_prefix.cc import/locate.cc
   import/rank_files.cc import/recorder.cc import/safetensors_model.cc import/series.cc
   import/survey.cc
-  export/export.cc export/export_plan.cc export/exported_model.cc export/model_config.cc
-  export/output_file.cc export/outputs.cc export/quantized.cc export/rivals.cc
-  export/selection.cc export/staged_output.cc)
+  export/export.cc export/export_plan.cc export/exported_model.cc export/model_choice.cc
+  export/model_config.cc export/output_file.cc export/outputs.cc export/quantized.cc
+  export/rivals.cc export/selection.cc export/staged_output.cc)
 target_link_libraries(shardkeep_formats
   PUBLIC shardkeep::client
   PRIVATE shardkeep_warnings nlohmann_json::nlohmann_json)

@@ -27,9 +27,13 @@ inline constexpr char kRecordFolder[] = ".shardkeep-import";
 inline constexpr char kOriginalFile[] = ".shardkeep-import/original.json";
 inline constexpr char kRestFile[] = ".shardkeep-import/rest";
 
-// Whether `entry` is one of those two.
-inline bool IsImportRecord(const Entry& entry) {
-  return entry.kind == EntryKind::kFile && (entry.key == kOriginalFile || entry.key == kRestFile);
+// Where a save from Python notes its models: see export/model_choice.h. It is not listed either.
+inline constexpr char kModelsFile[] = ".shardkeep-models.json";
+
+// Whether `entry` is one of those three.
+inline bool IsRecord(const Entry& entry) {
+  return entry.kind == EntryKind::kFile &&
+         (entry.key == kOriginalFile || entry.key == kRestFile || entry.key == kModelsFile);
 }
 
 // So many bytes of the rest, and then a box of a tensor in row-major order.

@@ -51,7 +51,7 @@ std::vector<Pair> PairUp(const Checkpoint& before, const Checkpoint& after,
   std::map<std::string_view, std::pair<Copies, Copies>> by_key;
   for (const StoredEntry& e : before.entries()) by_key[e.entry.key].first[e.owner] = &e;
   for (const StoredEntry& e : after.entries()) by_key[e.entry.key].second[e.owner] = &e;
-  for (const char* record : {kOriginalFile, kRestFile}) by_key.erase(record);
+  for (const char* record : {kOriginalFile, kRestFile, kModelsFile}) by_key.erase(record);
 
   std::vector<Pair> pairs;
   for (const auto& [key, sides] : by_key) {

@@ -46,7 +46,7 @@ absl::StatusOr<Inspection> Inspect(const Client& client, std::string_view name,
   RETURN_IF_ERROR(filter.CheckAllMatch(checkpoint->entries()));
   Inspection inspection{checkpoint->info(), {}};
   for (const StoredEntry& stored : checkpoint->entries()) {
-    if (IsImportRecord(stored.entry)) continue;
+    if (IsRecord(stored.entry)) continue;
     if (filter.Picks(stored.entry.key)) inspection.entries.push_back({stored});
   }
   if (options.stats) RETURN_IF_ERROR(AddStats(client, options.call, inspection));

@@ -1,6 +1,7 @@
 // The share of an export that goes in one model's files.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -23,8 +24,11 @@ struct ExportedModel {
   Selection selection = {};
   // Whether that is all of the original, as it was.
   bool is_unchanged = false;
+  // For one with no original: its subfolder, and the text of files that belong beside it.
+  std::string folder = {};
+  std::map<std::string, std::string> settings = {};
 
-  std::string subfolder() const { return original == nullptr ? "" : original->subfolder; }
+  std::string subfolder() const { return original == nullptr ? folder : original->subfolder; }
   bool was(Packing packing) const { return original != nullptr && original->packing == packing; }
 
   // What the original's files were named after, if that is anything that a loader knows.

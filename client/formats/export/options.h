@@ -20,6 +20,8 @@ struct ExportOptions {
   std::optional<int64_t> max_shard_bytes = {};
   Path index = {};
   bool sharded = false;
+  // For Format::kHf: leave out what only training needs, as ChooseModels has it.
+  bool model_only = false;
   // For Format::kSafetensors and Format::kHf.
   bool drop_tied = false;
   // Replace an earlier export at the same path.

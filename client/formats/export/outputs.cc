@@ -6,6 +6,7 @@
 #include <set>
 
 #include "client/formats/export/exported_model.h"
+#include "client/formats/export/model_choice.h"
 #include "client/formats/export/model_config.h"
 #include "client/formats/export/rivals.h"
 #include "client/formats/input_file.h"
@@ -17,6 +18,7 @@ namespace shardkeep::internal {
 namespace {
 
 constexpr char kAdapterStem[] = "adapter_model";
+constexpr char kAdapterConfig[] = "adapter_config.json";
 // Where verl keeps the configuration and the tokenizer, beside its per-rank files.
 constexpr std::string_view kSettingsFolder = "huggingface/";
 
@@ -48,7 +50,8 @@ class OutputPlanner {
       RETURN_IF_ERROR(PlanOneFile());
       return Finish();
     }
-    ASSIGN_OR_RETURN(const std::vector<ExportedModel> models, FindModels());
+    ASSIGN_OR_RETURN(std::vector<ExportedModel> models, FindModels());
+    if (options_.model_only) RETURN_IF_ERROR(KeepOnlyModels(models));
     if (options_.format == Format::kHf) {
       RETURN_IF_ERROR(PlanHf(models));
     } else if (options_.format == Format::kFiles) {
@@ -66,16 +69,44 @@ class OutputPlanner {
  private:
   ExportReport& report() { return outputs_.report; }
 
+  // Empty if the checkpoint has no record of that name.
+  absl::StatusOr<std::string> ReadRecord(std::string_view name) {
+    for (const StoredEntry& stored : checkpoint_.entries()) {
+      if (stored.entry.key == name && IsRecord(stored.entry)) return reader_.LoadText(stored);
+    }
+    return "";
+  }
+
   // None for a folder that was imported as files.
   absl::StatusOr<std::vector<ExportedModel>> FindModels() {
-    const std::span<const StoredEntry> entries = checkpoint_.entries();
-    const auto record = std::ranges::find_if(entries, [](const StoredEntry& stored) {
-      return IsImportRecord(stored.entry) && stored.entry.key == kOriginalFile;
-    });
-    if (record == entries.end()) return std::vector{ExportedModel{.selection = selection_}};
-    ASSIGN_OR_RETURN(const std::string text, reader_.LoadText(*record));
+    ASSIGN_OR_RETURN(const std::string text, ReadRecord(kOriginalFile));
+    if (text.empty()) return std::vector{ExportedModel{.selection = selection_}};
     ASSIGN_OR_RETURN(original_, InFile(kOriginalFile, DecodeOriginal(text)));
-    return DivideAmongModels(selection_, original_, entries);
+    return DivideAmongModels(selection_, original_, checkpoint_.entries());
+  }
+
+  absl::Status KeepOnlyModels(std::vector<ExportedModel>& models) {
+    std::erase_if(attached_, [](const auto& file) { return IsOnlyForTraining(file.first); });
+    original_.empty_folders.clear();
+    // These hold a whole state. The other formats' loaders have told a folder's models apart.
+    const auto is_state = [](const ExportedModel& it) {
+      return it.original == nullptr || it.was(Packing::kDcp) || it.was(Packing::kNpz);
+    };
+    if (std::ranges::none_of(models, is_state)) {
+      std::erase_if(models, [](const ExportedModel& it) {
+        return IsOnlyForTraining(it.subfolder() + it.original->files.back().name);
+      });
+      return absl::OkStatus();
+    }
+    ASSIGN_OR_RETURN(const std::string record, ReadRecord(kModelsFile));
+    ASSIGN_OR_RETURN(models, ChooseModels(selection_, record));
+    if (models.empty()) report().notes.emplace_back("no tensors were found that are a model's");
+    for (const ExportedModel& model : models) {
+      for (const auto& [name, text] : model.settings) {
+        attached_.try_emplace(model.folder + name, Output{model.folder + name, text});
+      }
+    }
+    return absl::OkStatus();
   }
 
   absl::Status PlanOneFile() {
@@ -145,7 +176,8 @@ class OutputPlanner {
   // With no original to go by, the attached files tell which library the model is for.
   absl::StatusOr<WeightsName> SafetensorsName(const ExportedModel& model) {
     if (const std::optional<WeightsName> name = model.OriginalName()) return name->AsSafetensors();
-    if (attached_.contains("adapter_config.json") && !attached_.contains(kConfigFile)) {
+    if (model.settings.contains(kAdapterConfig) ||
+        (attached_.contains(kAdapterConfig) && !attached_.contains(kConfigFile))) {
       return WeightsName{.stem = kAdapterStem};
     }
     ASSIGN_OR_RETURN(const std::string config, ReadConfig(kConfigFile));
@@ -162,7 +194,7 @@ class OutputPlanner {
     if (model.was(Packing::kDcp)) {
       AddRivals(DcpRivals());
     } else if (!model.was(Packing::kRankTorch)) {
-      AddRivals(RivalsOf(path_, subfolder, model.OriginalName().value_or(WeightsName())));
+      AddRivalsOf(subfolder, model.OriginalName().value_or(WeightsName()));
     }
   }
 
@@ -183,6 +215,7 @@ class OutputPlanner {
     } else if (layout.prefer_single) {
       layout.max_file_bytes = std::numeric_limits<int64_t>::max();
     }
+    layout.prefer_single |= options_.model_only;
     return layout;
   }
 
@@ -195,7 +228,7 @@ class OutputPlanner {
     if (!options_.sharded && !is_single) {
       outputs_.files.push_back(IndexOf(subfolder + name.Index(), plan));
     }
-    AddRivals(RivalsOf(path_, subfolder, name));
+    AddRivalsOf(subfolder, name);
     // A loader might prefer such a file to the new ones.
     for (const std::string& file : {subfolder + name.Single(), subfolder + name.Index()}) {
       if (attached_.erase(file) > 0)
@@ -230,6 +263,10 @@ class OutputPlanner {
     std::ranges::copy(rivals, std::back_inserter(outputs_.rivals));
   }
 
+  void AddRivalsOf(const std::string& subfolder, const WeightsName& name) {
+    if (!path_.empty()) AddRivals(RivalsOf(path_, subfolder, name));
+  }
+
   // Copies those files to the top, where a loader of the merged weights looks for them.
   void LiftSettings() {
     for (const StoredEntry* file : selection_.files) {
@@ -254,7 +291,7 @@ class OutputPlanner {
     const ConfigOptions how{.is_only_model = options_.format == Format::kHf,
                             .add_if_absent = is_asked};
     if (!attached_.contains(name)) {
-      NoteStaleConfig(name, model);
+      if (!path_.empty()) NoteStaleConfig(name, model);
       return absl::OkStatus();
     }
     ASSIGN_OR_RETURN(const std::string config, ReadConfig(name));
@@ -304,6 +341,9 @@ class OutputPlanner {
     for (const Output& file : outputs_.files) {
       report().files.push_back(file.name);
       report().bytes += file.bytes();
+    }
+    if (options_.model_only) {
+      std::ranges::move(NotesOnMissingSettings(report().files), std::back_inserter(report().notes));
     }
     return std::move(outputs_);
   }

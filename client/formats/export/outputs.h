@@ -35,7 +35,8 @@ struct Outputs {
   ExportReport report;
 };
 
-// Nothing if the export needs new pickles. The slices point into `checkpoint`.
+// Nothing if the export needs new pickles. The slices point into `checkpoint`. `path` is empty
+// if the files are not going to a disk.
 absl::StatusOr<std::optional<Outputs>> PlanOutputs(Checkpoint& checkpoint, const Path& path,
                                                    const ExportOptions& options);
 

@@ -65,6 +65,8 @@ void ChangeDType(DType dtype, Selection& selection) {
   if (!packed.empty()) selection.notes.push_back("float4 is not converted: " + QuoteSome(packed));
 }
 
+}  // namespace
+
 void FindTies(std::vector<Selected>& entries) {
   std::map<std::string_view, std::string_view> first_of_group;
   for (Selected& selected : entries) {
@@ -75,8 +77,6 @@ void FindTies(std::vector<Selected>& entries) {
   }
 }
 
-}  // namespace
-
 absl::StatusOr<Selection> Select(std::span<const StoredEntry> entries,
                                  const SelectOptions& options) {
   const KeyFilter filter(options.keys);
@@ -86,7 +86,7 @@ absl::StatusOr<Selection> Select(std::span<const StoredEntry> entries,
   // Among all entries, because a weight is no less scaled when its scale is not selected.
   const absl::flat_hash_set<std::string_view> quantized = FindQuantized(entries);
   for (const StoredEntry& stored : entries) {
-    if (IsImportRecord(stored.entry)) continue;
+    if (IsRecord(stored.entry)) continue;
     if (stored.entry.kind == EntryKind::kFile) {
       selection.files.push_back(&stored);
     } else if (filter.Picks(stored.entry.key)) {

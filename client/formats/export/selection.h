@@ -43,6 +43,9 @@ struct Selection {
 absl::StatusOr<Selection> Select(std::span<const StoredEntry> entries,
                                  const SelectOptions& options);
 
+// Sets each `tied_to` afresh, after keys have changed or gone.
+void FindTies(std::vector<Selected>& entries);
+
 // The selected entries whose stored keys start with `prefix`, under keys that have lost at least
 // that much.
 absl::StatusOr<Selection> Below(const Selection& selection, const std::string& prefix);

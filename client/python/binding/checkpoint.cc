@@ -116,7 +116,7 @@ void BindKeyFilter(nb::module_& module) {
 nb::list ListEntries(OpenCheckpoint& self) {
   nb::list entries;
   for (const StoredEntry& entry : self.get().entries()) {
-    if (!IsImportRecord(entry.entry)) entries.append(nb::cast(entry, nb::rv_policy::copy));
+    if (!IsRecord(entry.entry)) entries.append(nb::cast(entry, nb::rv_policy::copy));
   }
   return entries;
 }

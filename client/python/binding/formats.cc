@@ -61,12 +61,13 @@ SelectOptions MakeSelectOptions(std::vector<std::string> keys, std::string strip
 ExportOptions MakeExportOptions(const Path& path, const std::optional<std::string>& format,
                                 const SelectOptions& select,
                                 const std::optional<std::string>& max_shard_size,
-                                const std::optional<Path>& index, bool sharded, bool drop_tied,
-                                bool force) {
+                                const std::optional<Path>& index, bool sharded, bool model_only,
+                                bool drop_tied, bool force) {
   ExportOptions options{.format = Unwrap(format ? ParseFormat(*format) : FormatForName(path)),
                         .select = select,
                         .index = index.value_or(""),
                         .sharded = sharded,
+                        .model_only = model_only,
                         .drop_tied = drop_tied,
                         .force = force};
   if (max_shard_size) options.max_shard_bytes = Unwrap(ParseByteSize(*max_shard_size));
@@ -198,7 +199,8 @@ void BindOutput(nb::module_& module) {
       .def_ro("strip_prefix", &SelectOptions::strip_prefix);
   nb::class_<ExportOptions>(module, "ExportOptions")
       .def(nb::new_(&MakeExportOptions), "path"_a, "format"_a.none(), "select"_a,
-           "max_shard_size"_a.none(), "index"_a.none(), "sharded"_a, "drop_tied"_a, "force"_a)
+           "max_shard_size"_a.none(), "index"_a.none(), "sharded"_a, "model_only"_a, "drop_tied"_a,
+           "force"_a)
       .def_prop_ro("format", [](const ExportOptions& self) { return FormatName(self.format); })
       .def_ro("select", &ExportOptions::select);
   nb::class_<Staging>(module, "Staging")

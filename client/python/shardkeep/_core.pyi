@@ -261,6 +261,7 @@ class ExportOptions:
         max_shard_size: str | None,
         index: _Path | None,
         sharded: bool,
+        model_only: bool,
         drop_tied: bool,
         force: bool,
     ) -> None: ...

@@ -42,6 +42,7 @@ class ExportArguments(TypedDict, total=False):
         max_shard_size: For hf, the most tensor bytes in a file, such as "5GB", the default.
         index: For hf, an index that says which file each key goes in.
         sharded: For hf, write DCP's per-rank files without consolidating.
+        model_only: For hf, find the model, and leave out the optimizer and the like.
         drop_tied: For safetensors and hf, write only the first of tied tensors.
         force: Replace an earlier export.
     """
@@ -52,6 +53,7 @@ class ExportArguments(TypedDict, total=False):
     max_shard_size: int | str | None
     index: StrPath | None
     sharded: bool
+    model_only: bool
     drop_tied: bool
     force: bool
 
@@ -180,6 +182,7 @@ def export_options(
     max_shard_size: int | str | None = None,
     index: StrPath | None = None,
     sharded: bool = False,
+    model_only: bool = False,
     drop_tied: bool = False,
     force: bool = False,
 ) -> _core.ExportOptions:
@@ -190,6 +193,7 @@ def export_options(
         max_shard_size=None if max_shard_size is None else str(max_shard_size),
         index=index,
         sharded=sharded,
+        model_only=model_only,
         drop_tied=drop_tied,
         force=force,
     )

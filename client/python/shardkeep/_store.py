@@ -29,6 +29,7 @@ from shardkeep._errors import InvalidArgumentError, NotFoundError
 from shardkeep._formats import select_options
 from shardkeep._operations import Operations
 from shardkeep._results import CheckpointInfo, LoadReport, SaveReport
+from shardkeep._state import frameworks
 from shardkeep._state.keys import Selection
 from shardkeep._state.statefuls import leaves_of
 
@@ -374,4 +375,8 @@ def _caller(arguments: CallerArguments) -> Caller:
 def _describe(save: Save, state: Any, files: Mapping[str, bytes]) -> None:
     save.outgoing.add_files(files)
     save.outgoing.add_leaves(leaves_of(state, save.world_size, reserved=files))
+    for framework in frameworks.in_use() if save.rank == 0 else ():
+        save.outgoing.add_files(
+            {k: v for k, v in framework.records(state).items() if k not in files}
+        )
     save.outgoing.follow_caller()

@@ -1,12 +1,10 @@
 """Real models go in, are resharded, come out, and still compute the same."""
 
-from pathlib import Path
-
 import pytest
 import torch
 
 import shardkeep
-from weight_files import contents, sharded
+from weight_files import contents, hub_model, sharded
 
 
 def _reshard(address, source, target, entries):
@@ -17,21 +15,6 @@ def _reshard(address, source, target, entries):
     report = store.load(source, state)
     store.save(target, state, files=store.read_files(source))
     return report.bytes / report.checkpoint.logical_bytes
-
-
-def download(repository, *patterns, **options):
-    import huggingface_hub
-
-    try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                repository,
-                allow_patterns=["model.safetensors", "*.json", "*.txt", *patterns],
-                **options,
-            )
-        )
-    except OSError as error:
-        pytest.skip(f"the hub is unreachable: {error}")
 
 
 def assert_comes_back(cli, run, original, out):
@@ -49,7 +32,7 @@ def test_minilm_comes_back_and_embeds_the_same(cli, run, tmp_path):
         model = SentenceTransformer(str(folder), device="cpu")
         return model.encode(["Checkpoints should outlive their store."], convert_to_tensor=True)
 
-    original = download("sentence-transformers/all-MiniLM-L6-v2")
+    original = hub_model("sentence-transformers/all-MiniLM-L6-v2")
     assert_comes_back(cli, run, original, tmp_path / "same")
     expected = embed(original)
     assert torch.equal(embed(tmp_path / "same"), expected)
@@ -62,7 +45,7 @@ def test_minilm_comes_back_and_embeds_the_same(cli, run, tmp_path):
 def test_t5_comes_back_and_translates(cli, run, tmp_path):
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-    original = download("google-t5/t5-small", "spiece.model", ignore_patterns="*/*")
+    original = hub_model("google-t5/t5-small", "spiece.model", ignore_patterns="*/*")
     assert_comes_back(cli, run, original, tmp_path)
     tokenizer = AutoTokenizer.from_pretrained(tmp_path)
     tokens = tokenizer("translate English to German: The house is small.", return_tensors="pt")
@@ -80,7 +63,7 @@ def test_t5_comes_back_and_translates(cli, run, tmp_path):
 def test_logits_are_identical(cli, server, ranks, run, tmp_path, repository, kind):
     import transformers
 
-    original = download(repository, "spiece.model", ignore_patterns="*/*")
+    original = hub_model(repository, "spiece.model", ignore_patterns="*/*")
     cli("import", original, f"{run}/hub")
     entries = [e for e in cli.json("inspect", f"{run}/hub")["entries"] if e["kind"] == "tensor"]
     shares = ranks.run(3, _reshard, server.address, f"{run}/hub", f"{run}/sharded", entries)

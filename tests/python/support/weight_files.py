@@ -4,7 +4,9 @@ import hashlib
 import json
 import math
 import struct
+from pathlib import Path
 
+import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
@@ -110,3 +112,18 @@ def write_files(folder, files):
         else:
             torch.save(content, path)
     return folder
+
+
+def hub_model(repository, *patterns, **options):
+    import huggingface_hub
+
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(
+                repository,
+                allow_patterns=["model.safetensors", "*.json", "*.txt", *patterns],
+                **options,
+            )
+        )
+    except OSError as error:
+        pytest.skip(f"the hub is unreachable: {error}")

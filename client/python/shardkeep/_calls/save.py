@@ -23,7 +23,7 @@ class Save:
     ) -> None:
         self._client = connection.client
         self.outgoing = Outgoing(self._client, timeout)
-        self.world_size = member.world_size
+        self.rank, self.world_size = member.rank, member.world_size
         self._name = name
         self._timeout = timeout
         self._options = _core.SaveOptions()

@@ -247,6 +247,10 @@ class Framework(ABC):
     def views(self, state: Any) -> Views | None:
         return None
 
+    def records(self, state: Any) -> dict[str, bytes]:
+        """Files of Shardkeep's own that say more about a state. Only one rank is asked."""
+        return {}
+
     def ranks(self, group: Any) -> Ranks | None:
         """None if the program has set up no ranks. `group` is None for all of them."""
         return None

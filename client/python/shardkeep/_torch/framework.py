@@ -11,6 +11,7 @@ from shardkeep._torch.casts import convert
 from shardkeep._torch.groups import ranks_of
 from shardkeep._torch.layouts import PLAIN_TENSORS, is_dense, is_sharded, is_tensor_like
 from shardkeep._torch.memory import torch_dtype
+from shardkeep._torch.model_record import record_of
 from shardkeep._torch.shards import new_container
 from shardkeep._torch.snapshots import TensorSnapshot, looks_cleared
 from shardkeep._torch.sources import TensorSources
@@ -70,6 +71,9 @@ class PyTorch(Framework):
 
     def views(self, state: Any) -> Views:
         return TorchViews(state)
+
+    def records(self, state: Any) -> dict[str, bytes]:
+        return record_of(state)
 
     def ranks(self, group: Any) -> Ranks | None:
         return ranks_of(group)
