@@ -14,7 +14,7 @@ export PATH := $(VENV)/bin:$(CURDIR)/.tools/bin:$(PATH)
 FILES = git ls-files --cached --others --exclude-standard
 
 .PHONY: build build-all configure packages demo test soak bench lint lint-tools format asan tsan
-.PHONY: clean seaweedfs fuzz image-test wheel wheel-test test-versions test-released
+.PHONY: clean browser seaweedfs fuzz image-test wheel wheel-test test-versions test-released
 
 build: configure
 	cmake --build --preset release -j $(JOBS) --target shardkeep-server shardkeep_cli _core
@@ -50,11 +50,14 @@ seaweedfs:
 	@if command -v micromamba >/dev/null || command -v conda >/dev/null; then \
 	  scripts/install-tool weed seaweedfs; fi
 
-test: build-all $(VENV)/frameworks seaweedfs
+browser:
+	@scripts/install-packages test
+
+test: build-all $(VENV)/frameworks seaweedfs browser
 	ctest --preset release -j $(JOBS)
 	$(VENV)/bin/python -m pytest -rfEs
 
-soak: build-all $(VENV)/frameworks seaweedfs
+soak: build-all $(VENV)/frameworks seaweedfs browser
 	SHARDKEEP_SOAK=1 ctest --preset release --timeout 7200
 	$(VENV)/bin/python -m pytest -m slow -rP \
 	  --ignore=tests/python/server/test_released.py \

@@ -40,12 +40,12 @@ Command RootCommand() {
       .examples = {"ls", "--server ckpt.internal:7070 inspect llama/latest",
                    "--server ./ckpts ls llama", "ls shardkeep://ckpt.internal:7070/llama",
                    "export --help"},
-      .subcommands = {LsCommand(),        FollowCommand(), InspectCommand(), DiffCommand(),
-                      VerifyCommand(),    StatusCommand(), AbortCommand(),   CpCommand(),
-                      SyncCommand(),      RmCommand(),     LabelCommand(),   TagCommand(),
-                      UntagCommand(),     PinCommand(),    UnpinCommand(),   RetentionCommand(),
-                      GcCommand(),        ImportCommand(), ExportCommand(),  PingCommand(),
-                      CompletionCommand()},
+      .subcommands = {LsCommand(),     FollowCommand(),    InspectCommand(), DiffCommand(),
+                      VerifyCommand(), StatusCommand(),    AbortCommand(),   CpCommand(),
+                      SyncCommand(),   RmCommand(),        LabelCommand(),   TagCommand(),
+                      UntagCommand(),  PinCommand(),       UnpinCommand(),   RetentionCommand(),
+                      GcCommand(),     ImportCommand(),    ExportCommand(),  WebCommand(),
+                      PingCommand(),   CompletionCommand()},
   };
 }
 

@@ -27,6 +27,7 @@ Command RetentionCommand();
 Command GcCommand();
 Command ImportCommand();
 Command ExportCommand();
+Command WebCommand();
 Command PingCommand();
 Command CompletionCommand();
 

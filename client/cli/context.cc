@@ -103,6 +103,13 @@ absl::Status Context::AddSecond(const std::string& server, StoreUse store, Argum
   return absl::OkStatus();
 }
 
+absl::StatusOr<Client> Context::ConnectWith(const std::string& token) const {
+  if (private_server_) return private_server_->Connect();
+  ClientOptions options = client_options_;
+  options.token = token;
+  return Client::Create(options);
+}
+
 std::string Context::Shown(std::string_view name) const {
   if (!is_one_of_two_) return std::string(name);
   return fmt::format("shardkeep://{}/{}",

@@ -41,6 +41,8 @@ class Context {
   const std::string& program() const { return program_; }
   const ClientOptions& client_options() const { return client_options_; }
   const Client& client() const { return client_; }
+  // Another client of the same server, with that token in place of the user's.
+  absl::StatusOr<Client> ConnectWith(const std::string& token) const;
   // Has the user's timeout, and stops on an interrupt.
   const CallOptions& call() const { return call_; }
 

@@ -50,40 +50,4 @@ std::string HumanType(const Entry& entry) {
   return fmt::format("{} {}", DTypeName(entry.dtype), ShapeToString(entry.shape));
 }
 
-std::string_view KindName(EntryKind kind) {
-  if (kind == EntryKind::kTensor) return "tensor";
-  return kind == EntryKind::kValue ? "value" : "file";
-}
-
-int64_t BytesOf(const Entry& entry) {
-  return Box::Whole(entry.shape).elements() * ElementBytes(entry.dtype);
-}
-
-Json TimeJson(absl::Time time) {
-  return absl::FormatTime("%Y-%m-%dT%H:%M:%E6SZ", time, absl::UTCTimeZone());
-}
-
-Json::Object CheckpointJson(const CheckpointInfo& info) {
-  return {{"name", info.name},
-          {"version", info.version},
-          {"step", info.step},
-          {"labels", info.labels},
-          {"commit_time", TimeJson(info.commit_time)},
-          {"world_size", info.world_size},
-          {"entries", info.entries},
-          {"logical_bytes", info.logical_bytes},
-          {"stored_bytes", info.stored_bytes},
-          {"pinned", info.pinned},
-          {"tags", Json::ArrayOf(info.tags)},
-          {"parent", info.parent.empty() ? Json() : info.parent}};
-}
-
-Json::Object TypeJson(const Entry& entry) {
-  const bool is_tensor = entry.kind == EntryKind::kTensor;
-  return {{"kind", KindName(entry.kind)},
-          {"dtype", is_tensor ? Json(DTypeName(entry.dtype)) : Json()},
-          {"shape", is_tensor ? Json::ArrayOf(entry.shape) : Json()},
-          {"bytes", BytesOf(entry)}};
-}
-
 }  // namespace shardkeep::internal::cli

@@ -1,4 +1,4 @@
-// How the things that several commands show are put into words and into JSON.
+// How the things that several commands show are put into words.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,7 @@
 #include <string_view>
 
 #include "absl/time/clock.h"
-#include "client/formats/json.h"
+#include "client/operations/as_json.h"
 #include "shardkeep/client.h"
 
 namespace shardkeep::internal::cli {
@@ -36,16 +36,5 @@ std::string HumanNotes(std::span<const std::string> notes);
 
 // Such as "bfloat16 [4096, 512]" or "value".
 std::string HumanType(const Entry& entry);
-
-// "tensor", "value" or "file".
-std::string_view KindName(EntryKind kind);
-
-int64_t BytesOf(const Entry& entry);
-
-// RFC 3339, in UTC.
-Json TimeJson(absl::Time time);
-Json::Object CheckpointJson(const CheckpointInfo& info);
-// The dtype and shape are null unless the entry is a tensor.
-Json::Object TypeJson(const Entry& entry);
 
 }  // namespace shardkeep::internal::cli

@@ -35,23 +35,6 @@ std::string ReportText(const DiffReport& report) {
                      HumanNotes(report.notes));
 }
 
-Json DifferenceJson(const Difference& d) {
-  return Json::Object{{"key", d.key},
-                      {"rank", d.rank},
-                      {"change", ChangeName(d.change)},
-                      {"before", d.before ? TypeJson(*d.before) : Json()},
-                      {"after", d.after ? TypeJson(*d.after) : Json()},
-                      {"max_difference", d.max_difference}};
-}
-
-Json ReportJson(const DiffReport& report) {
-  return Json::Object{{"before", report.before},
-                      {"after", report.after},
-                      {"differences", Json::ArrayOf(report.differences, DifferenceJson)},
-                      {"identical", report.identical},
-                      {"notes", Json::ArrayOf(report.notes)}};
-}
-
 Outcome RunDiff(const Arguments& arguments, Context& context) {
   const DiffOptions options{arguments.List("--keys"), arguments.Has("--values"), context.call()};
   ProgressBar bar;
@@ -61,7 +44,7 @@ Outcome RunDiff(const Arguments& arguments, Context& context) {
   bar.Clear();
   report.before = context.Shown(report.before);
   report.after = context.second().Shown(report.after);
-  context.Print([&] { return ReportJson(report); }, [&] { return ReportText(report); });
+  context.Print([&] { return DiffJson(report); }, [&] { return ReportText(report); });
   return report.differences.empty() ? ExitCode::kOk : ExitCode::kDifferent;
 }
 

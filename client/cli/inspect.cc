@@ -114,28 +114,10 @@ std::string InspectionText(const Inspection& inspection, bool shards) {
   return Heading(inspection.checkpoint) + "\n" + table.ToString();
 }
 
-Json ShardJson(const StoredShard& shard) {
-  return Json::Object{{"offsets", Json::ArrayOf(shard.box.offsets)},
-                      {"sizes", Json::ArrayOf(shard.box.sizes)},
-                      {"rank", shard.rank}};
-}
-
-Json StatsJson(const TensorStats& stats) {
-  return Json::Object{{"min", stats.min},
-                      {"max", stats.max},
-                      {"mean", stats.mean},
-                      {"nans", stats.nans},
-                      {"infinities", stats.infinities}};
-}
-
 Json InspectionJson(const Inspection& inspection, bool shards) {
   const auto entry_json = [&](const InspectedEntry& inspected) {
     const StoredEntry& stored = inspected.stored;
-    Json::Object json = TypeJson(stored.entry);
-    json.emplace(json.begin(), "key", stored.entry.key);
-    json.emplace_back("tied_to", stored.entry.tied_to.empty() ? Json() : stored.entry.tied_to);
-    json.emplace_back("rank", stored.owner);
-    json.emplace_back("replicas_differ", stored.replicas_differ);
+    Json::Object json = EntryJson(stored);
     json.emplace_back("shard_count", stored.shards.size());
     if (shards) json.emplace_back("shards", Json::ArrayOf(stored.shards, ShardJson));
     if (inspected.stats) json.emplace_back("stats", StatsJson(*inspected.stats));

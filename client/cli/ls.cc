@@ -12,11 +12,6 @@ std::string StepOf(const CheckpointInfo& info) {
   return info.step ? std::to_string(*info.step) : "";
 }
 
-Json RunJson(const RunInfo& run) {
-  return Json::Object{
-      {"name", run.name}, {"checkpoints", run.checkpoints}, {"latest", CheckpointJson(run.latest)}};
-}
-
 std::string RunsText(std::span<const RunInfo> runs) {
   if (runs.empty()) return "No checkpoints yet.\n";
   Table table({{"RUN"}, Right("CHECKPOINTS"), {"LATEST"}, Right("STEP"), {"SAVED"}, Right("SIZE")});

@@ -43,16 +43,6 @@ std::string PolicyText(std::string_view run, std::string_view verb, const Retent
                      Printable(run), verb, absl::StrJoin(rules, "\n  "));
 }
 
-Json PolicyJson(const Retention& policy) {
-  return Json::Object{{"keep_last", policy.keep_last},
-                      {"keep_every_steps", policy.keep_every_steps},
-                      {"keep_best", policy.keep_best},
-                      {"best_label", policy.best_label},
-                      {"best_is_highest", policy.best_is_highest},
-                      {"keep_within_seconds", absl::ToInt64Seconds(policy.keep_within)},
-                      {"keep_unscored", policy.keep_unscored}};
-}
-
 // 0 if not given. Typing 0 is refused, because it reads as "keep none" and would mean "no rule".
 absl::StatusOr<int> RuleCount(const Arguments& arguments, const std::string& name) {
   ASSIGN_OR_RETURN(const std::optional<int64_t> count, arguments.Integer(name));
@@ -107,7 +97,7 @@ Outcome Set(const Arguments& arguments, Context& context) {
                    Admin(context.client()).SetRetention(run, policy, dry_run, context.call()));
   context.Print(
       [&] {
-        return Json::Object{{"retention", PolicyJson(policy)},
+        return Json::Object{{"retention", RetentionJson(policy)},
                             {"deleted_names", Json::ArrayOf(result.deleted_names)},
                             {"deleted", result.deleted},
                             {"deleted_bytes", result.deleted_bytes},
@@ -125,7 +115,7 @@ Outcome Show(const Arguments& arguments, Context& context) {
   const std::string run = arguments.Run("RUN");
   ASSIGN_OR_RETURN(const Retention policy,
                    Admin(context.client()).GetRetention(run, context.call()));
-  context.Print([&] { return PolicyJson(policy); },
+  context.Print([&] { return RetentionJson(policy); },
                 [&] { return PolicyText(run, "keeps", policy); });
   return ExitCode::kOk;
 }

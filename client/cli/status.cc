@@ -18,9 +18,6 @@ namespace {
 
 constexpr size_t kRanksShown = 8;
 
-// Text even in JSON, whose readers often round 64-bit numbers.
-std::string IdOf(const Operation& operation) { return fmt::format("{:016x}", operation.id); }
-
 std::string Title(const Operation& operation) {
   return fmt::format("{} of {}", operation.phase == Operation::Phase::kLoading ? "load" : "save",
                      Printable(operation.name));
@@ -84,43 +81,6 @@ std::string StatusText(const ServerStatus& status, std::string_view address) {
   std::string text = table.ToString();
   for (const Operation& operation : status.operations) text += OperationText(operation);
   return status.operations.empty() ? text + "\nNo saves or loads are open.\n" : text;
-}
-
-Json RankJson(const RankProgress& rank) {
-  return Json::Object{{"rank", rank.rank},
-                      {"done_bytes", rank.done_bytes},
-                      {"total_bytes", rank.total_bytes},
-                      {"connected", rank.connected}};
-}
-
-Json OperationJson(const Operation& operation) {
-  return Json::Object{{"id", IdOf(operation)},
-                      {"name", operation.name},
-                      {"job", operation.job},
-                      {"phase", PhaseName(operation.phase)},
-                      {"world_size", operation.world_size},
-                      {"age_seconds", absl::ToDoubleSeconds(operation.age)},
-                      {"idle_seconds", absl::ToDoubleSeconds(operation.idle)},
-                      {"ranks", Json::ArrayOf(operation.ranks, RankJson)},
-                      {"waiting_for", Json::ArrayOf(operation.waiting_for)}};
-}
-
-Json StatusJson(const ServerStatus& status) {
-  return Json::Object{{"version", status.version},
-                      {"start_time", TimeJson(status.start_time)},
-                      {"read_only_reason", status.read_only_reason},
-                      {"capacity_bytes", status.capacity_bytes},
-                      {"free_bytes", status.free_bytes},
-                      {"checkpoints", status.checkpoints},
-                      {"logical_bytes", status.logical_bytes},
-                      {"reused_bytes", status.reused_bytes},
-                      {"pack_bytes", status.pack_bytes},
-                      {"damaged_pieces", status.damaged_pieces},
-                      {"open_descriptors", status.open_descriptors},
-                      {"descriptor_limit", status.descriptor_limit},
-                      {"refused_connections", status.refused_connections},
-                      {"data_servers", Json::ArrayOf(status.data_servers)},
-                      {"operations", Json::ArrayOf(status.operations, OperationJson)}};
 }
 
 Outcome Watch(const Context& context) {

@@ -12,6 +12,7 @@ pytest.register_assert_rewrite("command_line", "compare")
 import shardkeep  # noqa: E402
 from certificates import issue_all  # noqa: E402
 from command_line import CommandLine  # noqa: E402
+from gateways import Gateway  # noqa: E402
 from observations import WATCHED  # noqa: E402
 from ranks import Ranks  # noqa: E402
 from s3_proxy import S3Proxy  # noqa: E402
@@ -102,6 +103,13 @@ def ranks():
 def cli(server):
     """The `shardkeep` command, pointed at the shared server."""
     return CommandLine(server.address)
+
+
+@pytest.fixture(scope="session")
+def gateway(server):
+    """`shardkeep web`, in front of the shared server."""
+    with Gateway(server.address) as gateway:
+        yield gateway
 
 
 @pytest.fixture(scope="session")

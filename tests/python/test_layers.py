@@ -15,7 +15,7 @@ STACKS = [
     ]] + ["server"],
     SHARED + [f"client/{it}" for it in ["include/shardkeep", "rpc", "save", "load", "copy"]]
     + ["client"] + [f"client/formats{it}" for it in ["", "/import", "/export"]]
-    + [f"client/{it}" for it in ["operations", "cli", "python/binding"]],
+    + [f"client/{it}" for it in ["operations", "web", "cli", "python/binding"]],
 ]  # fmt: skip
 
 PACKAGE = ROOT / "client/python/shardkeep"
