@@ -16,8 +16,6 @@ from ranks import load_as_ranks, results, save_as_ranks
 from servers import wait_until
 from token_files import line
 
-GOES_BACK = pytest.mark.filterwarnings("ignore:.*goes back from")
-
 
 @pytest.fixture
 def far(own_server):
@@ -46,7 +44,6 @@ def assert_alike(store, run, far, far_run):
         assert far.read_files(theirs.name) == store.read_files(ours.name)
 
 
-@GOES_BACK
 def test_a_run_arrives_with_all_that_it_has(store, run, far):
     save(store, run, 5, 1)
     store.load(f"{run}/step-1", {"w": torch.empty(1000)})
@@ -116,7 +113,6 @@ def test_the_name_of_one_checkpoints_copy(store, run, far, destination, name):
     assert store.sync(f"{run}/latest", far, destination).copied == [name]
 
 
-@GOES_BACK
 def test_other_contents_under_one_name_stop_it_before_it_begins(store, run, far):
     save(store, run, 1, 2)
     save(far, run, 2)
@@ -173,7 +169,6 @@ def test_an_old_checkpoint_displaces_nothing_newer(store, run, far, keep_last):
     assert store.sync(run, far).updated == []
 
 
-@GOES_BACK
 def test_a_source_that_has_gone_back_is_followed(store, run, far):
     save(store, run, 1, 9)
     store.sync(run, far)
@@ -189,7 +184,6 @@ def test_the_command_warns_of_an_address_that_is_no_url(store, cli, run):
 
 
 @pytest.mark.parametrize("keep_last", [2, 100])
-@GOES_BACK
 def test_a_new_checkpoint_is_not_taken_for_an_expired_one(store, run, far, keep_last):
     far.set_retention(run, keep_last=keep_last)
     for step in 1, 2:
@@ -206,7 +200,6 @@ def test_rules_with_room_to_spare_have_expired_nothing(store, run, far):
     assert_alike(store, run, far, run)
 
 
-@GOES_BACK
 def test_a_tag_moves_before_its_old_checkpoint_is_replaced(store, run, far):
     save(store, run, 1)
     store.tag(f"{run}/step-1", "prod")
@@ -247,7 +240,6 @@ def test_it_resumes_after_a_kill(server, store, cli, run, own_server, far):
     assert_alike(store, run, far, run)
 
 
-@GOES_BACK
 def test_following_keeps_up_with_commits_overwrites_and_edits(
     server, store, cli, run, own_server, far
 ):

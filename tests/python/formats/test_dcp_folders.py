@@ -130,6 +130,7 @@ def megatron_folder(tmp_path, monkeypatch):
             dcp.FileSystemWriter(folder).prepare_global_plan([planner.plan])[0]
         ]
         (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+    monkeypatch.setitem(sys.modules, "megatron", None)  # As if it were not installed.
     torch.save({"args": argparse.Namespace(lr=0.1), "iteration": 7}, folder / "common.pt")
     (folder / "metadata.json").write_text('{"sharded_backend": "torch_dist"}')
     return folder
