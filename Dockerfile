@@ -30,7 +30,8 @@ COPY --from=build /install/bin/ /usr/local/bin/
 USER 10001:10001
 WORKDIR /data
 VOLUME /data
-EXPOSE 7070
+# The server's port, and that of `shardkeep web`.
+EXPOSE 7070 7080
 ENV SHARDKEEP_DATA_DIR=/data SHARDKEEP_LISTEN=0.0.0.0:7070 SHARDKEEP_SERVER=127.0.0.1:7070
 # The check has no token, and exit code 6 is the server's refusal.
 HEALTHCHECK --interval=15s --timeout=10s --start-period=60s \

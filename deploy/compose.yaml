@@ -1,9 +1,9 @@
-# A server that asks for tokens. In this folder:
+# A server that asks for tokens, and its gateway on http://127.0.0.1:7080. In this folder:
 #
 #   docker compose run --rm shardkeep token operator admin '*'    # prints the token
 #   docker compose up --detach
 #
-# The ports are published on loopback. Add TLS before opening 7070 to other hosts.
+# The ports are published on loopback. Add TLS before opening 7070 or 7080 to other hosts.
 name: shardkeep
 services:
   shardkeep:
@@ -31,6 +31,20 @@ services:
     # Each rank has up to nine connections, and the server keeps a quarter of these for its files.
     ulimits:
       nofile: 524288
+    read_only: true
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+
+  web:
+    build: ..
+    restart: unless-stopped
+    entrypoint: [shardkeep, web]
+    command: ["--listen=0.0.0.0:7080", "--allow-host=web"]
+    # The image's health check reads this too.
+    environment:
+      SHARDKEEP_SERVER: shardkeep:7070
+    ports:
+      - 127.0.0.1:7080:7080
     read_only: true
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]

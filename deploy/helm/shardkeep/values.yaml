@@ -90,3 +90,18 @@ dataServers:
   nodeSelector: {}
   tolerations: []
   affinity: {}
+
+# The read-only gateway for from_pretrained and browsers, as the Service SERVICE-web. With
+# tls.secret it serves HTTPS. That Secret then needs `ca.crt`, and must name this Service too.
+web:
+  enabled: false
+  replicas: 1
+  # Other names that it is reached by, such as an Ingress's.
+  hosts: []
+  resources:
+    requests: {cpu: "1", memory: 512Mi}
+    limits: {memory: 4Gi}
+  priorityClassName: ""
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}

@@ -9,7 +9,7 @@ import secrets
 import subprocess
 
 import pytest
-from test_chart import CHART, EVERYTHING, TOKENS
+from test_chart import CHART, EVERYTHING, TOKENS, WEB
 
 from seaweed import free_ports
 from servers import wait_until
@@ -73,7 +73,11 @@ def options(*settings):
     return [f"--set={setting}" for setting in (*settings, "serviceMonitor.enabled=false")]
 
 
-@pytest.mark.parametrize("settings", [TOKENS, EVERYTHING], ids=["one server", "data servers"])
+@pytest.mark.parametrize(
+    "settings",
+    [TOKENS, EVERYTHING, (*WEB, "tls.secret=tls")],
+    ids=["one server", "data servers", "gateway"],
+)
 def test_every_field_is_known_and_the_pods_meet_the_restricted_standard(api, settings, run):
     api("kubectl", "create", "namespace", run)
     api("kubectl", "label", "namespace", run, "pod-security.kubernetes.io/warn=restricted")

@@ -1,6 +1,10 @@
 """The Helm chart and the training Job: what they render to, and their pods run on loopback."""
 
+import json
+import ssl
 import subprocess
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
 
 import pytest
 import torch
@@ -19,6 +23,7 @@ STATE = {"weight": torch.randn(3, 1 << 20)}
 OPEN = "image.repository=shardkeep", "auth.insecure=true"
 TOKENS = "image.repository=shardkeep", "auth.secret=auth"
 DATA_SERVERS = "objectStore.url=s3://bucket/prefix", "dataServers.replicas=3"
+WEB = *TOKENS, "web.enabled=true,web.hosts={ckpt.example},web.nodeSelector.pool=web"
 EVERYTHING = (
     *TOKENS,
     *DATA_SERVERS,
@@ -53,7 +58,7 @@ def pod_of(kind, manifests):
     return workload["spec"]["template"]
 
 
-@pytest.mark.parametrize("settings", [OPEN, EVERYTHING], ids=["least", "most"])
+@pytest.mark.parametrize("settings", [OPEN, EVERYTHING, WEB], ids=["least", "most", "web"])
 def test_the_chart_passes_lint(settings):
     done = helm("lint", "--strict", settings=settings)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -69,6 +74,7 @@ def test_the_chart_passes_lint(settings):
         ([*OPEN, "objectStore.region=eu-west-1"], "values need objectStore.url"),
         ([*OPEN, *DATA_SERVERS, "volume.existingClaim=old"], "would not be used"),
         ([*OPEN, "objectStore.url=bucket"], "does not match pattern"),
+        ([*WEB, "tls.secret=tls,tls.requireClientCertificates=true"], "does not go with"),
         ([*OPEN, "server.replicas=2"], "replicas"),
         ([*OPEN, "tls.secrets=tls"], "secrets"),
     ],
@@ -146,6 +152,7 @@ def cluster(tmp_path):
     with Cluster(tmp_path) as cluster:
         issue("ca")
         names = f"subjectAltName=IP:{cluster.address_of('shardkeep-0')}"
+        names += f",IP:{cluster.address_of('shardkeep-web-0')}"
         issue("tls", f"-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE -addext {names}")
         cluster.token = token("trainers", "write", "*")
         cluster.files = {
@@ -188,6 +195,26 @@ def test_one_server_keeps_its_checkpoints_on_its_volume(cluster):
     store.save("run/a", STATE)
     replace(cluster.pods["shardkeep-0"])
     assert_holds_the_state(store)
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_the_gateway_serves_callers_with_tokens(cluster, scheme):
+    authority = cluster.root / "ca.crt" if scheme == "https" else None
+    address = install(cluster, *WEB, f"tls.secret={'tls' if authority else ''}")
+    shardkeep.connect(address, token=cluster.token, ca_cert=authority).save("run/a", STATE)
+
+    def first_file(token):
+        url = cluster.resolve(f"{scheme}://shardkeep-web.{NAMESPACE}.svc:7080")
+        headers = {"Authorization": f"Bearer {token}", "Host": "ckpt.example"}
+        path = f"{url}/api/models/run"
+        trust = ssl.create_default_context(cafile=authority)
+        with urlopen(Request(path, headers=headers), context=trust) as reply:
+            return json.load(reply)["siblings"][0]["rfilename"]
+
+    assert first_file(cluster.token) == "model.safetensors"
+    with pytest.raises(HTTPError, match="401"):
+        first_file("guess")
+    replace(cluster.pods["shardkeep-web-0"])
 
 
 def test_one_server_keeps_its_checkpoints_in_a_bucket(cluster, bucket):

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 import shardkeep
+from gateways import Gateway
+from namespaces import own_network
 from seaweed import KEYS, environment
 from servers import program, wait_until
 from tools import ROOT, promtool, tool
@@ -16,10 +18,10 @@ from tools import ROOT, promtool, tool
 DEPLOY = ROOT / "deploy"
 
 
-def compose_service(**variables):
+def compose_service(name="shardkeep", /, **variables):
     command = [tool("docker-compose"), f"--env-file={os.devnull}", "config", "--format=json"]
     printed = subprocess.check_output(command, cwd=DEPLOY, env=variables)
-    return json.loads(printed)["services"]["shardkeep"]
+    return json.loads(printed)["services"][name]
 
 
 def test_compose_builds_this_checkout_and_publishes_only_on_loopback():
@@ -29,6 +31,16 @@ def test_compose_builds_this_checkout_and_publishes_only_on_loopback():
     assert published == {("127.0.0.1", 7070), ("127.0.0.1", 9070)}
     # The server refuses an empty one.
     assert service["environment"].get("SHARDKEEP_OBJECT_STORE") is None
+
+
+def test_the_gateway_of_compose_starts_before_its_server():
+    service = compose_service("web")
+    assert [(it["host_ip"], it["target"]) for it in service["ports"]] == [("127.0.0.1", 7080)]
+    assert service["entrypoint"] == ["shardkeep", "web"]
+    listen, *flags = service["command"]
+    listen = listen.removeprefix("--listen=")
+    with Gateway("127.0.0.1:7070", *flags, listen=listen, under=own_network()) as gateway:
+        assert gateway.port == 7080
 
 
 def test_the_environment_of_compose_gives_a_server_with_tokens_on_a_bucket(bucket, tmp_path):

@@ -7,9 +7,10 @@ import platform
 import shutil
 import subprocess
 from pathlib import Path
+from urllib.request import urlopen
 
 import pytest
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file
 
 import shardkeep
 from seaweed import KEYS
@@ -124,6 +125,20 @@ def test_it_serves_as_its_own_user_and_keeps_its_volume(buildah, tmp_path):
     assert_same_tensors(load_file(container.shared / "a.safetensors"), weights())
     owners = container("find", "/data/packs", "-printf", r"%U\n")
     assert set(map(int, owners.split())) == {USER_ID}
+
+
+def test_it_is_a_gateway(buildah, server, store, run, name, tmp_path):
+    store.save(name, weights())
+    words = "shardkeep", "web", server.address, "--listen=127.0.0.1:0", "--json"
+    command = Container(buildah, tmp_path / "shared").command(*words)
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        try:
+            url = json.loads(process.stdout.readline())["url"]
+            assert b"<html" in urlopen(url).read()
+            served = urlopen(f"{url}/{run}/resolve/main/model.safetensors").read()
+        finally:
+            process.terminate()
+    assert_same_tensors(load(served), weights())
 
 
 def test_it_has_the_public_authorities_and_no_python_or_compiler(buildah, tmp_path):

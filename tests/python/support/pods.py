@@ -9,6 +9,7 @@ import http.client
 import random
 import re
 import socket
+import ssl
 import subprocess
 
 import grpc
@@ -85,15 +86,15 @@ class Pod:
     def start(self):
         """As a new pod of the same name: only what is on a claim is still there."""
         self._starts += 1
-        volumes = {it["name"]: it for it in self._spec["volumes"]}
+        volumes = {it["name"]: it for it in self._spec.get("volumes", [])}
         self._folders = {
             it["mountPath"]: self._mount(volumes[it["name"]])
-            for it in self._container["volumeMounts"]
+            for it in self._container.get("volumeMounts", [])
         }
         self._variables = {}
         for source in self._container.get("envFrom", []):
             self._variables |= self._cluster.files[source["secretRef"]["name"]]
-        for variable in self._container["env"]:
+        for variable in self._container.get("env", []):
             self._variables[variable["name"]] = self._value(variable)
         first, *words = self._container.get("command", ["shardkeep-server"])
         words = map(self._expand, [*words, *self._container.get("args", [])])
@@ -130,7 +131,7 @@ class Pod:
 
     def _expand(self, text):
         text = re.sub(r"\$\((\w+)\)", lambda found: self._variables[found[1]], text)
-        mounted = f"(?:^|(?<==))({'|'.join(self._folders)})(?=/|$)"
+        mounted = f"(?:^|(?<==))({'|'.join(self._folders) or '(?!)'})(?=/|$)"
         text = re.sub(mounted, lambda found: str(self._folders[found[1]]), text)
         return self._cluster.resolve(text).replace("=0.0.0.0:", f"={self.ip}:")
 
@@ -146,6 +147,9 @@ class Pod:
                     reply = check(health_pb2.HealthCheckRequest(), timeout=30)
                 return reply.status == reply.SERVING
             connection = http.client.HTTPConnection(self.ip, probe["httpGet"]["port"], timeout=30)
+            if probe["httpGet"].get("scheme") == "HTTPS":  # The kubelet checks no certificate.
+                connection.connect()
+                connection.sock = ssl._create_unverified_context().wrap_socket(connection.sock)
             with contextlib.closing(connection):
                 connection.request("GET", probe["httpGet"]["path"])
                 return connection.getresponse().status == 200

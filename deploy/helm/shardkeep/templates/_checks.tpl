@@ -10,6 +10,9 @@
 {{- if and .tls.requireClientCertificates (not .tls.secret) }}
 {{- fail "tls.requireClientCertificates needs tls.secret" }}
 {{- end }}
+{{- if and (.web).enabled .tls.requireClientCertificates }}
+{{- fail "the gateway would let in callers that have no certificate: web.enabled does not go with tls.requireClientCertificates" }}
+{{- end }}
 {{- if .objectStore.url }}
 {{- if .volume.existingClaim }}
 {{- fail "volume.existingClaim would not be used: with objectStore.url the checkpoints are in the bucket" }}

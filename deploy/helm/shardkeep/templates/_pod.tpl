@@ -11,29 +11,8 @@ metadata:
   annotations: {{- toYaml . | nindent 4 }}
   {{- end }}
 spec:
-  serviceAccountName: {{ include "shardkeep.name" .root }}
-  automountServiceAccountToken: false
-  # They would be SHARDKEEP_ variables, which are the server's settings.
-  enableServiceLinks: false
   terminationGracePeriodSeconds: {{ add $values.shutdownSeconds 15 }}
-  securityContext:
-    runAsNonRoot: true
-    runAsUser: 10001
-    runAsGroup: 10001
-    fsGroup: 10001
-    fsGroupChangePolicy: OnRootMismatch
-    seccompProfile: {type: RuntimeDefault}
-  {{- with $values.image.pullSecrets }}
-  imagePullSecrets:
-    {{- range . }}
-    - name: {{ quote . }}
-    {{- end }}
-  {{- end }}
-  {{- range $key := list "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
-  {{- with get $own $key }}
-  {{ $key }}: {{ toJson . }}
-  {{- end }}
-  {{- end }}
+  {{- include "shardkeep.podSettings" (dict "root" .root "own" $own) | trim | nindent 2 }}
   {{- if $isData }}
   # Two on one node would share its network card.
   topologySpreadConstraints:
@@ -47,8 +26,7 @@ spec:
   {{- end }}
   containers:
     - name: shardkeep
-      image: "{{ $values.image.repository }}:{{ $values.image.tag | default .root.Chart.AppVersion }}"
-      imagePullPolicy: {{ $values.image.pullPolicy }}
+      {{- include "shardkeep.containerSettings" .root | trim | nindent 6 }}
       args:
         {{- include "shardkeep.args" (dict "root" .root "role" .role "own" $own) | trim | nindent 8 }}
       env:
@@ -94,10 +72,6 @@ spec:
       {{- $resources = merge $resources (dict "requests" $disk) }}
       {{- end }}
       resources: {{- toYaml $resources | nindent 8 }}
-      securityContext:
-        allowPrivilegeEscalation: false
-        readOnlyRootFilesystem: true
-        capabilities: {drop: [ALL]}
       {{- $secrets := include "shardkeep.secrets" . | fromYaml }}
       volumeMounts:
         - {name: data, mountPath: /data}
