@@ -53,7 +53,8 @@ class Workload {
     });
     Delete("run/copy");
     EXPECT_GT(Collect().moved_bytes, 0) << "the workload must compact";
-    Act("untag", {Without("run/prod")}, [&] { return server_->admin().Untag("run/prod").status(); });
+    Act("untag", {Without("run/prod")},
+        [&] { return server_->admin().Untag("run/prod").status(); });
     Act("retain", {now_},
         [&] { return server_->admin().SetRetention("run", {.keep_last = 1}).status(); });
     const State last = NoisyState({1, 10, 11, 12});

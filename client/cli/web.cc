@@ -1,3 +1,4 @@
+#include <malloc.h>
 #include <sys/resource.h>
 
 #include <csignal>
@@ -27,6 +28,7 @@ Outcome RunWeb(const Arguments& arguments, Context& context) {
     PrintWarning("the token is not used: each request is made with its caller's own");
   }
   RaiseDescriptorLimit();
+  mallopt(M_ARENA_MAX, 2);        // Otherwise each thread keeps what its largest request once took.
   std::signal(SIGPIPE, SIG_IGN);  // A caller that hangs up must not end the others' downloads.
   const std::string address = arguments.Text("--listen");
   ASSIGN_OR_RETURN(

@@ -106,7 +106,7 @@ class PageApi {
           {"path", file.path}, {"bytes", file.bytes}, {"url", revision->UrlOf(file)}};
     };
     return Json::Object{{"repository", RepositoryOfRun(RunOf(exact))},
-                        {"revision", LeafOf(exact) == "main" ? revision->hash : LeafOf(exact)},
+                        {"revision", revision->Spelling()},
                         {"files", Json::ArrayOf(revision->files, file_json)},
                         {"notes", Json::ArrayOf(revision->notes)}};
   }

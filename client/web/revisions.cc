@@ -2,10 +2,11 @@
 
 #include <algorithm>
 #include <charconv>
+#include <semaphore>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
-#include "absl/strings/str_split.h"
 #include "client/web/http.h"
 #include "common/digest.h"
 #include "common/names.h"
@@ -20,6 +21,7 @@ constexpr size_t kVersionDigits = 12;
 // Hub clients refuse a larger file.
 constexpr int64_t kMaxServedBytes = 50'000'000'000;
 constexpr size_t kMaxRepositoryPartBytes = 96;
+constexpr int kPlansAtOnce = 4;
 
 struct Folder {
   std::unique_ptr<Checkpoint> checkpoint;
@@ -50,7 +52,8 @@ Revision Describe(const CheckpointInfo& info, const Outputs& outputs) {
     if (ValidateFileName(file.name).ok()) {
       revision.files.push_back({file.name, file.bytes(), IdOfFile(info.content_id, file)});
     } else {
-      revision.notes.push_back(Quote(file.name) + " is not served: that is no safe name for a file");
+      revision.notes.push_back(Quote(file.name) +
+                               " is not served: that is no safe name for a file");
     }
   }
   std::ranges::sort(revision.files, {}, &ServedFile::path);
@@ -77,6 +80,12 @@ absl::StatusOr<Outputs> PlanServedFiles(Checkpoint& checkpoint, const CallOption
 }
 
 absl::StatusOr<Folder> OpenFolder(const Caller& caller, std::string_view name) {
+  // Planning takes several times the memory that a plan keeps, about 1 KiB for each key.
+  static std::counting_semaphore<> turns(kPlansAtOnce);
+  while (!turns.try_acquire_for(std::chrono::milliseconds(50))) {
+    if (!caller.call.keep_going(0)) return absl::CancelledError("cancelled");
+  }
+  const absl::Cleanup next_turn = [] { turns.release(); };
   Folder folder;
   ASSIGN_OR_RETURN(folder.checkpoint, caller.client.Open(name, {.call = caller.call}));
   ASSIGN_OR_RETURN(folder.outputs, PlanServedFiles(*folder.checkpoint, caller.call));
@@ -114,6 +123,11 @@ const ServedFile* Revision::Find(std::string_view path) const {
   return found != files.end() && found->path == path ? &*found : nullptr;
 }
 
+std::string Revision::Spelling() const {
+  const std::string_view name = LeafOf(checkpoint.name);
+  return name == "main" || IsHash(name) ? hash : std::string(name);
+}
+
 std::string Revision::UrlOf(const ServedFile& file) const {
   return fmt::format("/{}/resolve/{}/{}", PercentEncode(RunOf(checkpoint.name)), hash,
                      PercentEncode(file.path, "/"));
@@ -148,11 +162,8 @@ absl::StatusOr<std::shared_ptr<const Revision>> Revisions::Find(const Caller& ca
   if (name.find('/') != std::string::npos) {
     return NotFound("a revision has no slash; the run a/b/c is the repository a/b__c");
   }
-  if (!IsHash(name)) return Find(caller, run + "/" + (name == "main" ? "latest" : name));
-  auto by_hash = FindByHash(caller, run, name);
-  if (!absl::IsNotFound(by_hash.status())) return by_hash;
-  auto by_name = Find(caller, run + "/" + name);  // Such as the commit of the code that saved it.
-  return absl::IsNotFound(by_name.status()) ? by_hash : by_name;
+  if (IsHash(name)) return FindByHash(caller, run, name);
+  return Find(caller, run + "/" + (name == "main" ? "latest" : name));
 }
 
 absl::StatusOr<std::shared_ptr<const Revision>> Revisions::Find(const Caller& caller,

@@ -36,6 +36,8 @@ struct Revision {
   std::vector<std::string> notes;
 
   const ServedFile* Find(std::string_view path) const;
+  // What to give a hub client: the checkpoint's name, unless that would mean something else.
+  std::string Spelling() const;
   // The path on the gateway that gives this very file, or else is not found.
   std::string UrlOf(const ServedFile& file) const;
 };

@@ -152,7 +152,8 @@ bool Patch(std::string_view input) {
   std::string after = before;
   delta->ApplyTo(AsMutableBytes(after));
   std::string again = before;
-  Delta::Between(delta->word_bytes(), AsBytes(before), AsBytes(after)).ApplyTo(AsMutableBytes(again));
+  Delta::Between(delta->word_bytes(), AsBytes(before), AsBytes(after))
+      .ApplyTo(AsMutableBytes(again));
   CHECK(again == after);
   return true;
 }
@@ -162,7 +163,8 @@ std::string DeltaSeed() {
   std::string after = before;
   after[3] = after[4] = after[900] = 'y';
   std::string room = before;
-  return std::string(AsText(Delta::Between(2, AsBytes(before), AsBytes(after)).Encode(AsMutableBytes(room))));
+  return std::string(
+      AsText(Delta::Between(2, AsBytes(before), AsBytes(after)).Encode(AsMutableBytes(room))));
 }
 
 bool Pack(std::string_view input) {

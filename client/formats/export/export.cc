@@ -56,8 +56,8 @@ absl::Status ValidateExportOptions(const ExportOptions& options) {
   if (options.format != Format::kHf && options.sets_files()) {
     return InvalidArgument("a shard size, an index and sharded output apply only to format hf");
   }
-  if (options.model_only && (options.format != Format::kHf || !select.strip_prefix.empty())) {
-    return InvalidArgument("taking only the model applies to format hf, with no prefix to strip");
+  if (options.model_only && options.format != Format::kHf) {
+    return InvalidArgument("taking only the model applies only to format hf");
   }
   if (options.max_shard_bytes && !options.index.empty()) {
     return InvalidArgument("give a shard size or an index, not both");

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "client/formats/export/quantized.h"
 #include "client/formats/safetensors.h"
 #include "common/status.h"
@@ -14,8 +14,8 @@ namespace shardkeep::internal {
 namespace {
 
 // What programs call their model, the likeliest first.
-constexpr std::string_view kModelNames[] = {"model", "model_state_dict", "model_state",
-                                            "state_dict", "module"};
+constexpr const char* kModelNames[] = {"model", "model_state_dict", "model_state", "state_dict",
+                                       "module"};
 // Globs for what they call the rest, in lower case.
 constexpr const char* kTrainingNames[] = {"opt",         "opt_*",   "*_opt",   "*optim*",
                                           "*sched*",     "*rng*",   "random*", "*scaler*",
@@ -26,106 +26,149 @@ constexpr const char* kTrainingFiles[] = {
     "random_states_*.pkl", "optim_world_size_*", "extra_state_world_size_*",
     "global_step*/*",      "optimizer_[0-9]/*",  "common.pt",
     "trainer/README.txt"};
-// What DistributedDataParallel and torch.compile put before every key of a state_dict().
-constexpr std::string_view kWrapperNames[] = {"module.", "_orig_mod."};
+// A container that is this many times smaller than the largest holds statistics or the like.
+constexpr int64_t kNegligibleShare = 1000;
+// Containers that lie deeper are taken as part of those around them.
+constexpr size_t kMaxContainerDepth = 16;
 
 bool MatchesAny(const auto& globs, const std::string& text) {
   return std::ranges::any_of(globs, [&](const char* glob) { return MatchesGlob(glob, text); });
-}
-
-bool IsTrainingName(const std::string& name) {
-  return MatchesAny(kTrainingNames, absl::AsciiStrToLower(name));
 }
 
 bool IsTensor(const Selected& it) { return it.stored->entry.kind == EntryKind::kTensor; }
 
 // The names of the containers that an entry lies in, outermost first. A key alone cannot tell
 // {"model": {"norm.weight": w}} from a state_dict() that has the key "model.norm.weight".
-using Containers = std::vector<std::string>;
-
-Containers ContainersOf(const std::string& nesting) {
+std::vector<std::string> ContainersOf(std::string_view nesting) {
   const Json json = Json::Parse(nesting).value_or(Json());
-  Containers names;
+  std::vector<std::string> names;
   for (size_t i = 0; json.array() != nullptr && i + 1 < json.array()->size(); i += 2) {
     const Json& name = (*json.array())[i];
     names.push_back(name.text() != nullptr ? *name.text() : name.Compact());
   }
+  names.resize(std::min(names.size(), kMaxContainerDepth));
   return names;
 }
 
-std::string PrefixOf(std::span<const std::string> containers) {
-  return containers.empty() ? "" : absl::StrJoin(containers, ".") + ".";
+// A state's containers that have tensors in them.
+struct Container {
+  // Of its keys.
+  std::string prefix;
+  // Of the tensors that lie directly in it, if there are any, and of all.
+  std::optional<int64_t> own_bytes = {};
+  int64_t bytes = 0;
+  std::map<std::string, Container> parts = {};
+};
+
+bool IsForTraining(const std::string& name, const Container& container) {
+  // PyTorch's optimizers have all their tensors in that one part.
+  const bool is_optimizer =
+      !container.own_bytes && container.parts.size() == 1 && container.parts.contains("state");
+  return is_optimizer || MatchesAny(kTrainingNames, absl::AsciiStrToLower(name));
 }
 
-// The bytes of the tensors that lie directly in each container.
-using Outline = std::map<Containers, int64_t>;
-
-Outline OutlineOf(const Selection& selection) {
+Container OutlineOf(const Selection& selection) {
   std::map<std::string_view, int64_t> by_nesting;
   for (const Selected& it : selection.entries) {
     if (IsTensor(it)) by_nesting[it.stored->entry.nesting] += Slice::Whole(*it.stored).bytes();
   }
-  Outline outline;
+  Container top;
   for (const auto& [nesting, bytes] : by_nesting) {
-    outline[ContainersOf(std::string(nesting))] += bytes;
+    Container* at = &top;
+    for (const std::string& name : ContainersOf(nesting)) {
+      at = &at->parts.try_emplace(name, Container{at->prefix + name + "."}).first->second;
+      at->bytes += bytes;
+    }
+    at->own_bytes = at->own_bytes.value_or(0) + bytes;
   }
-  return outline;
+  return top;
 }
 
-// The outermost containers that have the likeliest of kModelNames.
-std::set<std::string> NamedLikeModels(const Outline& outline) {
-  std::map<std::pair<size_t, ptrdiff_t>, std::set<std::string>> best_first;
-  for (const auto& [containers, bytes] : outline) {
-    for (size_t depth = 0; depth < containers.size() && !IsTrainingName(containers[depth]);
-         ++depth) {
-      const auto* name = std::ranges::find(kModelNames, containers[depth]);
-      if (name == std::end(kModelNames)) continue;
-      best_first[{depth, name - kModelNames}].insert(PrefixOf({containers.data(), depth + 1}));
+// What kModelsFile says of each model, by its prefix.
+using Recorded = std::map<std::string, const Json*>;
+
+struct Choice {
+  std::string prefix;
+  // The containers under the prefix that are not part of the model.
+  std::vector<std::string> except = {};
+};
+
+class Chooser {
+ public:
+  explicit Chooser(const Recorded& recorded) : recorded_(recorded) {}
+
+  // Picks the models among a container's parts.
+  void Divide(const Container& container) {
+    const auto known = recorded_.lower_bound(container.prefix);
+    // A recorded model's prefix goes on past its container's if a module is wrapped around it.
+    if (HasRecord(container) && (known->first == container.prefix || container.parts.empty())) {
+      return chosen.push_back({known->first});
+    }
+    const Container* named = PartNamedLikeModel(container);
+    int64_t largest = 0;
+    for (const auto& [name, part] : container.parts) {
+      if (!IsForTraining(name, part)) largest = std::max(largest, part.bytes);
+    }
+    // Unless loose tensors outweigh each part, they are such things as a step's number.
+    if (named == nullptr && container.own_bytes >= largest) {
+      largest = *container.own_bytes;
+      Choice& loose = chosen.emplace_back(Choice{container.prefix});
+      for (const auto& [name, part] : container.parts) loose.except.push_back(part.prefix);
+    }
+    for (const auto& [name, part] : container.parts) {
+      if (IsForTraining(name, part)) continue;
+      if (named != nullptr ? &part != named : part.bytes < largest / kNegligibleShare) {
+        passed_over.push_back(part.prefix.substr(0, part.prefix.size() - 1));
+      } else if (HasModelInside(part)) {
+        Divide(part);
+      } else {
+        chosen.push_back({part.prefix});
+      }
     }
   }
-  return best_first.empty() ? std::set<std::string>() : best_first.begin()->second;
-}
 
-// The empty prefix stands for the tensors that are in no container. Unless they outweigh each of
-// the others, they are such things as a step's number.
-std::set<std::string> NotForTraining(const Outline& outline) {
-  std::map<std::string, int64_t> sizes;
-  for (const auto& [containers, bytes] : outline) {
-    if (!containers.empty() && IsTrainingName(containers.front())) continue;
-    sizes[containers.empty() ? "" : containers.front() + "."] += bytes;
-  }
-  const auto largest =
-      std::ranges::max_element(sizes, {}, [](const auto& it) { return it.second; });
-  std::set<std::string> prefixes;
-  for (const auto& [prefix, bytes] : sizes) {
-    if (!prefix.empty() || largest->first.empty()) prefixes.insert(prefix);
-  }
-  return prefixes;
-}
+  std::vector<Choice> chosen;
+  // The keys of containers that might have been models.
+  std::vector<std::string> passed_over;
 
-std::set<std::string> ChoosePrefixes(const Selection& selection,
-                                     const std::map<std::string, const Json*>& recorded) {
-  const Outline outline = OutlineOf(selection);
-  const std::set<std::string> named = NamedLikeModels(outline);
-  std::set<std::string> known;
-  for (const auto& [prefix, model] : recorded) {
-    const auto is_inside = [&](const Selected& it) { return it.key.starts_with(prefix); };
-    const bool is_outranked = named.contains("model.") && !prefix.starts_with("model.");
-    if (!is_outranked && std::ranges::any_of(selection.entries, is_inside)) known.insert(prefix);
+ private:
+  static const Container* PartNamedLikeModel(const Container& container) {
+    for (const char* name : kModelNames) {
+      if (container.parts.contains(name)) return &container.parts.at(name);
+    }
+    return nullptr;
   }
-  if (!known.empty()) return known;
-  return named.empty() ? NotForTraining(outline) : named;
-}
 
+  bool HasRecord(const Container& container) const {
+    const auto next = recorded_.lower_bound(container.prefix);
+    return next != recorded_.end() && next->first.starts_with(container.prefix);
+  }
+
+  bool HasModelInside(const Container& container) const {
+    return HasRecord(container) || PartNamedLikeModel(container) != nullptr ||
+           std::ranges::any_of(container.parts, [&](const auto& it) {
+             return !IsForTraining(it.first, it.second) && HasModelInside(it.second);
+           });
+  }
+
+  const Recorded& recorded_;
+};
+
+// Takes out the names that torch.compile and DistributedDataParallel put in a state_dict()'s keys,
+// unless that would make two of them the same.
 void StripWrappers(Selection& model) {
-  for (bool again = !model.entries.empty(); std::exchange(again, false);) {
-    for (const std::string_view name : kWrapperNames) {
-      const auto is_wrapped = [&](const Selected& it) { return it.key.starts_with(name); };
-      if (!std::ranges::all_of(model.entries, is_wrapped)) continue;
-      for (Selected& it : model.entries) it.key.erase(0, name.size());
-      again = true;
-    }
+  constexpr std::string_view kParallel = "module.";
+  std::vector<Selected> stripped = model.entries;
+  for (Selected& it : stripped) {
+    it.key = absl::StrReplaceAll("." + it.key, {{"._orig_mod.", "."}}).substr(1);
   }
+  if (std::ranges::all_of(stripped,
+                          [&](const auto& it) { return it.key.starts_with(kParallel); })) {
+    for (Selected& it : stripped) it.key.erase(0, kParallel.size());
+  }
+  std::set<std::string_view> keys;
+  for (const Selected& it : stripped) keys.insert(it.key);
+  if (keys.size() == stripped.size()) model.entries = std::move(stripped);
 }
 
 // Leaves what save_pretrained would write, under the keys that it would use.
@@ -144,44 +187,63 @@ void FollowRecord(const Json& record, Selection& model) {
   }
 }
 
-absl::StatusOr<Selection> TensorsOfModel(const Selection& selection, const std::string& prefix) {
-  ASSIGN_OR_RETURN(Selection model, Below(selection, prefix));
+absl::StatusOr<Selection> TensorsOfModel(const Selection& selection, const Choice& choice) {
+  ASSIGN_OR_RETURN(Selection model, Below(selection, choice.prefix));
   std::erase_if(model.entries, [&](const Selected& it) {
-    if (!IsTensor(it)) return !it.key.ends_with(kSubclassSuffix);  // The report names those.
-    if (!prefix.empty()) return false;
-    const std::string& nesting = it.stored->entry.nesting;
-    return !nesting.empty() && !ContainersOf(nesting).empty();
+    const std::string& key = it.stored->entry.key;
+    if (std::ranges::any_of(choice.except, [&](const auto& part) { return key.starts_with(part); }))
+      return true;
+    return !IsTensor(it) && !key.ends_with(kSubclassSuffix);  // The report names those.
   });
+  return model;
+}
+
+absl::StatusOr<ExportedModel> ModelOf(const Selection& selection, const Choice& choice,
+                                      const Json& record, std::vector<std::string>& notes) {
+  ExportedModel model;
+  ASSIGN_OR_RETURN(model.selection, TensorsOfModel(selection, choice));
+  if (record.is_null()) StripWrappers(model.selection);
+  FollowRecord(record, model.selection);
+  FindTies(model.selection.entries);
+  model.settings = MetadataFromJson(record["files"]).value_or(Metadata());
+  if (const std::string* problem = record["problem"].text()) {
+    notes.push_back("the model's state is given as it was saved, because " + Quote(*problem));
+  }
   return model;
 }
 
 }  // namespace
 
 absl::StatusOr<std::vector<ExportedModel>> ChooseModels(const Selection& selection,
-                                                        std::string_view record) {
+                                                        const std::string& prefix,
+                                                        std::string_view record,
+                                                        std::vector<std::string>& notes) {
   ASSIGN_OR_RETURN(const Json json,
                    record.empty() ? Json() : InFile(kModelsFile, Json::Parse(record)));
-  std::map<std::string, const Json*> recorded;
+  Recorded recorded;
   if (const Json::Array* models = json["models"].array()) {
     for (const Json& model : *models) {
-      if (const std::string* prefix = model["prefix"].text()) recorded[*prefix] = &model;
+      if (const std::string* place = model["prefix"].text()) recorded[*place] = &model;
     }
   }
-  const std::set<std::string> prefixes = ChoosePrefixes(selection, recorded);
+  Chooser chooser(recorded);
+  prefix.empty() ? chooser.Divide(OutlineOf(selection)) : chooser.chosen.push_back({prefix});
+  if (chooser.chosen.empty()) notes.emplace_back("no tensors were found that are a model's");
+  if (!chooser.passed_over.empty()) {
+    notes.push_back("not taken for the model: " + QuoteSome(chooser.passed_over));
+  }
+
+  const Json none;
   std::vector<ExportedModel> models;
-  for (const std::string& prefix : prefixes) {
-    ExportedModel& model = models.emplace_back();
-    ASSIGN_OR_RETURN(model.selection, TensorsOfModel(selection, prefix));
-    if (prefixes.size() > 1 && !prefix.empty()) {
-      model.folder = prefix.substr(0, prefix.size() - 1) + "/";
+  for (const Choice& choice : chooser.chosen) {
+    const auto known = recorded.find(choice.prefix);
+    ASSIGN_OR_RETURN(
+        ExportedModel model,
+        ModelOf(selection, choice, known == recorded.end() ? none : *known->second, notes));
+    if (chooser.chosen.size() > 1 && !choice.prefix.empty()) {
+      model.folder = choice.prefix.substr(0, choice.prefix.size() - 1) + "/";
     }
-    if (const auto found = recorded.find(prefix); found != recorded.end()) {
-      FollowRecord(*found->second, model.selection);
-      model.settings = MetadataFromJson((*found->second)["files"]).value_or(Metadata());
-    } else {
-      StripWrappers(model.selection);
-    }
-    FindTies(model.selection.entries);
+    models.push_back(std::move(model));
   }
   return models;
 }

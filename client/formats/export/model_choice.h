@@ -6,6 +6,8 @@
 //                "files": {"config.json": "..."},    the text of what save_pretrained would write
 //                "tied": ["lm_head.weight"],         keys that its loader makes from others
 //                "keys": {"in file": "in state"}}]}  for an adapter, the only keys of its file
+//
+// A model that could not be described has only its "prefix", and a "problem".
 #pragma once
 
 #include <string>
@@ -17,10 +19,12 @@
 
 namespace shardkeep::internal {
 
-// `record` is the text of kModelsFile, or empty. Of several models, each gets a subfolder. They
-// point where `selection` does.
+// `prefix`, unless it is empty, says where the model is. `record` is the text of kModelsFile, or
+// empty. Of several models, each gets a subfolder. They point where `selection` does.
 absl::StatusOr<std::vector<ExportedModel>> ChooseModels(const Selection& selection,
-                                                        std::string_view record);
+                                                        const std::string& prefix,
+                                                        std::string_view record,
+                                                        std::vector<std::string>& notes);
 
 // Whether a file of a checkpoint's folder is needed only to go on training.
 bool IsOnlyForTraining(const std::string& name);

@@ -99,8 +99,8 @@ class OutputPlanner {
       return absl::OkStatus();
     }
     ASSIGN_OR_RETURN(const std::string record, ReadRecord(kModelsFile));
-    ASSIGN_OR_RETURN(models, ChooseModels(selection_, record));
-    if (models.empty()) report().notes.emplace_back("no tensors were found that are a model's");
+    ASSIGN_OR_RETURN(
+        models, ChooseModels(selection_, options_.select.strip_prefix, record, report().notes));
     for (const ExportedModel& model : models) {
       for (const auto& [name, text] : model.settings) {
         attached_.try_emplace(model.folder + name, Output{model.folder + name, text});
@@ -176,11 +176,12 @@ class OutputPlanner {
   // With no original to go by, the attached files tell which library the model is for.
   absl::StatusOr<WeightsName> SafetensorsName(const ExportedModel& model) {
     if (const std::optional<WeightsName> name = model.OriginalName()) return name->AsSafetensors();
+    const std::string config_name = model.folder + kConfigFile;
     if (model.settings.contains(kAdapterConfig) ||
-        (attached_.contains(kAdapterConfig) && !attached_.contains(kConfigFile))) {
+        (attached_.contains(model.folder + kAdapterConfig) && !attached_.contains(config_name))) {
       return WeightsName{.stem = kAdapterStem};
     }
-    ASSIGN_OR_RETURN(const std::string config, ReadConfig(kConfigFile));
+    ASSIGN_OR_RETURN(const std::string config, ReadConfig(config_name));
     const bool is_diffusers = config.find(R"("_diffusers_version")") != std::string::npos;
     return is_diffusers ? WeightsName{.stem = "diffusion_pytorch_model"} : WeightsName();
   }

@@ -13,7 +13,7 @@ import shardkeep
 from trainer_jobs import TOKENS, llama, tokenizer, trainer_for, with_lora
 from weight_files import contents, names_in
 
-pytestmark = pytest.mark.filterwarnings("ignore:there is no (tokenizer|configuration)")
+pytestmark = pytest.mark.filterwarnings("ignore:there is no (tokenizer|configuration)|not taken")
 
 
 @pytest.fixture
@@ -62,6 +62,9 @@ OWN = {"model.safetensors": ["head.w", "model.w"]}
         ({"net": tensors("model.w", "head.w"), "opt": MOMENTS, "step": torch.tensor(3)}, OWN),
         ({"net": tensors("model.w", "head.w"), "optimizer": {"model": MOMENTS}}, OWN),
         ({"model": tensors("module._orig_mod.model.w", "module._orig_mod.head.w")}, OWN),
+        ({"model": tensors("_orig_mod.model.w", "head._orig_mod.w")}, OWN),
+        ({"net": tensors("model.w", "head.w", size=9999), "stats": tensors("loss", size=1)}, OWN),
+        ({"params": {"model.w": torch.ones(2), "head": tensors("w")}, "opt_state": MOMENTS}, OWN),
         (
             {"actor": tensors("a"), "critic": tensors("c"), "actor_opt": MOMENTS},
             {"actor/model.safetensors": ["a"], "critic/model.safetensors": ["c"]},
@@ -70,6 +73,22 @@ OWN = {"model.safetensors": ["head.w", "model.w"]}
 )
 def test_the_model_is_found_under_its_own_keys(export, state, expected):
     assert keys_by_file(export(state)) == expected
+
+
+def test_a_transformers_model_does_not_push_out_the_others(export, store, name):
+    store.save(name, {"state_dict": tensors("w"), "ref": llama()})
+    with pytest.warns(shardkeep.CheckpointWarning, match="not taken for the model: 'ref'"):
+        assert keys_by_file(export()) == {"model.safetensors": ["w"]}
+
+    files = {"unet/config.json": b'{"_diffusers_version": "1"}'}
+    store.save(name, {"unet": tensors("w", size=99), "text": llama()}, files=files, overwrite=True)
+    expected = {"unet/diffusion_pytorch_model.safetensors", "text/model.safetensors"}
+    assert expected | {"text/config.json"} < set(contents(export(force=True)))
+
+
+def test_a_prefix_says_where_the_model_is(export):
+    state = {"state_dict": tensors("net.model.w", "net.head.w", "metric.total")}
+    assert keys_by_file(export(state, strip_prefix="state_dict.net.")) == OWN
 
 
 def test_keys_choose_among_models(export):
@@ -131,7 +150,14 @@ def test_a_model_with_a_head_of_its_own_is_kept_whole(export):
 def test_a_configuration_that_cannot_be_written_does_not_fail_the_save(export):
     model = llama()
     model.config.callback = object()
-    assert names_in(export({"model": model})) == ["model.safetensors"]
+    with pytest.warns(shardkeep.CheckpointWarning, match="as it was saved, because 'TypeError"):
+        assert names_in(export({"model": model})) == ["model.safetensors"]
+
+
+def test_embeddings_come_along_if_the_base_model_cannot_be_compared(export):
+    (base := llama()).name_or_path = "elsewhere/llama"
+    (keys,) = keys_by_file(export({"model": with_lora(base)})).values()
+    assert "base_model.model.model.embed_tokens.weight" in keys
 
 
 @pytest.mark.parametrize(

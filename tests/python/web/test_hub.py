@@ -62,11 +62,11 @@ def test_a_snapshot_is_the_export_however_it_was_sharded(
 
 
 def test_revisions_are_names_tags_main_and_hashes(hub, gateway, store, server, run):
-    for seed, leaf in enumerate(["a" * 40, "lr=0.1 é", "last"]):
+    for seed, leaf in enumerate(["first", "lr=0.1 é", "last"]):
         save(store, f"{run}/llama/{leaf}", seed, rows=1)
     store.tag(f"{run}/llama/lr=0.1 é", "prod")
     repository = f"{run}/llama"
-    assert [seed_at(gateway, repository, it) for it in ("a" * 40, "prod", "main")] == [0, 1, 2]
+    assert [seed_at(gateway, repository, it) for it in ("first", "prod", "main")] == [0, 1, 2]
     sha = hub.model_info(repository, revision="lr=0.1 é").sha
     assert sha == hub.model_info(repository, revision="prod").sha != hub.model_info(repository).sha
     with Gateway(server.address) as another:

@@ -3,19 +3,20 @@
 client/formats/export/model_choice.h describes the record.
 """
 
-import contextlib
-import copy
-import functools
 import json
 import sys
-from collections.abc import Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
+from shardkeep._state.keys import as_utf8
 from shardkeep._torch.modules import ModuleState, modules_in
 
 _FILE = ".shardkeep-models.json"
+
+# For each model: the adapter's name and the shapes that its keys were found for, and those keys.
+_known_keys: WeakKeyDictionary[Any, tuple[str, Any, dict[str, str]]] = WeakKeyDictionary()
 
 
 def record_of(state: Any) -> dict[str, bytes]:
@@ -24,24 +25,32 @@ def record_of(state: Any) -> dict[str, bytes]:
         return {}
     models = []
     for outer, view in modules_in(state):
-        # Nobody asked for this, so a configuration that cannot be written must not fail the save.
-        with contextlib.suppress(Exception):
-            models += [it | {"prefix": outer + it["prefix"]} for it in _described(view)]
+        if not (found := _model_in(view)):
+            continue
+        prefix, model = found
+        try:
+            description = _adapter(model) if _has_adapters(model) else _whole_model(model)
+        except Exception as error:  # Nobody asked for this, so it must not fail the save.
+            description = {"problem": as_utf8(f"{type(error).__name__}: {error}")}
+        models.append(description | {"prefix": as_utf8(outer + view.unwrap(prefix))})
     return {_FILE: json.dumps({"models": models}).encode()} if models else {}
 
 
-def _described(view: ModuleState) -> Iterator[dict[str, Any]]:
-    """The outermost such model, unless what is around it has parameters of its own."""
-    whole = sys.modules["transformers.modeling_utils"].PreTrainedModel
-    adapted = getattr(sys.modules.get("peft"), "PeftModel", ())
-    prefix, model = next(
-        (it for it in view.parts if isinstance(it[1], (whole, adapted))), ("", None)
+def _model_in(view: ModuleState) -> tuple[str, Any] | None:
+    """The outermost such model and its prefix, unless what is around it has parameters too."""
+    whole = getattr(sys.modules["transformers.modeling_utils"], "PreTrainedModel", ())
+    kinds: Any = whole, getattr(sys.modules.get("peft"), "PeftModel", ())
+    for prefix, part in view.parts:
+        if isinstance(part, kinds):
+            is_all = not prefix or len([*part.parameters()]) == len([*view.module.parameters()])
+            return (prefix, part) if is_all else None
+    return None
+
+
+def _has_adapters(model: Any) -> bool:
+    return hasattr(type(model), "get_base_model") or bool(
+        getattr(model, "_hf_peft_config_loaded", False)
     )
-    if model is None or len(list(model.parameters())) != len(list(view.module.parameters())):
-        return
-    has_adapters = not isinstance(model, whole) or getattr(model, "_hf_peft_config_loaded", False)
-    description = _adapter(model) if has_adapters else _whole_model(model)
-    yield description | {"prefix": view.unwrap(prefix)}
 
 
 def _whole_model(model: Any) -> dict[str, Any]:
@@ -58,31 +67,15 @@ def _whole_model(model: Any) -> dict[str, Any]:
 
 
 def _adapter(model: Any) -> dict[str, Any]:
-    """The active adapter. PEFT itself picks and renames its keys, from stand-ins."""
-    from peft.utils.save_and_load import get_peft_model_state_dict
-
-    is_wrapped = hasattr(model, "get_base_model")
+    """The active one."""
+    is_wrapped = hasattr(type(model), "get_base_model")
     base = model.get_base_model() if is_wrapped else model
-    (name,) = model.active_adapters if is_wrapped else model.active_adapters()
-    view = ModuleState(model)
-    tensors = {
-        view.unwrap(prefix + key): tensor
-        for prefix, part in view.parts
-        for key, tensor in (part._parameters | part._buffers).items()
-        if tensor is not None
-    }
-    stand_ins = {key: torch.empty(it.shape, device="meta") for key, it in tensors.items()}
-    key_of = {id(it): key for key, it in stand_ins.items()}
-    config = copy.copy(model.peft_config[name])
-    targets = config.target_modules or ()
-    has_own_embeddings = base.config.get_text_config().vocab_size != _first_vocabulary(
-        base.name_or_path, base.config.get_text_config().vocab_size
-    ) or any(it in targets for it in ("embed_tokens", "lm_head"))
-    picked = get_peft_model_state_dict(
-        model, dict(stand_ins), name, save_embedding_layers=has_own_embeddings
-    )
+    name, *others = model.active_adapters if is_wrapped else model.active_adapters()
+    config = model.peft_config[name]
+    if others or config.is_prompt_learning:
+        raise ValueError("only one active adapter, of trained weights, can be served alone")
     wrapper = "" if is_wrapped else "base_model.model."
-    keys = {wrapper + key: key_of[id(it)] for key, it in picked.items()}
+    keys = {wrapper + key: own for key, own in _adapter_keys(model, base, name).items()}
 
     settings = config.to_dict() | {"inference_mode": True}
     settings["base_model_name_or_path"] = config.base_model_name_or_path or base.name_or_path
@@ -95,16 +88,45 @@ def _adapter(model: Any) -> dict[str, Any]:
     return {"files": {"adapter_config.json": _text(settings)}, "keys": keys}
 
 
-@functools.cache
-def _first_vocabulary(source: str, otherwise: int) -> int:
-    """The size of the base model's vocabulary before any resizing, if its files are at hand."""
+def _adapter_keys(model: Any, base: Any, name: str) -> dict[str, str]:
+    """PEFT itself picks and renames them, from stand-ins. That is slow, so they are kept."""
+    from peft.utils.save_and_load import get_peft_model_state_dict
+
+    view = ModuleState(model)
+    shapes = {
+        view.unwrap(prefix + key): tensor.shape
+        for prefix, part in view.parts
+        for key, tensor in (part._parameters | part._buffers).items()
+        if tensor is not None
+    }
+    if (known := _known_keys.get(model)) and known[:2] == (name, shapes):
+        return known[2]
+    targets = model.peft_config[name].target_modules or ()
+    with_embeddings = _may_be_resized(base) or "embed_tokens" in targets or "lm_head" in targets
+    stand_ins = {key: torch.empty(shape, device="meta") for key, shape in shapes.items()}
+    key_of = {id(it): key for key, it in stand_ins.items()}
+    picked = get_peft_model_state_dict(
+        model, dict(stand_ins), name, save_embedding_layers=with_embeddings
+    )
+    if not key_of.keys() >= set(map(id, picked.values())):
+        raise ValueError("this adapter's file is not simply its trained weights")
+    keys = {key: key_of[id(it)] for key, it in picked.items()}
+    _known_keys[model] = name, shapes, keys
+    return keys
+
+
+def _may_be_resized(base: Any) -> bool:
+    """Whether its vocabulary may differ from that of the files that it was loaded from."""
+    size = getattr(base.config.get_text_config(), "vocab_size", None)
+    if size is None or not base.name_or_path:
+        return False
     try:
-        config = sys.modules["transformers"].AutoConfig.from_pretrained(
-            source, local_files_only=True, trust_remote_code=False
+        first = sys.modules["transformers"].AutoConfig.from_pretrained(
+            base.name_or_path, local_files_only=True, trust_remote_code=False
         )
     except (OSError, ValueError):
-        return otherwise
-    return int(config.get_text_config().vocab_size)
+        return True
+    return bool(first.get_text_config().vocab_size != size)
 
 
 def _class_of(model: Any) -> type:
