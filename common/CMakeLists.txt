@@ -1,6 +1,6 @@
 add_library(shardkeep_common STATIC
-  box.cc bytes.cc cast.cc codec.cc delta.cc digest.cc dtype.cc file_writes.cc limits.cc
-  listen_address.cc local_plan.cc names.cc numbers.cc parallel.cc piece_cut.cc retained_run.cc
+  box.cc bytes.cc cast.cc codec.cc delta.cc descriptors.cc digest.cc dtype.cc file_writes.cc
+  limits.cc listen_address.cc local_plan.cc names.cc numbers.cc parallel.cc piece_cut.cc retained_run.cc
   shard_list.cc status.cc strided.cc text.cc tiling.cc validate.cc zstd_frames.cc)
 target_include_directories(shardkeep_common PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)

@@ -1,7 +1,7 @@
 # The store: everything but the network and the background threads.
 add_library(shardkeep_store STATIC
   access/access.cc access/tokens.cc
-  base/descriptors.cc base/logging.cc base/setting_lines.cc base/threads.cc
+  base/logging.cc base/setting_lines.cc base/threads.cc
   storage/blob_names.cc storage/checked_pieces.cc storage/data_directory.cc storage/descriptor.cc
   storage/file_system.cc storage/host_claim.cc storage/local_blob_store.cc storage/pack.cc
   storage/read_history.cc storage/record.cc

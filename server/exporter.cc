@@ -6,9 +6,9 @@
 
 #include <cmath>
 
+#include "common/descriptors.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "server/base/descriptors.h"
 #include "server/cluster/roster.h"
 #include "server/rpc/roles.h"
 #include "server/store/store.h"

@@ -9,10 +9,10 @@
 #include <filesystem>
 #include <fstream>
 
+#include "common/descriptors.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "server/backup.h"
-#include "server/base/descriptors.h"
 #include "server/base/version.h"
 #include "server/command_line.h"
 #include "server/shutdown.h"

@@ -1,5 +1,4 @@
 #include <malloc.h>
-#include <sys/resource.h>
 
 #include <csignal>
 
@@ -7,6 +6,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/context.h"
 #include "client/web/gateway.h"
+#include "common/descriptors.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -15,19 +15,11 @@ namespace {
 
 constexpr char kDefaultWebAddress[] = "127.0.0.1:7080";
 
-// A download takes several descriptors, and the usual soft limit is 1,024.
-void RaiseDescriptorLimit() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
-
 Outcome RunWeb(const Arguments& arguments, Context& context) {
   if (!context.client_options().token.empty()) {
     PrintWarning("the token is not used: each request is made with its caller's own");
   }
-  RaiseDescriptorLimit();
+  RaiseDescriptorLimit();         // A download takes several.
   mallopt(M_ARENA_MAX, 2);        // Otherwise each thread keeps what its largest request once took.
   std::signal(SIGPIPE, SIG_IGN);  // A caller that hangs up must not end the others' downloads.
   const std::string address = arguments.Text("--listen");

@@ -11,7 +11,7 @@ add_library(shardkeep_web STATIC
   ${CMAKE_CURRENT_BINARY_DIR}/page_files.cc)
 target_link_libraries(shardkeep_web
   PUBLIC shardkeep_operations
-  PRIVATE shardkeep_warnings PkgConfig::microhttpd)
+  PRIVATE shardkeep_transport shardkeep_warnings PkgConfig::microhttpd)
 shardkeep_unite(shardkeep_web)
 
 shardkeep_test(web_test SOURCES web_test.cc LIBRARIES shardkeep_web)

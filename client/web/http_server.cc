@@ -10,12 +10,11 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
-#include "client/formats/input_file.h"
-#include "common/limits.h"
 #include "common/listen_address.h"
 #include "common/owned_fd.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "transport/credentials.h"
 
 namespace shardkeep::internal::web {
 namespace {
@@ -26,7 +25,6 @@ constexpr unsigned kIdleSeconds = 60;
 // A request's line and headers have to fit in this, beside those of the response.
 constexpr size_t kConnectionBytes = 64 << 10;
 constexpr size_t kSendBytes = 256 << 10;
-constexpr int64_t kMaxPemBytes = 1 * kMiB;
 
 // On every response. Nothing that the gateway sends can run a script that is not the page's own.
 constexpr std::pair<const char*, const char*> kGuardHeaders[] = {
@@ -172,11 +170,6 @@ std::string PortOf(const OwnedFd& listener) {
   CHECK(getnameinfo(reinterpret_cast<sockaddr*>(&bound), size, nullptr, 0, port.data(), port.size(),
                     NI_NUMERICSERV) == 0);
   return port.data();
-}
-
-absl::StatusOr<std::string> ReadPem(const std::string& path) {
-  ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
-  return file.ReadText(0, kMaxPemBytes);
 }
 
 }  // namespace

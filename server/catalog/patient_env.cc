@@ -6,7 +6,7 @@
 #include <cerrno>
 
 #include "absl/time/clock.h"
-#include "server/base/descriptors.h"
+#include "common/descriptors.h"
 #include "server/base/logging.h"
 
 namespace shardkeep::server {

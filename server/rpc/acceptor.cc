@@ -12,9 +12,9 @@
 #include <system_error>
 
 #include "common/clock.h"
+#include "common/descriptors.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "server/base/descriptors.h"
 #include "server/base/logging.h"
 
 namespace shardkeep::server {

@@ -1,5 +1,5 @@
 // The methods of AdminService that look at the data, the space and the open operations.
-#include "server/base/descriptors.h"
+#include "common/descriptors.h"
 #include "server/base/version.h"
 #include "server/cluster/roster.h"
 #include "server/rpc/methods.h"

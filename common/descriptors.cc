@@ -1,10 +1,10 @@
-#include "server/base/descriptors.h"
+#include "common/descriptors.h"
 
 #include <sys/resource.h>
 
 #include <filesystem>
 
-namespace shardkeep::server {
+namespace shardkeep {
 
 int64_t DescriptorLimit() {
   rlimit files{};
@@ -29,4 +29,4 @@ int64_t CountOpenDescriptors() {
   return error ? DescriptorLimit() : count;
 }
 
-}  // namespace shardkeep::server
+}  // namespace shardkeep

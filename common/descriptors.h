@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-namespace shardkeep::server {
+namespace shardkeep {
 
 // An operator can change it while the server runs.
 int64_t DescriptorLimit();
@@ -11,4 +11,4 @@ int64_t DescriptorLimit();
 void RaiseDescriptorLimit();
 int64_t CountOpenDescriptors();
 
-}  // namespace shardkeep::server
+}  // namespace shardkeep
