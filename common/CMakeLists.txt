@@ -20,4 +20,5 @@ if(SHARDKEEP_XXH_DISPATCH)
   set_source_files_properties(digest.cc PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_XXH_DISPATCH)
 endif()
 
-shardkeep_test(common_test SOURCES delta_test.cc geometry_test.cc values_test.cc LIBRARIES shardkeep_common)
+shardkeep_test(common_test
+  SOURCES delta_test.cc geometry_test.cc lru_cache_test.cc values_test.cc LIBRARIES shardkeep_common)

@@ -41,7 +41,7 @@ void WithWord(int word_bytes, const auto& use) {
 // on them would be mispredicted at every one.
 template <typename Word>
 size_t FindChanges(const std::byte* before, const std::byte* after, size_t bytes, uint16_t* found) {
-  constexpr size_t kLanes = sizeof(uint64_t) / sizeof(Word);
+  constexpr size_t kLanes = 8 / sizeof(Word);  // In a uint64_t.
   std::array<uint16_t, kComparedAtOnceBytes / sizeof(uint64_t) + 1> groups;
   size_t group_count = 0;
   for (size_t i = 0; i < bytes / sizeof(uint64_t); ++i) {

@@ -3,8 +3,8 @@
 #include <atomic>
 
 #include "absl/time/clock.h"
+#include "common/parallel.h"
 #include "tests/support/checks.h"
-#include "tests/support/states.h"
 
 namespace shardkeep {
 namespace {
@@ -22,11 +22,11 @@ TEST(LruCache, CallersThatMissTogetherLoadOnce) {
     absl::SleepFor(absl::Milliseconds(20));
     return std::make_shared<const int>(++loads);
   };
-  OnRanks(8, [&](int) {
+  EXPECT_OK(ParallelFor(8, 8, [&](size_t) {
     ++asking;
     EXPECT_EQ(*Must(cache.FindOrLoad(7, load, Small)), 1);
     return absl::OkStatus();
-  });
+  }));
   EXPECT_EQ(loads, 1);
 }
 

@@ -51,7 +51,7 @@ if(NOT SKBUILD)
 endif()
 
 shardkeep_test(server_test
-  SOURCES ../common/lru_cache_test.cc catalog/ledger_test.cc catalog/retention_test.cc
+  SOURCES catalog/ledger_test.cc catalog/retention_test.cc
           catalog/snapshots_test.cc planner/reconcile_test.cc rpc/lane_test.cc
           storage/file_system_test.cc storage/read_history_test.cc upkeep/fragments_test.cc
   LIBRARIES shardkeep_testing)

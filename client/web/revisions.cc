@@ -136,7 +136,7 @@ std::string Revision::UrlOf(const ServedFile& file) const {
 absl::StatusOr<std::string> RunOfRepository(const Caller& caller, const std::string& repository) {
   RETURN_IF_ERROR(ValidateRun(repository));
   const std::string project(ProjectOf(repository));
-  const std::string deeper =
+  std::string deeper =
       project + absl::StrReplaceAll(repository.substr(project.size()), {{"__", "/"}});
   if (deeper == repository || !ValidateRun(deeper).ok()) return repository;
   const absl::Status exact = caller.client.Get(repository + "/latest", caller.call).status();
@@ -146,7 +146,7 @@ absl::StatusOr<std::string> RunOfRepository(const Caller& caller, const std::str
 }
 
 std::optional<std::string> RepositoryOfRun(std::string_view run) {
-  const std::string project(ProjectOf(run));
+  std::string project(ProjectOf(run));
   if (!IsRepositoryPart(project)) return std::nullopt;
   if (project == run) return project;
   const std::string rest(run.substr(project.size() + 1));

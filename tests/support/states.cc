@@ -104,7 +104,7 @@ absl::StatusOr<States> ReadAll(Store& store) {
     ASSIGN_OR_RETURN(const CheckpointName parsed, CheckpointName::Parse(name));
     ASSIGN_OR_RETURN(const v1::Checkpoint checkpoint, store.catalog.Get(parsed));
     for (const auto& [label, value] : checkpoint.labels())
-      states[name + " " + label] = {{value, {}}};
+      states[fmt::format("{} {}", name, label)] = {{value, {}}};
     for (const std::string& tag : checkpoint.tags()) {
       const std::string tag_name = fmt::format("{}/{}", parsed.run(), tag);
       ASSIGN_OR_RETURN(states[tag_name], ReadState(store, tag_name));

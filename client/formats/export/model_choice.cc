@@ -9,6 +9,7 @@
 #include "client/formats/export/quantized.h"
 #include "client/formats/safetensors.h"
 #include "common/status.h"
+#include "common/text.h"
 
 namespace shardkeep::internal {
 namespace {

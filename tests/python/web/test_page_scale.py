@@ -20,7 +20,7 @@ def server(own_server):
 
 def test_ten_thousand_checkpoints(visitor, store):
     store.save("long/step-1", {"x": 1}, labels={"loss": 2})
-    with ThreadPoolExecutor(16) as pool:
+    with ThreadPoolExecutor(64) as pool:  # Commits that come together share a sync.
         list(pool.map(lambda it: store.copy("long/step-1", f"long/copy{it}."), range(9999)))
     rows = visitor.open("run", name="long").rows("Checkpoints")
     expect(visitor.fact("Checkpoints")).to_have_text("10,000")
