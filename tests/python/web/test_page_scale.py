@@ -18,6 +18,7 @@ def server(own_server):
     return own_server
 
 
+@pytest.mark.slow
 def test_ten_thousand_checkpoints(visitor, store):
     store.save("long/step-1", {"x": 1}, labels={"loss": 2})
     with ThreadPoolExecutor(64) as pool:  # Commits that come together share a sync.
