@@ -3,7 +3,6 @@
 import contextlib
 import http.client
 import json
-import os
 import shutil
 import socket
 import subprocess
@@ -26,6 +25,7 @@ from bench.harness import (
     timed,
     weights,
 )
+from huggingface_hub.utils import disable_progress_bars
 
 import shardkeep
 
@@ -118,8 +118,7 @@ def discard(address: str, path: str) -> int:
 
 
 def run(rounds: int) -> Iterator[Row]:
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    huggingface_hub.utils.disable_progress_bars()
+    disable_progress_bars()
     state = weights(64, (4096, 2048))
     size = sum(it.nbytes for it in state.values())
     for path, flags in ("TCP", [TCP_ONLY]), ("same host", []):
