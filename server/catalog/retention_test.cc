@@ -14,6 +14,7 @@ struct Modelled {
   int64_t step;
   std::optional<int> loss;
   int hour;
+  bool went_back;  // Its step was lower than that of the latest before it.
   bool pinned = false;
 };
 
@@ -70,13 +71,16 @@ class Retaining : public testing::Test {
       run_.erase(found);
       return;
     } else {
+      const bool goes_back = !run_.empty() && step < run_.back().step;
+      const bool is_spared = goes_back && !run_.back().went_back;
       if (found != run_.end()) run_.erase(found);
       const std::optional<int> loss =
           random.OneIn(3) ? std::nullopt : std::optional<int>(random.Between(0, 5));
       Must(server_.Save(
           name, {},
           {.overwrite = true, .labels = {{"loss", loss ? std::to_string(*loss) : "nan"}}}));
-      run_.push_back({name, step, loss, hour_});
+      run_.push_back({name, step, loss, hour_, goes_back});
+      if (is_spared) return;
     }
     ApplyRules(policy_, hour_, run_);
   }
