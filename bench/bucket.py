@@ -75,7 +75,7 @@ class DcpOnBucket:
 
 
 def through_s3fs(prefix: Prefix, state: State) -> DcpOnBucket:
-    options = {"endpoint_url": prefix.seaweed.endpoint, "use_listings_cache": False}
+    options = {"endpoint_url": prefix.store.endpoint, "use_listings_cache": False}
     return DcpOnBucket(
         prefix,
         state,
@@ -86,7 +86,7 @@ def through_s3fs(prefix: Prefix, state: State) -> DcpOnBucket:
 
 def through_connector(prefix: Prefix, state: State, threads: int) -> DcpOnBucket:
     config = S3ClientConfig(force_path_style=True)
-    client = S3Client(region=REGION, endpoint=prefix.seaweed.endpoint, s3client_config=config)
+    client = S3Client(region=REGION, endpoint=prefix.store.endpoint, s3client_config=config)
 
     def pointed(storage: Any) -> Any:
         storage.fs._client = client  # Its writer and reader take no endpoint.

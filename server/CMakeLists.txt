@@ -5,8 +5,9 @@ add_library(shardkeep_store STATIC
   storage/blob_names.cc storage/checked_pieces.cc storage/data_directory.cc storage/descriptor.cc
   storage/file_system.cc storage/host_claim.cc storage/local_blob_store.cc storage/pack.cc
   storage/read_history.cc storage/record.cc
-  bucket/aws_keys.cc bucket/block_cache.cc bucket/bucket.cc bucket/bucket_blob_store.cc
-  bucket/cached_objects.cc bucket/http.cc
+  bucket/aws_profile.cc bucket/block_cache.cc bucket/bucket.cc bucket/bucket_address.cc
+  bucket/bucket_blob_store.cc bucket/cached_objects.cc bucket/credential_services.cc
+  bucket/credentials.cc bucket/http.cc bucket/signing.cc
   format/layout.cc format/manifest.cc format/piece_list.cc
   planner/merge_entries.cc planner/plan_cache.cc planner/reconcile.cc
   catalog/apply.cc catalog/catalog.cc catalog/checkpoints.cc catalog/content_index.cc
@@ -37,7 +38,7 @@ target_link_libraries(shardkeep_serving
   PUBLIC shardkeep_store
   PRIVATE shardkeep_warnings gRPC::grpc++_reflection prometheus-cpp::pull)
 
-add_executable(shardkeep-server backup.cc command_line.cc main.cc shutdown.cc)
+add_executable(shardkeep-server backup.cc check.cc command_line.cc main.cc shutdown.cc)
 # Not -O0: the linker keeps one copy of each template, and the whole server would get this file's.
 set_source_files_properties(command_line.cc PROPERTIES COMPILE_OPTIONS -O1)
 target_link_libraries(shardkeep-server PRIVATE shardkeep_serving shardkeep_warnings CLI11::CLI11)

@@ -65,7 +65,7 @@ void ApplyConfigFile(CLI::App& app, const std::string& path) {
     throw CLI::ConfigError(Quote(path) + ": " + std::string(lines.status().message()));
   }
   std::set<std::string> seen;
-  for (const auto& [number, line] : *lines) {
+  for (const auto& [number, line, indent] : *lines) {
     try {
       ApplyLine(app, line, seen);
     } catch (const CLI::ParseError& error) {
@@ -134,9 +134,13 @@ void AddServerFlags(Flags& flags, Invocation& asked) {
 
   flags.Group("Object store");
   BucketOptions& bucket = server.store.bucket;
-  flags.Text("object-store", bucket.url, "URL", "Keep the store in s3://BUCKET[/PREFIX]");
+  flags.Text("object-store", bucket.url, "URL",
+             "Keep the store in s3://BUCKET[/PREFIX] or gs://...");
   flags.Text("s3-endpoint", bucket.endpoint, "URL", "The bucket's service, if it is not AWS");
-  flags.Text("s3-region", bucket.region, "REGION", "By default AWS_REGION, or us-east-1");
+  flags.Text("s3-region", bucket.region, "REGION", "By default AWS's own setting, or us-east-1");
+  flags.Text("s3-addressing", bucket.addressing, "STYLE", "Put the bucket in the path or the host")
+      ->check(CLI::IsMember({"path", "virtual"}));
+  flags.Text("s3-kms-key", bucket.kms_key, "KEY", "Have the service encrypt with this KMS key");
   flags.Amount("s3-retry-seconds", bucket.patience, absl::Seconds(1), 0,
                "How long one request is retried");
   flags.Amount("disk-cache-mib", bucket.cache_bytes, kMiB, 1, "Disk for the bucket's packs");
@@ -191,6 +195,7 @@ std::variant<Invocation, int> ParseCommandLine(int argc, char** argv) {
   bool salvage = false;
   CLI::App* rebuild = app.add_subcommand("rebuild", "Make the catalog again from the log");
   rebuild->add_flag("--salvage", salvage, "Go on past lost records; this ends collection for good");
+  CLI::App* check = app.add_subcommand("check", "Try the directory or bucket, without taking it");
   CLI::App* backup = app.add_subcommand("backup", "Copy the store, even while it is being served");
   backup->add_option("destination", asked.backup_directory, "A new directory")->required();
   CLI::App* token = app.add_subcommand("token", "Add a token to --token-file, and print it");
@@ -219,6 +224,7 @@ std::variant<Invocation, int> ParseCommandLine(int argc, char** argv) {
   if (asked.role != "both") asked.server.role = asked.role == "data" ? Role::kData : Role::kCatalog;
   if (level != "info") asked.log_level = level == "error" ? Level::kError : Level::kWarning;
   if (*token) asked.command = Invocation::Command::kToken;
+  if (*check) asked.command = Invocation::Command::kCheck;
   if (*backup) asked.command = Invocation::Command::kBackup;
   if (*rebuild) {
     asked.command = Invocation::Command::kRebuild;

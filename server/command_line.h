@@ -10,7 +10,7 @@
 namespace shardkeep::server {
 
 struct Invocation {
-  enum class Command { kServe, kRebuild, kBackup, kToken };
+  enum class Command { kServe, kRebuild, kBackup, kToken, kCheck };
 
   Command command = Command::kServe;
   ServerOptions server;

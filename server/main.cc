@@ -14,6 +14,7 @@
 #include "common/text.h"
 #include "server/backup.h"
 #include "server/base/version.h"
+#include "server/check.h"
 #include "server/command_line.h"
 #include "server/shutdown.h"
 #include "server/storage/data_directory.h"
@@ -149,6 +150,10 @@ absl::Status Run(const Invocation& asked) {
   });
   if (asked.command == Invocation::Command::kToken) return AddToken(asked);
   if (asked.command == Invocation::Command::kServe) return Serve(asked);
+  if (asked.command == Invocation::Command::kCheck) {
+    ConfigureLogging(Level::kOff, /*json=*/false);  // It says each thing itself.
+    return CheckStorage(asked.server.store);
+  }
   if (!asked.server.store.bucket.url.empty()) {
     if (asked.command == Invocation::Command::kRebuild) return Rebuild(asked.server.store);
     return InvalidArgument(

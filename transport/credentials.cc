@@ -1,5 +1,7 @@
 #include "transport/credentials.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cerrno>
 #include <fstream>
@@ -42,6 +44,14 @@ absl::StatusOr<std::string> ReadPem(const std::string& path) {
   const size_t start = pem.find("-----BEGIN ");
   if (start == std::string::npos) return InvalidArgument("{} is not a PEM file", Quote(path));
   return pem.substr(start);
+}
+
+std::string SystemAuthorities() {
+  for (const char* path : {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt",
+                           "/etc/ssl/ca-bundle.pem"}) {
+    if (access(path, R_OK) == 0) return path;
+  }
+  return "";
 }
 
 }  // namespace shardkeep

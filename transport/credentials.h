@@ -17,4 +17,8 @@ absl::StatusOr<std::string> ReadToken(const std::string& path);
 // Empty for an empty path. Errors name the file.
 absl::StatusOr<std::string> ReadPem(const std::string& path);
 
+// The file of the authorities that this system trusts, or nothing. A wheel's OpenSSL and libcurl
+// know only the place where the system that built them has it.
+std::string SystemAuthorities();
+
 }  // namespace shardkeep

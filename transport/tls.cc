@@ -100,7 +100,7 @@ absl::StatusOr<TlsContext> TlsContext::ForServer(const TlsFiles& files) {
 absl::StatusOr<TlsContext> TlsContext::ForClient(const TlsFiles& files) {
   TlsFiles used = files;
   const char* roots = std::getenv("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH");
-  if (used.ca.empty() && roots != nullptr) used.ca = roots;
+  if (used.ca.empty()) used.ca = roots != nullptr ? roots : SystemAuthorities();
   ASSIGN_OR_RETURN(std::shared_ptr<SSL_CTX> context, NewContext(used));
   if (used.ca.empty() && SSL_CTX_set_default_verify_paths(context.get()) != 1) return TlsError();
   SSL_CTX_set_verify(context.get(), SSL_VERIFY_PEER, nullptr);

@@ -62,7 +62,7 @@ std::string_view RightName(Right right) { return kRightNames.at(static_cast<size
 absl::StatusOr<std::vector<Grant>> ParseTokenFile(std::string_view text) {
   ASSIGN_OR_RETURN(const std::vector<SettingLine> lines, SettingLines(text));
   std::vector<Grant> grants;
-  for (const auto& [number, line] : lines) {
+  for (const auto& [number, line, indent] : lines) {
     absl::StatusOr<Grant> grant = ParseGrant(line);
     if (!grant.ok()) return Annotate(grant.status(), fmt::format("line {}", number));
     grants.push_back(*std::move(grant));

@@ -16,8 +16,9 @@ absl::StatusOr<std::vector<SettingLine>> SettingLines(std::string_view text) {
   int number = 0;
   for (absl::string_view line : absl::StrSplit(plain, absl::ByAnyChar("\r\n"))) {
     ++number;
+    const size_t indent = line.find_first_not_of(" \t");
     line = absl::StripAsciiWhitespace(line);
-    if (!line.empty() && line.front() != '#') lines.push_back({number, std::string(line)});
+    if (!line.empty() && line.front() != '#') lines.push_back({number, std::string(line), indent});
   }
   return lines;
 }

@@ -12,6 +12,7 @@ namespace shardkeep::server {
 struct SettingLine {
   int number;        // From 1.
   std::string text;  // Without the space around it.
+  size_t indent;     // How much of that came before it.
 };
 
 // Leaves out blank lines and those that start with #.

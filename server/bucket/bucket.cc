@@ -1,13 +1,14 @@
 #include "server/bucket/bucket.h"
 
+#include <openssl/evp.h>
+
 #include <algorithm>
+#include <array>
 #include <pugixml.hpp>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
-#include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "common/clock.h"
 #include "common/status.h"
@@ -19,35 +20,7 @@ namespace {
 
 constexpr absl::Duration kFirstPause = absl::Milliseconds(50);
 constexpr absl::Duration kLongestPause = absl::Seconds(4);
-// Keys may have 1,024 bytes, and the longest name takes 71.
-constexpr size_t kMaxPrefixBytes = 900;
-constexpr char kWriterHeader[] = "x-amz-meta-writer";
-
-// Releases of libcurl differ in how they sign a path that needs escaping.
-bool IsPlain(absl::string_view component) {
-  return !component.empty() && component != "." && component != ".." &&
-         std::ranges::all_of(component, [](char c) {
-           return absl::ascii_isalnum(c) || c == '.' || c == '_' || c == '-';
-         });
-}
-
-std::string RegionOf(const BucketOptions& options) {
-  for (const std::string& region :
-       {options.region, Environment("AWS_REGION"), Environment("AWS_DEFAULT_REGION")}) {
-    if (!region.empty()) return region;
-  }
-  return "us-east-1";
-}
-
-std::string RootOf(const BucketOptions& options, const std::string& name) {
-  if (!options.endpoint.empty()) {
-    return fmt::format("{}/{}/", std::string(absl::StripSuffix(options.endpoint, "/")), name);
-  }
-  const std::string host = fmt::format("s3.{}.amazonaws.com", RegionOf(options));
-  // AWS's certificate covers a name with no dots only.
-  return name.find('.') == std::string::npos ? fmt::format("https://{}.{}/", name, host)
-                                             : fmt::format("https://{}/{}/", host, name);
-}
+constexpr char kWriterHeader[] = "meta-writer";
 
 // 409 answers a conditional PUT that raced with another request for its key.
 bool IsWorthRetrying(const HttpResponse& response) {
@@ -56,65 +29,107 @@ bool IsWorthRetrying(const HttpResponse& response) {
          (code == 400 && response.XmlText("Error/Code") == "RequestTimeout");
 }
 
-std::string Describe(const HttpResponse& response) {
+// What to change, if the refusal shows that.
+std::string RemedyFor(const HttpResponse& response, const std::string& code) {
+  if (code == "PathStyleRequestNotAllowed" || code == "SecondLevelDomainForbidden") {
+    return "; give --s3-addressing virtual";
+  }
+  const auto header = response.headers.find("x-amz-bucket-region");
+  const std::string region =
+      header == response.headers.end() ? response.XmlText("Error/Region") : header->second;
+  const bool is_elsewhere = response.code / 100 == 3 || code == "AuthorizationHeaderMalformed" ||
+                            code == "IllegalLocationConstraintException";
+  if (!is_elsewhere || region.empty()) return "";
+  return "; the bucket is in another region, so give --s3-region " +
+         Printable(Shorten(region, 100));
+}
+
+std::string Explain(const HttpResponse& response) {
   const std::string code = response.XmlText("Error/Code");
-  if (code.empty()) return fmt::format("HTTP {}", response.code);
-  return fmt::format("HTTP {} {} ({})", response.code, Printable(Shorten(code, 100)),
-                     Printable(Shorten(response.XmlText("Error/Message"), 300)));
+  if (code.empty()) return fmt::format("HTTP {}{}", response.code, RemedyFor(response, code));
+  return fmt::format("HTTP {} {} ({}){}", response.code, Printable(Shorten(code, 100)),
+                     Printable(Shorten(response.XmlText("Error/Message"), 300)),
+                     RemedyFor(response, code));
+}
+
+absl::StatusOr<std::string> Md5Of(const HttpBody& body) {
+  const std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> state(EVP_MD_CTX_new(), EVP_MD_CTX_free);
+  if (EVP_DigestInit_ex(state.get(), EVP_md5(), nullptr) != 1) {
+    return absl::InternalError("OpenSSL has no MD5, which uploads to Google need");
+  }
+  const std::shared_ptr<std::byte[]> buffer = TakeFrameBuffer();
+  for (int64_t done = 0; done < body.size_bytes; done += kPieceBytes) {
+    const MutableBytes part(buffer.get(), std::min(kPieceBytes, body.size_bytes - done));
+    RETURN_IF_ERROR(body.read(done, part));
+    EVP_DigestUpdate(state.get(), part.data(), part.size());
+  }
+  std::array<unsigned char, 16> digest{};
+  EVP_DigestFinal_ex(state.get(), digest.data(), nullptr);
+  return std::string(digest.begin(), digest.end());
+}
+
+// Whether a lifecycle has a rule that deletes old versions under `prefix`, in AWS's or Google's
+// form.
+bool ExpiresOldVersions(const std::string& lifecycle, const std::string& prefix) {
+  pugi::xml_document document;
+  document.load_buffer(lifecycle.data(), lifecycle.size());
+  return std::ranges::any_of(document.first_child().children("Rule"), [&](pugi::xml_node rule) {
+    const auto has = [&](const char* query) { return !rule.select_node(query).node().empty(); };
+    const bool deletes = has("self::*[Status='Enabled']/NoncurrentVersionExpiration") ||
+                         has("self::*[Action/Delete]/Condition[DaysSinceNoncurrentTime or "
+                             "NumberOfNewerVersions or IsLive='false']");
+    return deletes && prefix.starts_with(rule.select_node(".//Prefix").node().child_value());
+  });
 }
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Bucket>> Bucket::Open(const BucketOptions& options,
                                                      Metrics& metrics) {
-  absl::string_view path = absl::StripSuffix(options.url, "/");
-  const bool is_s3 = absl::ConsumePrefix(&path, "s3://");
-  const std::vector<absl::string_view> components = absl::StrSplit(path, '/');
-  if (!is_s3 || !std::ranges::all_of(components, IsPlain)) {
-    return InvalidArgument(
-        "{} is not s3://BUCKET or s3://BUCKET/PREFIX, in letters, digits, '.', '_' and '-'",
-        Quote(options.url));
+  ASSIGN_OR_RETURN(BucketAddress address, BucketAddress::Resolve(options));
+  if (!std::ranges::all_of(options.kms_key, absl::ascii_isgraph)) {
+    return InvalidArgument("{} is not the name of a key", Quote(options.kms_key));
   }
-  RETURN_IF_ERROR(CheckLimit("bytes in a bucket and prefix", path.size(), kMaxPrefixBytes));
-  if (!options.endpoint.empty() && !options.endpoint.starts_with("http://") &&
-      !options.endpoint.starts_with("https://")) {
-    return InvalidArgument("the endpoint {} must begin with https:// or http://",
-                           Quote(options.endpoint));
-  }
-  if (!IsPlain(RegionOf(options))) {
-    return InvalidArgument("{} is not a region", Quote(RegionOf(options)));
-  }
-  const std::string name(components.front());
-  return std::make_unique<Bucket>(options, name, (std::string(path) + "/").substr(name.size() + 1),
-                                  metrics);
+  return std::make_unique<Bucket>(options, std::move(address), metrics);
 }
 
-Bucket::Bucket(const BucketOptions& options, const std::string& name, std::string prefix,
-               Metrics& metrics)
+Bucket::Bucket(const BucketOptions& options, BucketAddress address, Metrics& metrics)
     : url_(options.url),
-      region_(RegionOf(options)),
-      root_(RootOf(options, name)),
-      prefix_(std::move(prefix)),
+      address_(std::move(address)),
+      kms_key_(options.kms_key),
       patience_(options.patience),
       metrics_(metrics) {}
 
-absl::StatusOr<HttpResponse> Bucket::Attempt(HttpRequest request) {
-  ASSIGN_OR_RETURN(const AwsKeys keys, keys_.Get());
-  request.region = region_;
-  request.key_id = keys.id;
-  request.secret = keys.secret;
-  // An upload carries a CRC, which costs far less than a SHA-256.
-  request.headers.emplace_back("x-amz-content-sha256: UNSIGNED-PAYLOAD");
-  if (!keys.session_token.empty()) {
-    request.headers.push_back("x-amz-security-token: " + keys.session_token);
-  }
+std::string Bucket::Describe() const {
+  return fmt::format("{} at {}{}{}, in the region {}", url_, address_.scheme, address_.host,
+                     address_.root, address_.region);
+}
+
+absl::StatusOr<std::string> Bucket::SourceOfCredentials() {
+  ASSIGN_OR_RETURN(const Credentials credentials, credentials_.Get());
+  return credentials.source;
+}
+
+std::string Bucket::VersioningWarning() {
+  const absl::StatusOr<HttpResponse> versioning = Attempt({.query = {{"versioning", ""}}});
+  if (!versioning.ok() || versioning->XmlText("VersioningConfiguration/Status") != "Enabled")
+    return "";
+  const absl::StatusOr<HttpResponse> rules = Attempt({.query = {{"lifecycle", ""}}});
+  if (rules.ok() && ExpiresOldVersions(rules->body, address_.prefix)) return "";
+  return "the bucket has versioning on, so it keeps and bills what gc reports as freed, unless a "
+         "lifecycle rule expires noncurrent versions; no such rule could be seen";
+}
+
+absl::StatusOr<HttpResponse> Bucket::Attempt(const BucketRequest& request) {
+  ASSIGN_OR_RETURN(const Credentials credentials, credentials_.Get());
   ++metrics_.object_store_requests;
-  ASSIGN_OR_RETURN(HttpResponse response, http_.Perform(request));
-  if (IsWorthRetrying(response)) return absl::UnavailableError(Describe(response));
+  ASSIGN_OR_RETURN(HttpResponse response,
+                   http_.Perform(Sign(request, address_, credentials, absl::Now())));
+  if (IsWorthRetrying(response)) return absl::UnavailableError(Explain(response));
   return response;
 }
 
-absl::StatusOr<HttpResponse> Bucket::Send(const HttpRequest& request) {
+absl::StatusOr<HttpResponse> Bucket::Send(const BucketRequest& request) {
   const Clock& clock = Clock::Real();
   if (const MutexLock lock(mu_); clock.Steady() < outage_until_) return outage_;
   const Waits::Scope waiting(waits_);
@@ -142,7 +157,7 @@ absl::StatusOr<HttpResponse> Bucket::Send(const HttpRequest& request) {
 absl::Status Bucket::Refusal(const std::string& name, const HttpResponse& response) {
   // A missing bucket is a 404 too.
   if (response.XmlText("Error/Code") == "NoSuchKey") return NotFound("{} does not exist", name);
-  return Failure(fmt::format("{}: {}", name, Describe(response)));
+  return Failure(fmt::format("{}: {}", name, Explain(response)));
 }
 
 absl::Status Bucket::Failure(std::string_view what) {
@@ -151,18 +166,33 @@ absl::Status Bucket::Failure(std::string_view what) {
   return Error({Reason::kObjectStore}, "the object store {}: {}", url_, what);
 }
 
+absl::StatusOr<std::map<std::string, std::string>> Bucket::HeadersOfPut(const HttpBody& body,
+                                                                        uint32_t crc32) const {
+  std::map<std::string, std::string> headers;
+  if (address_.is_google) {
+    // It applies If-None-Match only to reads, and knows no CRC-32.
+    headers["x-goog-if-generation-match"] = "0";
+    ASSIGN_OR_RETURN(const std::string md5, Md5Of(body));
+    headers["content-md5"] = absl::Base64Escape(md5);
+    if (!kms_key_.empty()) headers["x-goog-encryption-kms-key-name"] = kms_key_;
+    return headers;
+  }
+  headers["if-none-match"] = "*";
+  headers["x-amz-checksum-crc32"] = absl::Base64Escape(BigEndian(crc32).substr(4));
+  if (kms_key_.empty()) return headers;
+  headers["x-amz-server-side-encryption"] = "aws:kms";
+  headers["x-amz-server-side-encryption-aws-kms-key-id"] = kms_key_;
+  return headers;
+}
+
 absl::Status Bucket::PutIfAbsent(const std::string& name, const HttpBody& body, uint32_t crc32) {
   const std::string writer = fmt::format("{:016x}", RandomId());
-  ASSIGN_OR_RETURN(
-      const HttpResponse response,
-      Send({.method = "PUT",
-            .url = UrlOf(name),
-            .headers = {"if-none-match: *",
-                        "x-amz-checksum-crc32: " + absl::Base64Escape(BigEndian(crc32).substr(4)),
-                        fmt::format("{}: {}", kWriterHeader, writer)},
-            .body = body}));
+  BucketRequest request{.method = "PUT", .key = address_.prefix + name, .body = body};
+  ASSIGN_OR_RETURN(request.headers, HeadersOfPut(body, crc32));
+  request.headers[address_.Header(kWriterHeader)] = writer;
+  ASSIGN_OR_RETURN(const HttpResponse response, Send(request));
   if (response.ok()) return absl::OkStatus();
-  if (response.code != 412) return Failure(fmt::format("{}: {}", name, Describe(response)));
+  if (response.code != 412) return Failure(fmt::format("{}: {}", name, Explain(response)));
   // An earlier attempt may have landed and lost its reply.
   const absl::StatusOr<Tail> found = GetTail(name, 1);
   if (!found.ok() && !absl::IsNotFound(found.status())) return found.status();
@@ -172,10 +202,12 @@ absl::Status Bucket::PutIfAbsent(const std::string& name, const HttpBody& body, 
 
 absl::StatusOr<Bucket::Tail> Bucket::GetTail(const std::string& name, int64_t bytes) {
   ASSIGN_OR_RETURN(HttpResponse response,
-                   Send({.url = UrlOf(name), .headers = {fmt::format("range: bytes=-{}", bytes)}}));
+                   Send({.key = address_.prefix + name,
+                         .headers = {{"range", fmt::format("bytes=-{}", bytes)}}}));
   if (response.code == 416) return Tail();  // An empty object has no range.
   if (!response.ok()) return Refusal(name, response);
-  Tail tail{std::ssize(response.body), std::move(response.body), response.headers[kWriterHeader]};
+  Tail tail{std::ssize(response.body), std::move(response.body),
+            response.headers[address_.Header(kWriterHeader)]};
   const std::string& range = response.headers["content-range"];  // bytes FIRST-LAST/SIZE
   if (response.code == 206 &&
       (!absl::SimpleAtoi(range.substr(range.find('/') + 1), &tail.size_bytes) ||
@@ -187,44 +219,48 @@ absl::StatusOr<Bucket::Tail> Bucket::GetTail(const std::string& name, int64_t by
 
 absl::Status Bucket::GetRange(const std::string& name, int64_t offset_bytes, MutableBytes out) {
   const std::string range =
-      fmt::format("range: bytes={}-{}", offset_bytes, offset_bytes + std::ssize(out) - 1);
-  ASSIGN_OR_RETURN(const HttpResponse response,
-                   Send({.url = UrlOf(name), .headers = {range}, .into = out}));
+      fmt::format("bytes={}-{}", offset_bytes, offset_bytes + std::ssize(out) - 1);
+  ASSIGN_OR_RETURN(
+      const HttpResponse response,
+      Send({.key = address_.prefix + name, .headers = {{"range", range}}, .into = out}));
   if (!response.ok() && response.code != 416) return Refusal(name, response);
   return response.filled_bytes == out.size() ? absl::OkStatus() : Damaged("{} is cut short", name);
 }
 
 absl::StatusOr<std::vector<FileInfo>> Bucket::List(std::string_view folder) {
-  const std::string start = fmt::format("{}{}/", prefix_, folder);
+  const std::string start = fmt::format("{}{}/", address_.prefix, folder);
+  BucketRequest request{.query = {{"encoding-type", "url"}, {"list-type", "2"}, {"prefix", start}}};
   std::vector<FileInfo> found;
-  for (std::string resume;;) {
-    // libcurl 7.88 signs the query as it is given, so it must be in order already.
-    ASSIGN_OR_RETURN(
-        const HttpResponse response,
-        Send({.url = fmt::format("{}?{}list-type=2&prefix={}", root_, resume, UrlEscape(start))}));
-    if (!response.ok()) return Failure(fmt::format("{}/: {}", folder, Describe(response)));
+  for (;;) {
+    ASSIGN_OR_RETURN(const HttpResponse response, Send(request));
+    if (!response.ok()) return Failure(fmt::format("{}/: {}", folder, Explain(response)));
     pugi::xml_document document;
     const bool parsed = document.load_buffer(response.body.data(), response.body.size());
     const pugi::xml_node page = document.child("ListBucketResult");
-    const bool more = page.child("IsTruncated").text().as_bool();
-    const std::string_view token = page.child_value("NextContinuationToken");
-    if (!parsed || page.empty() || (more && token.empty())) {
-      return Failure("its listing is malformed");
-    }
+    if (!parsed || page.empty()) return Failure("its listing is malformed");
+    const bool is_escaped = std::string_view(page.child_value("EncodingType")) == "url";
+    std::string key;
     for (const pugi::xml_node object : page.children("Contents")) {
-      const std::string_view key = object.child_value("Key");
-      // Consoles show a folder by making an object of its name.
-      if (!key.starts_with(start) || key.ends_with('/')) continue;
-      found.push_back(
-          {std::string(key.substr(prefix_.size())), object.child("Size").text().as_llong()});
+      key = is_escaped ? UrlUnescape(object.child_value("Key")) : object.child_value("Key");
+      // Passing over such a key could make a store look empty.
+      if (!key.starts_with(start))
+        return Failure("its listing has a key outside the prefix: " + Quote(key));
+      if (key.ends_with('/')) continue;  // Consoles show a folder by making an object of its name.
+      found.push_back({key.substr(address_.prefix.size()), object.child("Size").text().as_llong()});
     }
-    if (!more) return found;
-    resume = fmt::format("continuation-token={}&", UrlEscape(token));
+    if (!page.child("IsTruncated").text().as_bool()) return found;
+    // A page can be empty, as among a versioned bucket's deleted keys. Only its token leads on.
+    const std::string from = key.empty() ? page.child_value("NextContinuationToken") : key;
+    if (!key.empty()) request.query.erase("continuation-token");
+    std::string& place = request.query[key.empty() ? "continuation-token" : "start-after"];
+    if (from.empty() || std::exchange(place, from) == from)
+      return Failure("its listing is malformed");
   }
 }
 
 absl::Status Bucket::Delete(const std::string& name) {
-  ASSIGN_OR_RETURN(const HttpResponse response, Send({.method = "DELETE", .url = UrlOf(name)}));
+  ASSIGN_OR_RETURN(const HttpResponse response,
+                   Send({.method = "DELETE", .key = address_.prefix + name}));
   const absl::Status deleted = response.ok() ? absl::OkStatus() : Refusal(name, response);
   return absl::IsNotFound(deleted) ? absl::OkStatus() : deleted;
 }

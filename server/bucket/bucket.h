@@ -12,13 +12,13 @@
 
 #include "server/base/metrics.h"
 #include "server/base/waits.h"
-#include "server/bucket/aws_keys.h"
 #include "server/bucket/bucket_options.h"
+#include "server/bucket/signing.h"
 #include "server/storage/file_system.h"
 
 namespace shardkeep::server {
 
-// Thread-safe. Names are relative to the prefix, and need no escaping.
+// Thread-safe. Names are relative to the prefix.
 class Bucket {
  public:
   struct Tail {
@@ -32,8 +32,7 @@ class Bucket {
   // Makes no request.
   static absl::StatusOr<std::unique_ptr<Bucket>> Open(const BucketOptions& options,
                                                       Metrics& metrics);
-  Bucket(const BucketOptions& options, const std::string& name, std::string prefix,
-         Metrics& metrics);
+  Bucket(const BucketOptions& options, BucketAddress address, Metrics& metrics);
 
   // ALREADY_EXISTS only if another call made it. After Reason::kObjectStore the object may exist,
   // or appear later.
@@ -47,26 +46,32 @@ class Bucket {
   // OK if it is absent.
   absl::Status Delete(const std::string& name);
 
+  // Where its requests go.
+  std::string Describe() const;
+  absl::StatusOr<std::string> SourceOfCredentials();
+  // Empty unless the bucket is known to keep deleted objects for good. It asks only once.
+  std::string VersioningWarning();
+
   const Waits& waits() const { return waits_; }
 
  private:
-  std::string UrlOf(const std::string& name) const { return root_ + prefix_ + name; }
   // Gives the first response that is not worth retrying.
-  absl::StatusOr<HttpResponse> Send(const HttpRequest& request);
-  absl::StatusOr<HttpResponse> Attempt(HttpRequest request);
+  absl::StatusOr<HttpResponse> Send(const BucketRequest& request);
+  absl::StatusOr<HttpResponse> Attempt(const BucketRequest& request);
+  // Those that make a PUT conditional, checked and encrypted.
+  absl::StatusOr<std::map<std::string, std::string>> HeadersOfPut(const HttpBody& body,
+                                                                  uint32_t crc32) const;
   absl::Status Refusal(const std::string& name, const HttpResponse& response);
   absl::Status Failure(std::string_view what);
 
   const std::string url_;
-  const std::string region_;
-  // Both end with a slash, unless the prefix is empty.
-  const std::string root_;
-  const std::string prefix_;
+  const BucketAddress address_;
+  const std::string kms_key_;
   const absl::Duration patience_;
   Metrics& metrics_;
   Waits waits_{"the object store " + url_};
   Http http_;
-  AwsKeySource keys_{http_, region_};
+  CredentialChain credentials_{http_, address_};
 
   Mutex mu_;
   absl::Status outage_ ABSL_GUARDED_BY(mu_);

@@ -18,7 +18,6 @@
 namespace shardkeep::server {
 namespace {
 
-constexpr char kProbe[] = "probe";
 constexpr int64_t kBucketPackBytes = 32 * kMiB;
 constexpr int64_t kMaxProbeBytes = 1 * kKiB;
 
@@ -157,6 +156,9 @@ absl::StatusOr<std::unique_ptr<BlobStore>> OpenBucketBlobStore(const BucketOptio
   }
   ASSIGN_OR_RETURN(std::unique_ptr<Bucket> bucket, Bucket::Open(options, metrics));
   RETURN_IF_ERROR(CheckConditionalPuts(*bucket, options.url));
+  if (const std::string warning = bucket->VersioningWarning(); !warning.empty()) {
+    Log(Level::kWarning, warning);
+  }
   ASSIGN_OR_RETURN(Descriptor cache,
                    Descriptor::Open(directory + "/cache", O_RDWR | O_CREAT | O_TRUNC));
   ASSIGN_OR_RETURN(const Space space, PosixFileSystem().GetSpace(directory));

@@ -10,6 +10,9 @@
 
 namespace shardkeep::server {
 
+// The object by which conditional PUTs are tried. It stays, and tells stores apart.
+inline constexpr char kProbe[] = "probe";
+
 // Fails unless the bucket answers, and honours conditional PUTs. The caller has `directory` to
 // itself.
 absl::StatusOr<std::unique_ptr<BlobStore>> OpenBucketBlobStore(const BucketOptions& options,

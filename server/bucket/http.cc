@@ -9,11 +9,13 @@
 #include "absl/strings/ascii.h"
 #include "common/limits.h"
 #include "common/status.h"
+#include "transport/credentials.h"
 
 namespace shardkeep::server {
 namespace {
 
 constexpr long kConnectSeconds = 5;
+constexpr long kLocalSeconds = 2;
 // A transfer is given up once it has been this slow for this long.
 constexpr long kStalledBytesPerSecond = 1024;
 constexpr long kStalledSeconds = 15;
@@ -68,6 +70,7 @@ void Prepare(Transfer& transfer) {
   CURL* handle = transfer.handle;
   const HttpRequest& request = transfer.request;
   curl_easy_setopt(handle, CURLOPT_URL, request.url.c_str());
+  curl_easy_setopt(handle, CURLOPT_PATH_AS_IS, 1L);  // A key may have ".." in it.
   curl_easy_setopt(handle, CURLOPT_CUSTOMREQUEST, request.method.c_str());
   curl_easy_setopt(handle, CURLOPT_PROTOCOLS_STR, "http,https");
   curl_easy_setopt(handle, CURLOPT_HTTP_VERSION, CURL_HTTP_VERSION_1_1);
@@ -87,11 +90,9 @@ void Prepare(Transfer& transfer) {
     curl_easy_setopt(handle, CURLOPT_SEEKFUNCTION, Rewind);
     curl_easy_setopt(handle, CURLOPT_SEEKDATA, &transfer);
   }
-  if (!request.region.empty()) {
-    const std::string scope = fmt::format("aws:amz:{}:s3", request.region);
-    curl_easy_setopt(handle, CURLOPT_AWS_SIGV4, scope.c_str());
-    curl_easy_setopt(handle, CURLOPT_USERNAME, request.key_id.c_str());
-    curl_easy_setopt(handle, CURLOPT_PASSWORD, request.secret.c_str());
+  if (request.is_local) {
+    curl_easy_setopt(handle, CURLOPT_NOPROXY, "*");
+    curl_easy_setopt(handle, CURLOPT_TIMEOUT, kLocalSeconds);
   }
 }
 
@@ -110,7 +111,7 @@ std::string HttpResponse::XmlText(const char* path) const {
   return document.first_element_by_path(path).child_value();
 }
 
-Http::Http() : ca_file_(Environment("AWS_CA_BUNDLE")) {
+Http::Http() : ca_file_(FirstGiven({Environment("AWS_CA_BUNDLE"), SystemAuthorities()})) {
   static const CURLcode kInitialised = curl_global_init(CURL_GLOBAL_DEFAULT);
   CHECK(kInitialised == CURLE_OK);
 }
@@ -158,6 +159,23 @@ std::string UrlEscape(std::string_view text) {
       curl_easy_escape(nullptr, std::string(text).c_str(), static_cast<int>(text.size())),
       curl_free);
   return escaped.get();
+}
+
+std::string UrlUnescape(std::string text) {
+  std::ranges::replace(text, '+', ' ');
+  int bytes = 0;
+  const std::unique_ptr<char, void (*)(void*)> plain(
+      curl_easy_unescape(nullptr, text.c_str(), static_cast<int>(text.size()), &bytes), curl_free);
+  return {plain.get(), static_cast<size_t>(bytes)};
+}
+
+std::string EnvironmentOr(const char* name, const std::string& otherwise) {
+  return FirstGiven({Environment(name), otherwise});
+}
+
+std::string FirstGiven(std::initializer_list<std::string> choices) {
+  const auto* given = std::ranges::find_if_not(choices, &std::string::empty);
+  return given == choices.end() ? "" : *given;
 }
 
 std::string Environment(const char* name) {

@@ -32,10 +32,8 @@ struct HttpRequest {
   HttpBody body;
   // If not empty, takes a successful response's body.
   MutableBytes into;
-  // If set, the request is signed for S3 with AWS Signature Version 4.
-  std::string region;
-  std::string key_id;
-  std::string secret;
+  // For a service on this machine, or its link: no proxy, and two seconds in all.
+  bool is_local = false;
 };
 
 struct HttpResponse {
@@ -70,8 +68,13 @@ class Http {
 
 // Percent-encodes all but the characters that RFC 3986 leaves unreserved.
 std::string UrlEscape(std::string_view text);
+// As in a form, where a plus stands for a space.
+std::string UrlUnescape(std::string text);
 
 // Empty if it is not set.
 std::string Environment(const char* name);
+std::string EnvironmentOr(const char* name, const std::string& otherwise);
+// The first that is not empty, if there is one.
+std::string FirstGiven(std::initializer_list<std::string> choices);
 
 }  // namespace shardkeep::server

@@ -10,6 +10,7 @@ import pytest
 pytest.register_assert_rewrite("command_line", "compare")
 
 import shardkeep  # noqa: E402
+from ceph import Ceph  # noqa: E402
 from certificates import issue_all  # noqa: E402
 from command_line import CommandLine  # noqa: E402
 from gateways import Gateway  # noqa: E402
@@ -18,6 +19,10 @@ from ranks import Ranks  # noqa: E402
 from s3_proxy import S3Proxy  # noqa: E402
 from seaweed import MISSING, Seaweed, environment, find_weed  # noqa: E402
 from servers import Server, program  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--ceph", action="store_true", help="keep buckets in Ceph, not SeaweedFS")
 
 
 def pytest_configure():
@@ -120,7 +125,8 @@ def pki(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def starting_seaweed(request, tmp_path_factory):
     """It idles for a quarter of a minute at its start, so it does that behind the earlier tests."""
-    if not any("seaweed" in it.fixturenames for it in request.session.items) or not find_weed():
+    is_wanted = any("object_store" in it.fixturenames for it in request.session.items)
+    if not is_wanted or request.config.option.ceph or not find_weed():
         yield None
         return
     root = tmp_path_factory.mktemp("seaweed")
@@ -132,19 +138,23 @@ def starting_seaweed(request, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def seaweed(starting_seaweed):
-    return starting_seaweed.result() if starting_seaweed else pytest.skip(MISSING)
+def object_store(request, starting_seaweed, tmp_path_factory):
+    if request.config.option.ceph:
+        with Ceph(tmp_path_factory.mktemp("ceph")) as ceph:
+            yield ceph
+    else:
+        yield starting_seaweed.result() if starting_seaweed else pytest.skip(MISSING)
 
 
 @pytest.fixture
-def bucket(seaweed):
+def bucket(object_store):
     """An empty prefix of a real bucket."""
-    return seaweed.new_prefix()
+    return object_store.new_prefix()
 
 
 @pytest.fixture
-def s3_proxy(seaweed):
-    with S3Proxy(seaweed) as proxy:
+def s3_proxy(object_store):
+    with S3Proxy(object_store) as proxy:
         yield proxy
     assert proxy.faults == [], "a fault never happened"
 

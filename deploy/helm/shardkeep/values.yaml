@@ -32,13 +32,13 @@ volume:
   existingClaim: ""
 
 objectStore:
-  # s3://BUCKET[/PREFIX]. No two releases may have the same.
+  # s3://BUCKET[/PREFIX] or gs://BUCKET[/PREFIX]. No two releases may have the same.
   url: ""
   # Empty for AWS.
   endpoint: ""
   region: ""
-  # A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. For a web identity leave it empty,
-  # and set serviceAccount.annotations.
+  # A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. For a pod's or a node's role leave it
+  # empty. A web identity or a workload identity needs serviceAccount.annotations.
   credentialsSecret: ""
   # A Secret whose `ca.crt` has the endpoint's authority, if that is a private one.
   caSecret: ""

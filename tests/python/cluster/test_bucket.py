@@ -39,7 +39,7 @@ def test_the_contract_of_a_blob_store_holds_for_a_bucket(bucket, tmp_path):
 
     without = outcomes(SHARDKEEP_TEST_BUCKET="")
     given = outcomes(
-        SHARDKEEP_TEST_BUCKET=bucket.url, SHARDKEEP_TEST_S3_ENDPOINT=bucket.seaweed.endpoint
+        SHARDKEEP_TEST_BUCKET=bucket.url, SHARDKEEP_TEST_S3_ENDPOINT=bucket.store.endpoint
     )
     assert set(given.values()) == {"COMPLETED"}
     assert [case for case in given if without.get(case) != "COMPLETED"], "no case needs a bucket"
@@ -85,7 +85,7 @@ def test_an_empty_disk_rebuilds_with_deletes_pins_and_retention(start_on_bucket,
 
     s3_proxy.usual = in_short_pages
     store = connect(start_on_bucket(*SHORT_LEASE, name="empty", via=s3_proxy))
-    assert any("continuation-token=" in it.target for it in s3_proxy.requests)
+    assert any("start-after=" in it.target for it in s3_proxy.requests)
     store.gc()
     assert describe(store) == description
     kept = {"run/step-1": 1, "run/step-4": 4, "run/step-5": 5, "run/best/copy": 2}
@@ -113,7 +113,7 @@ def test_the_disk_of_another_bucket_is_refused_until_it_is_rebuilt(
     start_on_bucket, start_server, refusal, bucket
 ):
     ours = start_on_bucket(name="first")
-    theirs = start_server(*bucket.seaweed.new_prefix().flags(), env=environment())
+    theirs = start_server(*bucket.store.new_prefix().flags(), env=environment())
     for server, name in (ours, "ours/a"), (theirs, "theirs/a"):
         connect(server).save(name, {"step": 1})
         server.stop()

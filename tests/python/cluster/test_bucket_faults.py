@@ -283,7 +283,7 @@ def test_a_missing_bucket_is_named(refusal, s3_proxy):
     assert "NoSuchBucket" in said and "mistyped" in said
 
 
-@pytest.mark.parametrize("url", ["bucket/x", "s3://", "s3://b/a?x", "s3://b/a b", "s3://b/../c"])
+@pytest.mark.parametrize("url", ["bucket/x", "s3://", "s3://b?x/a", "s3://b/a\nb", "gs://../c"])
 def test_a_malformed_url_is_refused_before_any_request(refusal, s3_proxy, url):
     flags = "--object-store", url, "--s3-endpoint", s3_proxy.endpoint
     assert "s3://BUCKET" in refusal(*flags, env=environment())

@@ -111,7 +111,7 @@ def test_a_piece_is_always_read_from_the_server_that_wrote_it(cluster):
 @pytest.mark.parametrize("change", ["lost", "stopped", "added", "replaced"])
 @pytest.mark.parametrize("during", ["save", "load"])
 @pytest.mark.usefixtures("either_channel")
-def test_a_change_of_servers_in_mid_transfer_costs_a_retry(cluster, seaweed, during, change):
+def test_a_change_of_servers_in_mid_transfer_costs_a_retry(cluster, object_store, during, change):
     state = weights(24)
     if during == "load":
         writer = cluster.add()
@@ -128,7 +128,11 @@ def test_a_change_of_servers_in_mid_transfer_costs_a_retry(cluster, seaweed, dur
         server = cluster.add(via=proxy)
         proxy.once({"save": "PUT", "load": "GET"}[during], "packs/", hold)
 
-    with S3Proxy(seaweed) as first, S3Proxy(seaweed) as second, ThreadPoolExecutor() as pool:
+    with (
+        S3Proxy(object_store) as first,
+        S3Proxy(object_store) as second,
+        ThreadPoolExecutor() as pool,
+    ):
         add_held(first)
         if change in ("lost", "stopped"):
             add_held(second)
@@ -227,9 +231,9 @@ def test_a_false_report_of_damage_marks_nothing(cluster, bucket):
     assert cluster.store.status().damaged_pieces == 0
 
 
-def test_a_data_server_of_another_bucket_is_refused(cluster, start_server, seaweed):
+def test_a_data_server_of_another_bucket_is_refused(cluster, start_server, object_store):
     flags = "--role", "data", "--catalog", cluster.catalog.address, "--log-json"
-    other = seaweed.new_prefix()
+    other = object_store.new_prefix()
     server = start_server(*flags, *other.flags(), env=environment())
     wait_until(lambda: events(server, "cannot register"), "it is refused")
     assert other.url in events(server, "cannot register")[0]["error"]
@@ -237,7 +241,7 @@ def test_a_data_server_of_another_bucket_is_refused(cluster, start_server, seawe
 
 
 def test_a_data_server_of_a_namesake_on_another_endpoint_is_refused(cluster, bucket, s3_proxy):
-    names = [it.prefix.rpartition("/")[2] for it in (bucket, bucket.seaweed.new_prefix())]
+    names = [it.prefix.rpartition("/")[2] for it in (bucket, bucket.store.new_prefix())]
 
     def divert(request):
         request.target = request.target.replace(*names)

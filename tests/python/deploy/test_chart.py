@@ -165,7 +165,7 @@ def cluster(tmp_path):
 
 
 def bucket_settings(prefix):
-    where = f"objectStore.url={prefix.url},objectStore.endpoint={prefix.seaweed.endpoint}"
+    where = f"objectStore.url={prefix.url},objectStore.endpoint={prefix.store.endpoint}"
     return f"{where},objectStore.credentialsSecret=keys"
 
 

@@ -44,7 +44,7 @@ def test_the_gateway_of_compose_starts_before_its_server():
 
 
 def test_the_environment_of_compose_gives_a_server_with_tokens_on_a_bucket(bucket, tmp_path):
-    given = {"SHARDKEEP_OBJECT_STORE": bucket.url, "SHARDKEEP_S3_ENDPOINT": bucket.seaweed.endpoint}
+    given = {"SHARDKEEP_OBJECT_STORE": bucket.url, "SHARDKEEP_S3_ENDPOINT": bucket.store.endpoint}
     variables = {
         name: value.replace("/data/", f"{tmp_path}/").replace("0.0.0.0:9070", "127.0.0.1:0")
         for name, value in compose_service(**given, **KEYS)["environment"].items()

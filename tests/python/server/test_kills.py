@@ -6,7 +6,8 @@ SHARDKEEP_SEED replays the choices of a run, though not its timing.
 import contextlib
 import os
 import random
-import subprocess
+import re
+import shutil
 import time
 from collections import Counter
 
@@ -14,7 +15,7 @@ import pytest
 
 import churn
 import shardkeep
-from servers import program, wait_until
+from servers import wait_until
 
 pytestmark = pytest.mark.usefixtures("either_channel")
 
@@ -22,17 +23,17 @@ pytestmark = pytest.mark.usefixtures("either_channel")
 SHORT_LEASE = "--lease-seconds", "0.05"
 
 
-def kill_the_server(server, chance, tally):
+def kill_the_server(server, chance, tally, disk_is_a_cache):
     server.kill()
     tally["server kills"] += 1
+    if disk_is_a_cache and chance.random() < 0.3:
+        shutil.rmtree(server.data_dir)
+        tally["disks lost"] += 1
     if chance.random() < 0.2:
-        command = [program("shardkeep-server"), "--data-dir", server.data_dir, *SHORT_LEASE]
-        starting = subprocess.Popen(
-            [*command, "--listen", server.address], stderr=subprocess.DEVNULL
-        )
+        server.launch()
         time.sleep(chance.uniform(0, 0.1))
-        starting.kill()
-        assert starting.wait() == -9
+        server.kill()
+        assert server.process.returncode == -9
         tally["kills while starting"] += 1
     server.start(*chance.choice([[], ["--no-same-host"]]))
 
@@ -59,11 +60,21 @@ def check_and_delete(store, job, tally):
 
 @pytest.mark.parametrize("rounds", [30, pytest.param(1000, marks=pytest.mark.slow)])
 def test_kills_lose_nothing_and_leak_nothing(start_server, rounds):
-    seed = int(os.environ.get("SHARDKEEP_SEED", 1 if rounds < 1000 else random.getrandbits(32)))
+    server = start_server(*SHORT_LEASE, same_host=True)
+    kill_at_random(server, rounds, lambda folder: any((server.data_dir / folder).iterdir()))
+
+
+@pytest.mark.slow
+def test_kills_and_lost_disks_lose_nothing_of_a_bucket(start_on_bucket, bucket):
+    server = start_on_bucket(*SHORT_LEASE, same_host=True)
+    kill_at_random(server, 200, lambda folder: bucket.sizes(f"{folder}/"), disk_is_a_cache=True)
+
+
+def kill_at_random(server, rounds, has_files, disk_is_a_cache=False):
+    seed = int(os.environ.get("SHARDKEEP_SEED", 1 if rounds < 100 else random.getrandbits(32)))
     print(f"SHARDKEEP_SEED={seed}")
     chance = random.Random(seed)
     tally = Counter()
-    server = start_server(*SHORT_LEASE, same_host=True)
     store = shardkeep.connect(server.address, timeout=120)
     store.save("kills/first", churn.state_of(0))
 
@@ -80,7 +91,7 @@ def test_kills_lose_nothing_and_leak_nothing(start_server, rounds):
         for number in range(rounds):
             churn.keep_busy(jobs, chance.uniform(0, 0.4))
             if chance.random() < 0.65:
-                kill_the_server(server, chance, tally)
+                kill_the_server(server, chance, tally, disk_is_a_cache)
             else:
                 killed.append(jobs.pop(chance.randrange(1, 3)))  # The first job lives throughout.
                 killed[-1].kill()
@@ -104,12 +115,10 @@ def test_kills_lose_nothing_and_leak_nothing(start_server, rounds):
 
     def everything_is_reclaimed():
         store.gc()
-        return not any(
-            any((server.data_dir / it).iterdir()) for it in ("packs", "manifests", "tmp")
-        )
+        return not any(map(has_files, ["packs", "manifests", "tmp"]))
 
     wait_until(everything_is_reclaimed, "no space is in use")
     assert store.status().pack_bytes == 0
-    assert 'level="error"' not in server.log.read_text()
+    assert not re.search('level"?[=:]"error"', server.log.read_text())
     server.stop()
     print(dict(sorted(tally.items())))

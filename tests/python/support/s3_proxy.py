@@ -61,7 +61,7 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(reply.body)
 
-    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = _serve
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = do_CONNECT = _serve
 
     def log_message(self, *_):
         pass
@@ -72,9 +72,11 @@ class Service(ThreadingHTTPServer):
 
     request_queue_size = 128
 
-    def __init__(self):
+    def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.endpoint = f"http://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def __exit__(self, *_):
@@ -85,13 +87,13 @@ class Service(ThreadingHTTPServer):
 class S3Proxy(Service):
     """A request goes to the first fault that matches it, or else to `usual`."""
 
-    def __init__(self, seaweed):
+    def __init__(self, store, tls=None):
         self.usual = self.forward
         self.faults = []
         self.requests = []
-        self._seaweed = seaweed
+        self._store = store
         self._lock = threading.Lock()
-        super().__init__()
+        super().__init__(tls)
 
     def once(self, method, folder, action):
         """Has `action(request)` answer one request. The fault stays in `faults` until then."""
@@ -128,7 +130,7 @@ class S3Proxy(Service):
         return fault[2](request) if fault else self.usual(request)
 
     def forward(self, request):
-        connection = http.client.HTTPConnection(self._seaweed.address, timeout=60)
+        connection = http.client.HTTPConnection(self._store.address, timeout=60)
         with contextlib.closing(connection):
             with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # It may refuse early.
                 connection.request(request.method, request.target, request.body, request.headers)

@@ -76,11 +76,31 @@ def free_ports(host, count):
     return [it.getsockname()[1] for it in sockets]
 
 
-class Seaweed(contextlib.AbstractContextManager):
-    """A SeaweedFS process that has one bucket, BUCKET, and accepts KEYS.
+class ObjectStore(contextlib.AbstractContextManager):
+    """A real store at `address` that has one bucket, BUCKET, and accepts KEYS."""
 
-    `under` is a command that ends by executing its arguments, in the network that has `host`.
-    """
+    def request(self, method, target, body=b"", into=None):
+        """The status and the body of the reply to a signed request. `into` takes the body."""
+        headers = {
+            "host": self.address,
+            "x-amz-date": time.strftime("%Y%m%dT%H%M%SZ", time.gmtime()),
+            "x-amz-content-sha256": "UNSIGNED-PAYLOAD",
+        }
+        headers["authorization"] = authorization(method, target, headers)
+        with contextlib.closing(http.client.HTTPConnection(self.address, timeout=60)) as connection:
+            connection.request(method, target, body, headers)
+            reply = connection.getresponse()
+            return reply.status, reply.read() if into is None else reply.readinto(into)
+
+    def new_prefix(self):
+        return Prefix(self, f"tests/{uuid.uuid4().hex[:12]}")
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+class Seaweed(ObjectStore):
+    """`under` is a command that ends by executing its arguments, in the network of `host`."""
 
     def __init__(self, root: Path, host="127.0.0.1", under=()):
         self.log = root / "weed.log"
@@ -122,22 +142,6 @@ class Seaweed(contextlib.AbstractContextManager):
                 assert alive, f"SeaweedFS did not start: {self.log.read_text()[-4000:]}"
                 time.sleep(0.05)
 
-    def request(self, method, target, body=b"", into=None):
-        """The status and the body of the reply to a signed request. `into` takes the body."""
-        headers = {
-            "host": self.address,
-            "x-amz-date": time.strftime("%Y%m%dT%H%M%SZ", time.gmtime()),
-            "x-amz-content-sha256": "UNSIGNED-PAYLOAD",
-        }
-        headers["authorization"] = authorization(method, target, headers)
-        with contextlib.closing(http.client.HTTPConnection(self.address, timeout=60)) as connection:
-            connection.request(method, target, body, headers)
-            reply = connection.getresponse()
-            return reply.status, reply.read() if into is None else reply.readinto(into)
-
-    def new_prefix(self):
-        return Prefix(self, f"tests/{uuid.uuid4().hex[:12]}")
-
     def stop(self):
         self.process.kill()
         self.process.wait()
@@ -145,20 +149,17 @@ class Seaweed(contextlib.AbstractContextManager):
             for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
                 leftover.unlink()
 
-    def __exit__(self, *_):
-        self.stop()
-
 
 class Prefix:
     """The part of the bucket that holds one store. Objects' names are relative to it."""
 
-    def __init__(self, seaweed, prefix):
-        self.seaweed, self.prefix = seaweed, prefix
+    def __init__(self, store, prefix):
+        self.store, self.prefix = store, prefix
         self.url = f"s3://{BUCKET}/{prefix}"
 
     def flags(self, endpoint=None):
         """For a server, which also needs `environment()`."""
-        return "--object-store", self.url, "--s3-endpoint", endpoint or self.seaweed.endpoint
+        return "--object-store", self.url, "--s3-endpoint", endpoint or self.store.endpoint
 
     def sizes(self, folder=""):
         """The size of each object whose name starts with `folder`."""
@@ -183,6 +184,6 @@ class Prefix:
         self._ask("DELETE", f"/{BUCKET}/{self.prefix}/{name}")
 
     def _ask(self, method, target, body=b"", into=None):
-        status, reply = self.seaweed.request(method, target, body, into)
+        status, reply = self.store.request(method, target, body, into)
         assert status in (200, 204), f"{method} {target}: {status} {reply}"
         return reply

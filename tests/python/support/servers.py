@@ -51,7 +51,8 @@ class Server:
         root.mkdir(parents=True, exist_ok=True)
         self.start()
 
-    def start(self, *more_flags):
+    def launch(self, *more_flags):
+        """Does not wait for it to serve."""
         self._address_file.unlink(missing_ok=True)
         command = [self._path, "--data-dir", self.data_dir, *self._flags]
         command += ["--listen", self.address, "--address-file", self._address_file, *more_flags]
@@ -59,6 +60,9 @@ class Server:
             self.process = subprocess.Popen(
                 [*self._under, *command], stdout=log, stderr=log, env=self._env
             )
+
+    def start(self, *more_flags):
+        self.launch(*more_flags)
         wait_until(
             lambda: self._address_file.exists() or self.process.poll() is not None, "it serves"
         )

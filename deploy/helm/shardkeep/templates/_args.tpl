@@ -21,7 +21,7 @@
 - --tls-client-ca=/etc/shardkeep/tls/ca.crt
 {{- end }}
 {{- if $values.objectStore.url }}
-- --object-store={{ $values.objectStore.url }}
+- {{ print "--object-store=" $values.objectStore.url | quote }}
 - --disk-cache-mib={{ int .own.diskCacheMiB }}
 {{- end }}
 {{- with $values.objectStore.endpoint }}
