@@ -14,7 +14,8 @@ export PATH := $(VENV)/bin:$(CURDIR)/.tools/bin:$(PATH)
 FILES = git ls-files --cached --others --exclude-standard
 
 .PHONY: build build-all configure packages demo test soak bench lint lint-tools format asan tsan
-.PHONY: clean browser seaweedfs fuzz image-test wheel wheel-test test-versions test-released
+.PHONY: clean browser seaweedfs fuzz image-test wheel wheels wheel-test gpu-kit
+.PHONY: ceph-test slurm-test test-debian-13 test-versions test-released
 
 build: configure
 	cmake --build --preset release -j $(JOBS) --target shardkeep-server shardkeep_cli _core
@@ -57,11 +58,21 @@ test: build-all $(VENV)/frameworks seaweedfs browser
 	ctest --preset release -j $(JOBS)
 	$(VENV)/bin/python -m pytest -rfEs
 
-soak: build-all $(VENV)/frameworks seaweedfs browser
+soak: build-all $(VENV)/frameworks seaweedfs browser ceph-test
 	SHARDKEEP_SOAK=1 ctest --preset release --timeout 7200
 	$(VENV)/bin/python -m pytest -m slow -rP \
 	  --ignore=tests/python/server/test_released.py \
-	  $(addprefix --ignore=tests/python/deploy/test_,api_server.py image.py wheel.py)
+	  $(addprefix --ignore=tests/python/deploy/test_,api_server.py image.py slurm.py wheel.py)
+
+ceph-test: build-all
+	@scripts/install-packages ceph-test
+	$(VENV)/bin/python -m pytest --ceph -m '' -rP tests/python/cluster/test_bucket.py \
+	  tests/python/cluster/test_fencing.py tests/python/server/test_check.py \
+	  tests/python/server/test_kills.py::test_kills_and_lost_disks_lose_nothing_of_a_bucket
+
+slurm-test: build
+	@scripts/install-packages slurm-test
+	$(VENV)/bin/python -m pytest -m slow tests/python/deploy/test_slurm.py
 
 # The oldest and the newest PyTorch that is supported. Each takes several GB.
 test-versions: build
@@ -72,16 +83,29 @@ test-released: build seaweedfs
 	scripts/build-release $(RELEASED) build/released $(VENV)/bin/python
 	$(VENV)/bin/python -m pytest -m slow tests/python/server/test_released.py
 
-# The compiler has the name and the flags that `build` gives it, so ccache has the objects.
 wheel: $(VENV)/installed
-	$(VENV)/bin/pip install -q --group wheel
-	rm -rf build/unrepaired dist
-	CXX=$${CXX:-c++} $(VENV)/bin/pip wheel -q --no-deps --no-build-isolation \
-	  -C cmake.define.SHARDKEEP_WERROR=ON -w build/unrepaired .
-	$(VENV)/bin/auditwheel repair --strip -w dist build/unrepaired/*.whl
+	rm -rf dist
+	scripts/build-wheel $(VENV)/bin/python dist
 
-wheel-test: build wheel
+# One on the PATH may be a shim of pyenv's that runs nothing, or may lack pip.
+.tools/bin/python%:
+	ONLY_OURS=1 scripts/install-tool python$* python=$* pip
+
+# The wheel of 3.12 fits every later Python too.
+wheels: $(VENV)/installed $(addprefix .tools/bin/python,3.10 3.11 3.12)
+	rm -rf dist
+	for python in $(filter .tools/%,$^); do scripts/build-wheel $$python dist || exit; done
+
+wheel-test: build wheels
 	$(VENV)/bin/python -m pytest -m slow tests/python/deploy/test_wheel.py
+
+gpu-kit: $(VENV)/installed .tools/bin/python3.12
+	scripts/build-gpu-kit .tools/bin/python3.12 build/gpu-kit
+
+# As root. It builds and tests in a Debian 13 of its own, under build/.
+test-debian-13:
+	@scripts/install-packages debian-13
+	scripts/test-on-debian trixie
 
 image-test: build
 	@scripts/install-packages image-test

@@ -16,7 +16,7 @@ from bench.harness import Row
 SUITES = [
     "dense", "small", "reuse", "reshard", "planning", "scaling", "catalog", "links", "memory",
     "formats", "folders", "cluster", "bucket", "cold_bucket", "aging", "job", "trainer",
-    "orbax", "publishing", "gateway",
+    "orbax", "publishing", "gateway", "device",
 ]  # fmt: skip
 
 

@@ -28,6 +28,13 @@ class Ours:
         drop_cache(self.server.folder)
         return self.load()
 
+    def stall(self) -> Sample:
+        """How long `async_save` keeps its caller."""
+        clear(self.store, "run")
+        sample = timed(lambda: self.store.async_save("run/1", self.state))
+        self.store.wait()
+        return sample
+
     def drop_in_save(self) -> Sample:
         clear(self.store, "run")
         refresh(self.state)
@@ -61,3 +68,12 @@ class Dcp:
         self.save()
         drop_cache(self.folder)
         return self.load()
+
+    def stall(self) -> Sample:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        futures = []
+        sample = timed(
+            lambda: futures.append(dcp.async_save(self.state, checkpoint_id=self.folder))
+        )
+        futures[0].result()
+        return sample

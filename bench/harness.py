@@ -4,6 +4,7 @@ import contextlib
 import os
 import statistics
 import subprocess
+import sysconfig
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ import torch
 import shardkeep
 
 PROGRAMS = Path(__file__).parent.parent / "build/release/bin"
+SERVER = Path(sysconfig.get_path("scripts"), "shardkeep-server")
 MIB, GIB = 1 << 20, 1 << 30
 TCP_ONLY = "--no-same-host"
 
@@ -108,8 +110,14 @@ def timed(work: Callable[[], object], server: "Server | None" = None) -> Sample:
     def server_cpu() -> float:
         return server.cpu_seconds() if server else 0
 
+    def wait_for_gpu() -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+
+    wait_for_gpu()
     own, served, start = time.process_time(), server_cpu(), time.perf_counter()
     work()
+    wait_for_gpu()
     seconds, served = time.perf_counter() - start, server_cpu() - served
     return Sample(seconds, time.process_time() - own + served, served)
 
@@ -151,7 +159,7 @@ class Server(contextlib.AbstractContextManager["Server"]):
         self.folder = folder
         ready = folder.with_suffix(".address")
         ready.unlink(missing_ok=True)
-        command = [*under, PROGRAMS / "shardkeep-server", "--data-dir", folder, *flags]
+        command = [*under, SERVER, "--data-dir", folder, *flags]
         command += ["--listen", f"{host}:0", "--address-file", ready, "--log-level", "error"]
         self._process = subprocess.Popen([str(word) for word in command])
         self.pid = self._process.pid

@@ -1,39 +1,18 @@
 """20,000 tensors of 8 KiB, and how long `async_save` keeps training waiting."""
 
-import shutil
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
-import torch.distributed.checkpoint as dcp
 from bench.contenders import Dcp, Ours
 from bench.harness import (
     TCP_ONLY,
     Row,
-    Sample,
     Server,
-    State,
-    clear,
     interleave,
     scratch,
     timed,
     weights,
 )
-
-
-def our_stall(ours: Ours) -> Sample:
-    clear(ours.store, "run")
-    sample = timed(lambda: ours.store.async_save("run/1", ours.state))
-    ours.store.wait()
-    return sample
-
-
-def dcp_stall(folder: Path, state: State) -> Sample:
-    shutil.rmtree(folder, ignore_errors=True)
-    futures = []
-    sample = timed(lambda: futures.append(dcp.async_save(state, checkpoint_id=folder)))
-    futures[0].result()
-    return sample
 
 
 def run(rounds: int) -> Iterator[Row]:
@@ -52,7 +31,7 @@ def run(rounds: int) -> Iterator[Row]:
         stalls = interleave(
             "Stall, 20,000 x 8 KiB",
             rounds,
-            {"native": lambda: our_stall(ours), "DCP": lambda: dcp_stall(folder / "dcp", state)},
+            {"native": ours.stall, "DCP": theirs.stall},
         )
         yield from stalls.times()
         yield stalls.speedup("native", "DCP", 5)
@@ -68,8 +47,8 @@ def run(rounds: int) -> Iterator[Row]:
             "Stall, 1 GiB",
             rounds,
             {
-                "native": lambda: our_stall(dense),
-                "DCP": lambda: dcp_stall(folder / "dcp", dense.state),
+                "native": dense.stall,
+                "DCP": Dcp(folder / "dcp", dense.state).stall,
                 "memcpy": lambda: timed(copy),
             },
         )

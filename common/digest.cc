@@ -4,9 +4,15 @@
 
 // The plain entry points of Debian's library use only the baseline instruction set.
 #ifdef SHARDKEEP_XXH_DISPATCH
+#define XXH_DISPATCH_DISABLE_REPLACE
 #include <xxh_x86dispatch.h>
+// A process may have loaded another build of the library, such as conda's, which lacks these.
+#pragma weak XXH3_128bits_dispatch
+#pragma weak XXH3_128bits_update_dispatch
+#define XXH_FASTEST(name) (name##_dispatch != nullptr ? name##_dispatch : (name))
 #else
 #include <xxhash.h>
+#define XXH_FASTEST(name) (name)
 #endif
 
 #include <algorithm>
@@ -31,7 +37,7 @@ std::array<char, Digest::kEncodedBytes> Encode(XXH128_hash_t hash) {
 
 Digest Digest::Of(Bytes bytes) {
   Digest digest;
-  digest.encoded_ = Encode(XXH3_128bits(bytes.data(), bytes.size()));
+  digest.encoded_ = Encode(XXH_FASTEST(XXH3_128bits)(bytes.data(), bytes.size()));
   return digest;
 }
 
@@ -48,7 +54,9 @@ Hasher::Hasher() : state_(XXH3_createState(), [](XXH3_state_t* state) { XXH3_fre
   CHECK(XXH3_128bits_reset(state_.get()) == XXH_OK);
 }
 
-void Hasher::Add(Bytes bytes) { XXH3_128bits_update(state_.get(), bytes.data(), bytes.size()); }
+void Hasher::Add(Bytes bytes) {
+  XXH_FASTEST(XXH3_128bits_update)(state_.get(), bytes.data(), bytes.size());
+}
 
 Digest Hasher::Finish() {
   Digest digest;

@@ -1,10 +1,12 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+  ${SKBUILD_SABI_COMPONENT})
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
+# STABLE_ABI takes effect in a wheel for Python 3.12 or later.
+nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/call.cc
   binding/checkpoint.cc
   binding/client.cc
@@ -18,7 +20,9 @@ shardkeep_unite(_core)
 
 if(SKBUILD)
   install(TARGETS _core LIBRARY DESTINATION shardkeep)
-  install(TARGETS shardkeep-server shardkeep_cli RUNTIME DESTINATION "${SKBUILD_SCRIPTS_DIR}")
+  install(TARGETS shardkeep-server shardkeep_cli RUNTIME DESTINATION shardkeep/_programs)
+  install(PROGRAMS launcher.py DESTINATION "${SKBUILD_SCRIPTS_DIR}" RENAME shardkeep)
+  install(PROGRAMS launcher.py DESTINATION "${SKBUILD_SCRIPTS_DIR}" RENAME shardkeep-server)
 else()
   # Beside the sources, so that the package imports from the checkout.
   set_target_properties(_core PROPERTIES

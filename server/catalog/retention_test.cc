@@ -54,9 +54,14 @@ v1::Retention RandomPolicy(Random& random) {
   return policy;
 }
 
-class Retaining : public testing::Test {
- protected:
+class ModelledRun {
+ public:
   void Change(Random& random) {
+    if (random.OneIn(100)) server_.Restart();
+    if (random.OneIn(6)) {
+      server_.clock().Skip(absl::Hours(1));
+      ++hour_;
+    }
     Checkpoints& checkpoints = server_.store().checkpoints;
     const int step = random.Between(0, 25);
     const std::string name = fmt::format("{}/{}", run_name_, step);
@@ -95,27 +100,21 @@ class Retaining : public testing::Test {
     ASSERT_EQ(names, expected) << policy_.ShortDebugString();
   }
 
+ private:
   SimulatedDisk disk_;
   TestServer server_{disk_};
-  std::string run_name_;
+  const std::string run_name_ = "run";
   v1::Retention policy_;
   std::vector<Modelled> run_;
   int hour_ = 0;
 };
 
-TEST_F(Retaining, FollowsItsRulesThroughEveryKindOfChange) {
+TEST(Retaining, FollowsItsRulesThroughEveryKindOfChange) {
   ForSeeds(12, [&](Random& random) {
-    run_name_ = fmt::format("r{}", random.Next());
-    policy_.Clear();
-    run_.clear();
+    ModelledRun run;
     for (int i = 0; i < 120 && !HasFailure(); ++i) {
-      if (random.OneIn(100)) server_.Restart();
-      if (random.OneIn(6)) {
-        server_.clock().Skip(absl::Hours(1));
-        ++hour_;
-      }
-      Change(random);
-      ExpectSameAsModel();
+      run.Change(random);
+      run.ExpectSameAsModel();
     }
   });
 }

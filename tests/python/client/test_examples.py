@@ -69,7 +69,7 @@ def test_the_readme_runs_twice_and_exports_only_the_model(tmp_path, monkeypatch)
     for _ in range(2):
         python("-c", readme_block("python", "shardkeep.connect"))
     cli = CommandLine("./checkpoints")
-    _server, *commands = readme_block("sh", "shardkeep export").splitlines()
+    _server, *commands, _gateway = readme_block("sh", "shardkeep export").splitlines()
     for command in commands:
         cli(*shlex.split(command)[1:])
     (weights,) = tmp_path.glob("out/*.safetensors")

@@ -2,16 +2,18 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
 import torch
 
 import shardkeep
-from seaweed import KEYS
-from servers import wait_until
+from seaweed import environment
+from servers import Server, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -58,19 +60,25 @@ def use(venv, folder):
     return package
 
 
+def install_the_wheel(python, *options, env=None):
+    """pip picks the one that fits, and takes nothing of that name from an index."""
+    if not list(ROOT.glob("dist/*.whl")):
+        pytest.skip("run `make wheels` first")
+    command = [python, "-m", "pip", "--quiet", "install", *options]
+    subprocess.run([*command, "ml_dtypes", "numpy", "typing-extensions"], check=True, env=env)
+    own = "--no-index", f"--find-links={ROOT}/dist", "--force-reinstall", "--no-deps", "shardkeep"
+    subprocess.run([*command, *own], check=True, env=env)
+
+
 @pytest.fixture
 def wheel(venv):
-    """Installs the wheel in `venv`."""
-    wheels = list(ROOT.glob("dist/*.whl"))
-    if not wheels:
-        pytest.skip("run `make wheel` first")
-    pip(venv, "install", "--force-reinstall", "--no-deps", *wheels)
+    install_the_wheel(venv / "bin/python")
 
 
 def test_the_wheel_needs_nothing_but_the_c_and_cpp_runtimes(venv, wheel, tmp_path):
     package = use(venv, tmp_path)
 
-    binaries = [*package.glob("_core.*.so"), *package.with_suffix(".scripts").iterdir()]
+    binaries = [*package.glob("_core.*.so"), *(package / "_programs").iterdir()]
     assert len(binaries) == 3
     assert not (package.parent / "bin").exists()
     linked = subprocess.check_output(["ldd", *binaries], text=True)
@@ -100,22 +108,86 @@ assert rows.tolist() == weight[1:].tolist()
 """
 
 
-def test_the_wheel_saves_and_loads_numpy_where_there_is_no_pytorch(tmp_path):
-    wheels = list(ROOT.glob("dist/*.whl")) or pytest.skip("run `make wheel` first")
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
-    pip(tmp_path / "venv", "install", *wheels)
-    command = [tmp_path / "venv/bin/python", "-c", WITH_NUMPY]
-    done = subprocess.run(
-        command, cwd=tmp_path, env={"PATH": os.defpath}, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
+def assert_works_with_numpy(python, scripts, folder, **variables):
+    """Nothing of the installation is on the PATH."""
+
+    def run(*command):
+        environment = {"PATH": os.defpath} | variables
+        return subprocess.check_output(command, cwd=folder, env=environment, text=True)
+
+    run(python, "-c", WITH_NUMPY)
+    run(scripts / "shardkeep", "import", "old.npz", "run/c", "--server=./checkpoints")
+    assert "run/c" in run(scripts / "shardkeep", "ls", "run", "--server=./checkpoints")
+    assert "rates" in run(scripts / "shardkeep-server", "check", "--data-dir=checkpoints")
+
+
+def conda_python(folder, *packages):
+    conda = shutil.which("micromamba") or shutil.which("conda") or pytest.skip("needs conda")
+    command = [conda, "create", "-yq", "-p", folder, "--override-channels", "-c", "conda-forge"]
+    subprocess.run([*command, *packages], check=True)
+    return folder / "bin/python"
+
+
+@pytest.mark.parametrize("version", ["3.10", "3.11", "3.12", "3.13", "3.14"])
+def test_a_wheel_fits_each_python_and_needs_no_pytorch(tmp_path, version):
+    python = conda_python(tmp_path / "conda", f"python={version}", "pip", "xxhash")
+    install_the_wheel(python)
+    assert_works_with_numpy(python, python.parent, tmp_path)
+
+
+def test_the_wheel_installs_for_one_user(tmp_path):
+    python = conda_python(tmp_path / "conda", "python=3.12", "pip")
+    home = {"PYTHONUSERBASE": str(tmp_path / "a home")}
+    install_the_wheel(python, "--user", env=os.environ | home)
+    assert_works_with_numpy(python, tmp_path / "a home/bin", tmp_path, **home)
+
+
+def test_the_wheel_runs_on_the_runtimes_of_rhel_9(tmp_path):
+    """conda-forge's sysroot has AlmaLinux 9's glibc."""
+    python = conda_python(tmp_path / "conda", "python=3.12", "pip")
+    install_the_wheel(python)
+    old = tmp_path / "old"
+    conda_python(old, "sysroot_linux-64=2.34", "libstdcxx-ng=11")
+    glibc = old / "x86_64-conda-linux-gnu/sysroot/lib64"
+    assert b"GLIBCXX_3.4.30" not in (old / "lib/libstdc++.so.6").read_bytes()
+    under = [glibc / "ld-linux-x86-64.so.2", "--library-path", glibc]
+    under += ["--preload", old / "lib/libstdc++.so.6"]
+    (path,) = tmp_path.glob("conda/lib/python3.12/site-packages/shardkeep/_programs/*-server")
+    server = Server(tmp_path / "server", under=under, path=path, env={"LD_BIND_NOW": "1"})
+    program = f"""
+import numpy, platform, shardkeep
+assert platform.libc_ver() == ("glibc", "2.34")
+store = shardkeep.connect("{server.address}")
+store.save("run/a", dict(w=numpy.arange(1 << 20)))
+assert store.read("run/a")["w"][-1] == (1 << 20) - 1
+"""
+    try:
+        subprocess.run([*under, python, "-c", program], env={}, check=True)
+        listing = [*under, path.with_name("shardkeep"), "ls", "run", "--server", server.address]
+        assert b"run/a" in subprocess.check_output(listing, env={"LD_BIND_NOW": "1"})
+    finally:
+        server.stop()
+    assert all("manylinux_2_34" in it.name for it in ROOT.glob("dist/*.whl"))
+
+
+def test_a_build_from_source_works_with_the_xxhash_of_conda(server, run, tmp_path):
+    version = sysconfig.get_python_version()
+    python = conda_python(tmp_path / "conda", f"python={version}", "xxhash")
+    program = f"""
+import numpy, shardkeep
+shardkeep.connect("{server.address}").save("{run}/a", dict(w=numpy.arange(1 << 20)))
+assert "{tmp_path}/conda/lib/libxxhash" in open("/proc/self/maps").read()
+"""
+    path = f"{ROOT}/client/python:{sysconfig.get_path('purelib')}"
+    subprocess.run([python, "-c", program], env={"PYTHONPATH": path}, check=True)
+    assert shardkeep.connect(server.address).read(f"{run}/a")["w"][-1] == (1 << 20) - 1
 
 
 def test_the_wheels_server_reaches_a_bucket(venv, wheel, bucket, tmp_path):
     ready, weight = tmp_path / "address", torch.randn(1 << 20)
     command = [venv / "bin/shardkeep-server", f"--data-dir={tmp_path}", *bucket.flags()]
     command += ["--listen=127.0.0.1:0", f"--address-file={ready}"]
-    with subprocess.Popen(command, env=KEYS) as process:
+    with subprocess.Popen(command, env=environment()) as process:
         try:
             wait_until(lambda: ready.exists() or process.poll() is not None, "it serves")
             store = shardkeep.connect(ready.read_text().strip())

@@ -15,10 +15,9 @@ def join(directory: Path, timeout: float) -> _core.PrivateServer:
 
 
 def find_program(name: str) -> str:
-    """Looks beside this Python first, where the package installs its programs, then on PATH."""
-    path = shutil.which(
-        name, path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
-    )
+    """An installed package has its programs inside. `make build` puts them beside its Python."""
+    own = [str(Path(_core.__file__).with_name("_programs")), sysconfig.get_path("scripts")]
+    path = shutil.which(name, path=os.pathsep.join([*own, *os.get_exec_path()]))
     if path is None:
         raise UnavailableError(f"cannot find {name} beside this Python or on PATH")
     return os.path.abspath(path)
