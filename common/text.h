@@ -25,5 +25,7 @@ std::string DescribeRanks(std::span<const int> ranks);
 std::string HumanBytes(int64_t bytes);
 
 std::string Hex(std::string_view bytes);
+// `digits` are pairs of hex digits.
+std::string FromHex(std::string_view digits);
 
 }  // namespace shardkeep

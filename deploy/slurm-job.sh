@@ -14,7 +14,9 @@ directory=$(realpath --canonicalize-missing -- "$1")
 shift
 host=$(hostname)
 private=$(mktemp -d) || exit
-server='' warned='' is_serving=''
+# The last element of an array has the id of the whole array.
+job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_JOB_ID:+_$SLURM_ARRAY_TASK_ID}
+server='' warned='' cancelled='' is_serving=''
 
 finish() {
   kill "$server" 2>/dev/null && wait "$server"
@@ -22,7 +24,7 @@ finish() {
 }
 trap finish EXIT
 # Slurm's own SIGTERM reaches the tasks too, and they need the server for their last save.
-trap : TERM
+trap cancelled=yes TERM
 
 serve() {
   shardkeep-server --data-dir "$directory" --listen "0.0.0.0:$1" --token-file "$private/tokens" \
@@ -44,11 +46,19 @@ rm -f "$directory.env"
   "$SHARDKEEP_SERVER" "$SHARDKEEP_TOKEN" >"$directory.env")
 at_start=$(shardkeep ls --json) || exit
 
-trap 'warned=yes; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
+# Slurm signals every process of a task, and SIGTERM would kill a data loader's workers. So the
+# warning travels as SIGURG, which they ignore, and only COMMAND's own process gets SIGTERM.
+task() {
+  RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS LOCAL_RANK=$SLURM_LOCALID "$@" &
+  trap 'kill -TERM $!' URG
+  trap : TERM
+  while kill -0 $! 2>/dev/null; do wait $!; done
+  wait $!
+}
+trap 'warned=yes; scancel --signal=URG "$job"' USR1
 export MASTER_ADDR=$host MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
-# shellcheck disable=SC2016
-srun --kill-on-bad-exit=0 --wait=30 bash -c \
-  'RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS LOCAL_RANK=$SLURM_LOCALID exec "$@"' task "$@" &
+srun --export=ALL --kill-on-bad-exit=0 --wait=30 ${SLURM_CPUS_PER_TASK:+-c "$SLURM_CPUS_PER_TASK"} \
+  bash -c "$(declare -f task); task \"\$@\"" task "$@" &
 tasks=$!
 while kill -0 "$tasks" 2>/dev/null; do
   kill -0 "$server" 2>/dev/null || serve "$port" # The tasks retry meanwhile.
@@ -58,8 +68,8 @@ wait "$tasks"
 status=$?
 
 # A job that saved nothing would do no better the next time.
-if [[ $warned && $status != 0 && $(shardkeep ls --json) != "$at_start" ]]; then
+if [[ $warned && ! $cancelled && $status != 0 && $(shardkeep ls --json) != "$at_start" ]]; then
   finish
-  scontrol requeue "$SLURM_JOB_ID"
+  scontrol requeue "$job"
 fi
 exit "$status"

@@ -38,7 +38,8 @@ void Say(std::string_view verdict, std::string_view text) {
 absl::Status Require(std::string_view what, const absl::Status& outcome, std::string_view remedy) {
   Say(outcome.ok() ? "ok" : "FAILED", what);
   if (outcome.ok()) return outcome;
-  return Error(outcome.code(), "{}\n{}.", Message(outcome), remedy);
+  return Error(outcome.code(), "{}\nUnless that names another cause: {}.", Message(outcome),
+               remedy);
 }
 
 absl::Status PutBlob(BlobStore& blobs, const std::string& name, Bytes bytes) {

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "common/names.h"
 #include "common/status.h"
@@ -21,7 +20,7 @@ std::string PercentDecoded(std::string_view text) {
   for (size_t i = 0; i < text.size(); ++i) {
     const std::string digits(text.substr(i + 1, 2));
     if (text[i] == '%' && digits.size() == 2 && std::ranges::all_of(digits, absl::ascii_isxdigit)) {
-      decoded += absl::HexStringToBytes(digits);
+      decoded += FromHex(digits);
       i += 2;
     } else {
       decoded += text[i];

@@ -21,8 +21,7 @@ shardkeep_unite(_core)
 if(SKBUILD)
   install(TARGETS _core LIBRARY DESTINATION shardkeep)
   install(TARGETS shardkeep-server shardkeep_cli RUNTIME DESTINATION shardkeep/_programs)
-  install(PROGRAMS launcher.py DESTINATION "${SKBUILD_SCRIPTS_DIR}" RENAME shardkeep)
-  install(PROGRAMS launcher.py DESTINATION "${SKBUILD_SCRIPTS_DIR}" RENAME shardkeep-server)
+  install(FILES _shardkeep_launcher.py DESTINATION .)
 else()
   # Beside the sources, so that the package imports from the checkout.
   set_target_properties(_core PROPERTIES

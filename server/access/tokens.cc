@@ -4,7 +4,6 @@
 #include <array>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "common/digest.h"
@@ -37,7 +36,7 @@ absl::StatusOr<Grant> ParseGrant(absl::string_view line) {
       !std::ranges::all_of(hex, absl::ascii_isxdigit)) {
     return InvalidArgument("the second word must be the token's hash: sha256: and 64 hex digits");
   }
-  grant.token_sha256 = absl::HexStringToBytes(hex);
+  grant.token_sha256 = FromHex(std::string(hex));
 
   const auto* known = std::ranges::find(kRightNames, right);
   if (known == kRightNames.end()) return InvalidArgument(kBadRight);

@@ -22,13 +22,14 @@ using AwsSettings = std::map<std::string, std::string>;
 using AwsSections = std::map<std::string, AwsSettings>;
 
 absl::string_view WithoutComment(absl::string_view line) {
+  if (absl::StartsWith(line, "credential_process")) return line;  // The shell reads the rest.
   for (const char* comment : {" #", "\t#", " ;", "\t;"}) line = line.substr(0, line.find(comment));
   return absl::StartsWith(line, ";") ? "" : absl::StripAsciiWhitespace(line);
 }
 
 std::string HeaderOf(absl::string_view line) {
   const absl::string_view inside = line.substr(1, line.find(']') - 1);
-  return absl::StrJoin(absl::StrSplit(inside, absl::ByAnyChar(" \t\""), absl::SkipEmpty()), " ");
+  return absl::StrJoin(absl::StrSplit(inside, absl::ByAnyChar(" \t\"'"), absl::SkipEmpty()), " ");
 }
 
 absl::StatusOr<AwsSections> ParseSections(std::string_view text) {
@@ -42,7 +43,7 @@ absl::StatusOr<AwsSections> ParseSections(std::string_view text) {
     const absl::string_view line = WithoutComment(whole.text);
     if (line.empty()) continue;
     const std::pair<absl::string_view, absl::string_view> parts =
-        absl::StrSplit(line, absl::MaxSplits('=', 1));
+        absl::StrSplit(line, absl::MaxSplits(absl::ByAnyChar("=:"), 1));
     // A no-break space would hide a header, and so give one profile the keys of the next.
     if (line.find('=') == absl::string_view::npos) RETURN_IF_ERROR(CheckSpaces(std::string(line)));
     if (absl::StartsWith(line, "[")) {
@@ -64,8 +65,11 @@ std::string AwsFile(const char* variable, const char* usual) {
   return ExpandHome(EnvironmentOr(variable, Environment("HOME") + usual));
 }
 
-absl::StatusOr<AwsSections> ReadSections(const std::string& path) {
-  if (access(path.c_str(), R_OK) != 0) return AwsSections();
+absl::StatusOr<AwsSections> ReadSections(const std::string& path, std::string& doubt) {
+  if (access(path.c_str(), R_OK) != 0) {
+    if (access(path.c_str(), F_OK) == 0) doubt = "this user may not read " + Quote(path);
+    return AwsSections();
+  }
   ASSIGN_OR_RETURN(const std::string text, ReadCredentialFile(path));
   absl::StatusOr<AwsSections> sections = ParseSections(text);
   if (!sections.ok()) return Annotate(sections.status(), Quote(path));
@@ -77,19 +81,21 @@ absl::StatusOr<AwsSections> ReadSections(const std::string& path) {
 absl::StatusOr<AwsProfile> AwsProfile::Read() {
   const std::string config_path = AwsFile("AWS_CONFIG_FILE", "/.aws/config");
   const std::string keys_path = AwsFile("AWS_SHARED_CREDENTIALS_FILE", "/.aws/credentials");
-  ASSIGN_OR_RETURN(AwsSections config, ReadSections(config_path));
-  ASSIGN_OR_RETURN(const AwsSections keys, ReadSections(keys_path));
   AwsProfile profile;
-  profile.name_ = EnvironmentOr("AWS_PROFILE", "default");
-  profile.is_chosen_ = !Environment("AWS_PROFILE").empty();
+  ASSIGN_OR_RETURN(AwsSections config, ReadSections(config_path, profile.doubt_));
+  ASSIGN_OR_RETURN(const AwsSections keys, ReadSections(keys_path, profile.doubt_));
+  const std::string chosen = EnvironmentOr("AWS_PROFILE", Environment("AWS_DEFAULT_PROFILE"));
+  profile.name_ = FirstGiven({chosen, "default"});
+  profile.is_chosen_ = !chosen.empty();
   profile.places_ = Quote(keys_path) + " or " + Quote(config_path);
 
   // What is added first wins.
+  bool exists = false;
   const auto add = [&](const AwsSections& file, const std::string& header,
                        const std::string& path) {
     const auto found = file.find(header);
     if (found == file.end()) return absl::OkStatus();
-    profile.exists_ = true;
+    exists = true;
     for (const auto& [name, value] : found->second) {
       RETURN_IF_ERROR(Annotate(CheckSpaces(name), Quote(path)));
       profile.settings_.emplace(name, value);
@@ -97,9 +103,20 @@ absl::StatusOr<AwsProfile> AwsProfile::Read() {
     return absl::OkStatus();
   };
   RETURN_IF_ERROR(add(keys, profile.name_, keys_path));
+  if (!profile["aws_access_key_id"].empty()) {
+    // These keys come before a process, and another key's token would spoil them.
+    profile.settings_["credential_process"].clear();
+    profile.settings_.emplace("aws_session_token", "");
+  }
   RETURN_IF_ERROR(add(config, "profile " + profile.name_, config_path));
   if (profile.name_ == "default") RETURN_IF_ERROR(add(config, "default", config_path));
   const std::string services = "services " + profile["services"];
+  if (profile.doubt_.empty() && profile.is_chosen_ && !exists) {
+    profile.doubt_ = fmt::format("there is no profile {} in {}", Quote(chosen), profile.places_);
+  } else if (!profile["services"].empty() && !config.contains(services)) {
+    profile.doubt_ =
+        fmt::format("there is no section {} in {}", Quote(services), Quote(config_path));
+  }
   for (const auto& [name, value] : config[services]) profile.settings_["services." + name] = value;
   return profile;
 }
@@ -120,6 +137,7 @@ std::string AwsProfile::EndpointOf(const std::string& service) const {
 }
 
 std::string AwsDomainOf(const std::string& region) {
+  if (region.starts_with("eusc-")) return "amazonaws.eu";
   return region.starts_with("cn-") ? "amazonaws.com.cn" : "amazonaws.com";
 }
 

@@ -21,16 +21,18 @@ class AwsProfile {
   std::string EndpointOf(const std::string& service) const;
 
   const std::string& name() const { return name_; }
-  // Whether AWS_PROFILE gave the name.
+  // Whether the environment gave the name.
   bool is_chosen() const { return is_chosen_; }
-  bool exists() const { return exists_; }
+  // Why it may not be what its user meant, such as a file that cannot be opened. Empty if nothing
+  // suggests that.
+  const std::string& doubt() const { return doubt_; }
   // Where it was looked for, for a message.
   const std::string& places() const { return places_; }
 
  private:
   std::string name_;
   bool is_chosen_ = false;
-  bool exists_ = false;
+  std::string doubt_;
   std::string places_;
   std::map<std::string, std::string> settings_;
 };

@@ -34,6 +34,10 @@ std::string RemedyFor(const HttpResponse& response, const std::string& code) {
   if (code == "PathStyleRequestNotAllowed" || code == "SecondLevelDomainForbidden") {
     return "; give --s3-addressing virtual";
   }
+  if (code == "SignatureDoesNotMatch" || code == "InvalidAccessKeyId") {
+    return "; check the key and its secret, and that they are for this endpoint";
+  }
+  if (code == "RequestTimeTooSkewed") return "; set this host's clock";
   const auto header = response.headers.find("x-amz-bucket-region");
   const std::string region =
       header == response.headers.end() ? response.XmlText("Error/Region") : header->second;
@@ -87,6 +91,7 @@ bool ExpiresOldVersions(const std::string& lifecycle, const std::string& prefix)
 absl::StatusOr<std::unique_ptr<Bucket>> Bucket::Open(const BucketOptions& options,
                                                      Metrics& metrics) {
   ASSIGN_OR_RETURN(BucketAddress address, BucketAddress::Resolve(options));
+  if (!address.doubt.empty()) Log(Level::kWarning, address.doubt);
   if (!std::ranges::all_of(options.kms_key, absl::ascii_isgraph)) {
     return InvalidArgument("{} is not the name of a key", Quote(options.kms_key));
   }
@@ -125,6 +130,13 @@ absl::StatusOr<HttpResponse> Bucket::Attempt(const BucketRequest& request) {
   ++metrics_.object_store_requests;
   ASSIGN_OR_RETURN(HttpResponse response,
                    http_.Perform(Sign(request, address_, credentials, absl::Now())));
+  const bool has_expired =
+      response.code == 401 ||
+      (response.code == 400 && response.XmlText("Error/Code") == "ExpiredToken");
+  if (has_expired && !credentials.token.empty()) {
+    credentials_.RenewEarly(credentials);
+    return absl::UnavailableError(Explain(response));
+  }
   if (IsWorthRetrying(response)) return absl::UnavailableError(Explain(response));
   return response;
 }
@@ -233,11 +245,16 @@ absl::StatusOr<std::vector<FileInfo>> Bucket::List(std::string_view folder) {
   std::vector<FileInfo> found;
   for (;;) {
     ASSIGN_OR_RETURN(const HttpResponse response, Send(request));
-    if (!response.ok()) return Failure(fmt::format("{}/: {}", folder, Explain(response)));
+    if (!response.ok() && response.XmlText("Error/Code") != "NoSuchKey") {
+      return Failure(fmt::format("{}/: {}", folder, Explain(response)));
+    }
     pugi::xml_document document;
     const bool parsed = document.load_buffer(response.body.data(), response.body.size());
     const pugi::xml_node page = document.child("ListBucketResult");
-    if (!parsed || page.empty()) return Failure("its listing is malformed");
+    if (!parsed || page.empty()) {
+      return Failure(
+          "its listing is malformed; if the endpoint ends with the bucket, leave its name out");
+    }
     const bool is_escaped = std::string_view(page.child_value("EncodingType")) == "url";
     std::string key;
     for (const pugi::xml_node object : page.children("Contents")) {

@@ -70,7 +70,7 @@ class Bucket {
   const absl::Duration patience_;
   Metrics& metrics_;
   Waits waits_{"the object store " + url_};
-  Http http_;
+  Http http_{address_.ca_file};
   CredentialChain credentials_{http_, address_};
 
   Mutex mu_;

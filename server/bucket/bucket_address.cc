@@ -4,6 +4,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/strip.h"
+#include "common/home.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "server/bucket/aws_profile.h"
@@ -56,6 +57,7 @@ absl::StatusOr<BucketAddress> BucketAddress::Resolve(const BucketOptions& option
   RETURN_IF_ERROR(CheckLimit("bytes in a bucket and prefix", path.size(), kMaxPrefixBytes));
   address.prefix = (std::string(path) + "/").substr(name.size() + 1);
 
+  address.ca_file = Environment("AWS_CA_BUNDLE");
   std::string style = options.addressing;
   if (address.is_google) {
     address.region = FirstGiven({options.region, "auto"});
@@ -63,6 +65,8 @@ absl::StatusOr<BucketAddress> BucketAddress::Resolve(const BucketOptions& option
         SetEndpoint(FirstGiven({options.endpoint, "https://storage.googleapis.com"}), address));
   } else {
     ASSIGN_OR_RETURN(const AwsProfile profile, AwsProfile::Read());
+    address.doubt = profile.doubt();
+    address.ca_file = FirstGiven({address.ca_file, ExpandHome(profile["ca_bundle"])});
     address.region =
         FirstGiven({options.region, Environment("AWS_REGION"), Environment("AWS_DEFAULT_REGION"),
                     profile["region"], "us-east-1"});
@@ -76,7 +80,9 @@ absl::StatusOr<BucketAddress> BucketAddress::Resolve(const BucketOptions& option
     if (IsPlain(address.region)) RETURN_IF_ERROR(SetEndpoint(endpoint, address));
   }
   if (!IsPlain(address.region)) return InvalidArgument("{} is not a region", Quote(address.region));
-  if (style == "virtual") {
+  const bool is_ip_address = address.host.starts_with('[') ||
+                             address.host.find_first_not_of("0123456789.:") == std::string::npos;
+  if (style == "virtual" && !is_ip_address) {
     address.host = name + "." + address.host;
   } else {
     address.root += name + "/";

@@ -22,6 +22,10 @@ struct BucketAddress {
   std::string root;
   // Not escaped. It ends with a slash unless it is empty.
   std::string prefix;
+  // The authorities to trust. Empty for the system's.
+  std::string ca_file;
+  // Why AWS's files may not have given what their user meant. Empty if nothing suggests that.
+  std::string doubt;
 
   // Such as "x-amz-date" for "date".
   std::string Header(const std::string& name) const {

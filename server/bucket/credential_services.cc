@@ -5,6 +5,7 @@
 #include <spawn.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <array>
 #include <csignal>
 #include <nlohmann/json.hpp>
@@ -26,6 +27,8 @@ constexpr absl::Duration kProcessTimeout = absl::Minutes(1);
 constexpr size_t kMaxProcessBytes = 1 * kMiB;
 // A process whose keys state no expiry is run again after half of this.
 constexpr absl::Duration kAssumedLife = absl::Minutes(30);
+// Most machines have no metadata service, so its silence is not worth waiting out.
+constexpr absl::StatusCode kNoSuchMachine = absl::StatusCode::kNotFound;
 
 // Anything but an object becomes an empty one, whose missing fields are then named.
 nlohmann::json ObjectIn(const std::string& text) {
@@ -38,9 +41,10 @@ std::string TextField(const nlohmann::json& json, const char* name) {
   return found != json.end() && found->is_string() ? found->get<std::string>() : "";
 }
 
-absl::StatusOr<Credentials> Expiring(Credentials keys, const std::string& expiration) {
+absl::StatusOr<Credentials> Expiring(Credentials keys, std::string expiration) {
+  std::ranges::replace(expiration, ' ', 'T');  // As Python prints a time.
   if (absl::ParseTime(absl::RFC3339_full, expiration, &keys.expiry, nullptr)) return keys;
-  return InvalidArgument("the answer has no expiration");
+  return InvalidArgument("the answer has no expiration in the form 2030-01-31T23:59:00Z");
 }
 
 // Containers' agents and instances give the same.
@@ -51,10 +55,13 @@ absl::StatusOr<Credentials> KeysOfRole(const std::string& text) {
                   TextField(json, "Expiration"));
 }
 
-// The body of the answer from a service on this machine.
-absl::StatusOr<std::string> AskLocally(Http& http, HttpRequest request) {
+// The body of the answer from a service on this machine. If none comes, the code is `if_silent`.
+absl::StatusOr<std::string> AskLocally(
+    Http& http, HttpRequest request, absl::StatusCode if_silent = absl::StatusCode::kUnavailable) {
   request.is_local = true;
-  ASSIGN_OR_RETURN(HttpResponse response, http.Perform(request));
+  absl::StatusOr<HttpResponse> answered = http.Perform(request);
+  if (!answered.ok()) return absl::Status(if_silent, answered.status().message());
+  HttpResponse& response = *answered;
   if (response.ok()) return std::move(response.body);
   const bool passing = response.code >= 500 || response.code == 429;
   return Error(passing ? absl::StatusCode::kUnavailable : absl::StatusCode::kPermissionDenied,
@@ -188,11 +195,13 @@ absl::StatusOr<Credentials> AskInstanceMetadata(Http& http) {
   const std::string given =
       EnvironmentOr("AWS_EC2_METADATA_SERVICE_ENDPOINT", "http://169.254.169.254");
   const std::string root = std::string(absl::StripSuffix(given, "/")) + "/latest/";
-  ASSIGN_OR_RETURN(const std::string issued,
-                   AskLocally(http, {.method = "PUT",
-                                     .url = root + "api/token",
-                                     .headers = {"x-aws-ec2-metadata-token-ttl-seconds: 60",
-                                                 "content-length: 0"}}));
+  ASSIGN_OR_RETURN(
+      const std::string issued,
+      AskLocally(http,
+                 {.method = "PUT",
+                  .url = root + "api/token",
+                  .headers = {"x-aws-ec2-metadata-token-ttl-seconds: 60", "content-length: 0"}},
+                 kNoSuchMachine));
   ASSIGN_OR_RETURN(const std::string token, TidyToken(issued));
   HttpRequest request{.url = root + "meta-data/iam/security-credentials/",
                       .headers = {"x-aws-ec2-metadata-token: " + token}};
@@ -207,8 +216,9 @@ absl::StatusOr<Credentials> AskGoogleMetadata(Http& http) {
   const std::string url =
       fmt::format("http://{}/computeMetadata/v1/instance/service-accounts/default/token",
                   EnvironmentOr("GCE_METADATA_HOST", "metadata.google.internal"));
-  ASSIGN_OR_RETURN(const std::string answer,
-                   AskLocally(http, {.url = url, .headers = {"Metadata-Flavor: Google"}}));
+  ASSIGN_OR_RETURN(
+      const std::string answer,
+      AskLocally(http, {.url = url, .headers = {"Metadata-Flavor: Google"}}, kNoSuchMachine));
   const nlohmann::json json = ObjectIn(answer);
   const auto life = json.find("expires_in");
   if (life == json.end() || !life->is_number())

@@ -111,7 +111,7 @@ std::string HttpResponse::XmlText(const char* path) const {
   return document.first_element_by_path(path).child_value();
 }
 
-Http::Http() : ca_file_(FirstGiven({Environment("AWS_CA_BUNDLE"), SystemAuthorities()})) {
+Http::Http(const std::string& ca_file) : ca_file_(FirstGiven({ca_file, SystemAuthorities()})) {
   static const CURLcode kInitialised = curl_global_init(CURL_GLOBAL_DEFAULT);
   CHECK(kInitialised == CURLE_OK);
 }
@@ -151,7 +151,11 @@ absl::StatusOr<HttpResponse> Http::Perform(const HttpRequest& request) {
   }
   RETURN_IF_ERROR(transfer.read);
   if (result == CURLE_OK) return std::move(transfer.response);
-  return absl::UnavailableError(why[0] != '\0' ? why.data() : curl_easy_strerror(result));
+  return Error(absl::StatusCode::kUnavailable, "{}{}",
+               why[0] != '\0' ? why.data() : curl_easy_strerror(result),
+               result == CURLE_PEER_FAILED_VERIFICATION
+                   ? "; AWS_CA_BUNDLE can name a private authority"
+                   : "");
 }
 
 std::string UrlEscape(std::string_view text) {

@@ -52,7 +52,8 @@ struct HttpResponse {
 // Thread-safe.
 class Http {
  public:
-  Http();
+  // It trusts the authorities in that file, or else the system's.
+  explicit Http(const std::string& ca_file);
 
   // One attempt. UNAVAILABLE if no whole response came, which includes a transfer that stalls.
   absl::StatusOr<HttpResponse> Perform(const HttpRequest& request);

@@ -220,10 +220,10 @@ def test_a_stalled_renewal_holds_up_no_other_request_while_the_keys_are_good(
     sts.answering.clear()
     with ThreadPoolExecutor() as pool:
         try:
-            pool.submit(wait_until, lambda: store.read("run/a") and sts.asked[1:], "it renews")
+            pool.submit(wait_until, lambda: store.verify() and sts.asked[1:], "it renews")
             wait_until(lambda: sts.asked[1:], "one request waits for new keys")
             sts.used.clear()
-            assert store.read("run/a", timeout=5) == {"step": 1}
+            assert store.verify(timeout=5).damage == []  # It reads past the cache.
             assert {key for key, _ in sts.used} == {"ASIA0"}
         finally:
             sts.answering.set()

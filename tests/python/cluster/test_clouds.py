@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import subprocess
 import sys
 import time
 
@@ -105,8 +106,9 @@ def test_a_log_of_2500_records_is_listed_whole(start_server, cloud):
             "s3 =\n\tendpoint_url = {right}\n",
             {"AWS_PROFILE": "r2"},
         ),
+        ("[profile 'My Mac']\nendpoint_url: {right}", {"AWS_DEFAULT_PROFILE": "My Mac"}),
     ],
-    ids=["general", "s3's own", "profile", "services"],
+    ids=["general", "s3's own", "profile", "services", "quotes and a colon"],
 )
 def test_the_endpoint_comes_from_where_aws_tools_take_it(
     start_server, cloud, configured, config, variables
@@ -156,6 +158,7 @@ class Tunnel(Service):
         (["s3://b", "--s3-region", "cn-north-1"], "b.s3.cn-north-1.amazonaws.com.cn"),
         (["s3://b.c", "--s3-region", "eu-west-1"], "s3.eu-west-1.amazonaws.com"),
         (["s3://b", "--s3-addressing", "path"], "s3.us-east-1.amazonaws.com"),
+        (["s3://b", "--s3-region", "eusc-de-east-1"], "b.s3.eusc-de-east-1.amazonaws.eu"),
         (["gs://b"], "storage.googleapis.com"),
         (["s3://web", "--s3-region", "cn-northwest-1"], "sts.cn-northwest-1.amazonaws.com.cn"),
     ],
@@ -225,6 +228,9 @@ def test_temporary_credentials_are_used_and_renewed(start_server, tmp_path, sour
         ("", {"AWS_EC2_METADATA_DISABLED": "True"}, "AWS_EC2_METADATA_DISABLED is set"),
         ("[default]", {"AWS_PROFILE": "taem"}, "there is no profile 'taem'"),
         ("[default]\nrole_arn = other", {}, "role_arn, which is not supported"),
+        ("[default]\nrole_arn = other\ncredential_process = true", {}, "role_arn, which is not"),
+        ("[default]\nlogin_session = me", {}, "login_session, which is not supported"),
+        ("[default]\nservices = own", {}, "there is no section 'services own'"),
         ("[default]\nsso_session = work", {}, "export-credentials"),
         ("[default]\ncredential_process = echo hush; exit 3", {}, "exit code 3"),
         ("[default]\ncredential_process = echo hush", {}, "did not print JSON"),
@@ -295,3 +301,82 @@ def test_a_process_may_give_keys_that_never_expire(start_server, cloud, configur
     env = configured(f"[default]\ncredential_process = echo '{keys}'")
     assert_works(start_server(*cloud.flags, env=env))
     assert cloud.requests[0].target == f"/{NAME}/store/probe"
+
+
+def test_keys_that_the_service_calls_expired_are_renewed_at_once(start_server, cloud, tmp_path):
+    with Machine(cloud) as machine:
+        server = start_server(*cloud.flags, env=environment(sources(machine, tmp_path)["task"]))
+        cloud.expire(first := cloud.used[-1])
+        assert_works(server)
+    assert cloud.used[-1] != first
+
+
+def test_a_profile_that_loses_its_keys_does_not_become_the_instance(
+    start_server, cloud, configured, tmp_path
+):
+    with Machine(cloud) as machine:
+        keys = cloud.issue()
+        text = "[default]\naws_access_key_id = {AccessKeyId}\naws_session_token = {Token}\n"
+        text += "aws_secret_access_key = {SecretAccessKey}"
+        env = configured(text.format(**keys), **sources(machine, tmp_path)["instance"])
+        server = start_server(*cloud.flags, "--s3-retry-seconds", "0.2", env=env)
+        configured("")
+        cloud.expire(keys["AccessKeyId"])
+        with pytest.raises(shardkeep.Error, match="ExpiredToken"):
+            shardkeep.connect(server.address, timeout=2).save("run/a", {})
+    assert machine.asked == [] and "has no keys now" in server.log.read_text()
+
+
+def test_a_busy_instance_is_asked_again(start_server, cloud, tmp_path):
+    with Machine(cloud) as machine:
+        replies, answer = [Reply(503), Reply(429)], machine.answer
+        machine.answer = lambda request: replies.pop() if replies else answer(request)
+        assert_works(
+            start_server(*cloud.flags, env=environment(sources(machine, tmp_path)["instance"]))
+        )
+    assert not replies
+
+
+WRONG = "aws_access_key_id = A\naws_secret_access_key = B\naws_session_token = C\n"
+GIVES_KEYS = json.dumps(
+    {"Version": 1, "AccessKeyId": ACCESS_KEY, "SecretAccessKey": SECRET_KEY}
+    | {"Expiration": "2099-04-22 22:56:02+00:00", "Remark": "a ; b # c"}
+)
+
+
+@pytest.mark.parametrize(
+    ("credentials", "config"),
+    [
+        (PAIR, WRONG),
+        (PAIR, "credential_process = false"),
+        ("", f"{WRONG}credential_process = echo '{GIVES_KEYS}'"),
+    ],
+    ids=["no stale token", "the file before a process", "a process before the configuration"],
+)
+def test_a_profile_gives_the_keys_that_botocore_takes(
+    start_server, cloud, configured, tmp_path, credentials, config
+):
+    (tmp_path / "keys").write_text(f"[default]\n{credentials}")
+    env = configured(f"[default]\n{config}", AWS_SHARED_CREDENTIALS_FILE=tmp_path / "keys")
+    oracle = "import botocore.session as s; k = s.get_session().get_credentials()"
+    oracle += "; print(k.access_key, k.token)"
+    taken = subprocess.check_output([sys.executable, "-c", oracle], env=env, text=True)
+    assert taken.split() == [ACCESS_KEY, "None"]
+    assert_works(start_server(*cloud.flags, env=env))
+
+
+@pytest.mark.parametrize(
+    ("config", "variables", "words"),
+    [
+        (f"[default]\n{PAIR}role_arn = other", {}, "its role_arn is not"),
+        ("[default]", KEYS | {"AWS_PROFILE": "taem"}, "there is no profile 'taem'"),
+    ],
+)
+def test_it_warns_of_a_setting_that_has_no_effect(
+    start_server, cloud, configured, config, variables, words
+):
+    server = start_server(
+        *cloud.flags, "--s3-addressing", "virtual", env=configured(config, **variables)
+    )
+    assert_works(server)  # An IP address has no virtual hosts.
+    assert server.log.read_text().count(words) == 1

@@ -27,7 +27,13 @@ HOLD = """
 import os, time
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+workers = []
+
 def hold(*_):
+    if os.path.exists("with-a-worker") and not workers:
+        data = torch.utils.data.DataLoader(range(9), num_workers=1, generator=torch.Generator(),
+            worker_init_fn=lambda _: open(f"worker-{os.environ['RANK']}", "w").close())
+        workers.append(iter(data))
     while step == 30 and os.path.exists("hold") and not signalled:
         open(f"held-{os.environ['RANK']}", "w").close()
         time.sleep(0.05)
@@ -94,7 +100,11 @@ def test_the_warning_saves_and_requeues_and_the_job_ends_as_an_unbroken_one(slur
     unbroken = Job(slurm, tmp_path / "unbroken")
     assert unbroken.end() == "COMPLETED"
 
-    job = Job(slurm, tmp_path / "it's $(a) job", held=True)
+    folder = tmp_path / "it's $(a) job"
+    folder.mkdir()
+    (folder / "with-a-worker").touch()
+    job = Job(slurm, folder, held=True)
+    wait_until(lambda: len(list(folder.glob("worker-*"))) == 2, "the loaders have workers")
     slurm("scontrol", "update", f"JobId={job.id}", "TimeLimit=2")  # Slurm itself now warns it.
     wait_until(lambda: job.state() == "PENDING", "it is requeued", seconds=120)
     assert job.steps() == [25, 31]
@@ -142,3 +152,46 @@ def test_a_task_that_crashes_fails_the_job_though_the_other_hangs(slurm, tmp_pat
     job = Job(slurm, tmp_path, program="import os, time; time.sleep(600 / int(os.environ['RANK']))")
     assert job.end() == "FAILED"
     assert "ZeroDivisionError" in job.output()
+
+
+# Saves on SIGTERM, and then fails once there is a file `go`.
+SAVES_AND_LINGERS = """
+import os, pathlib, signal, time, shardkeep
+element = os.environ.get("SLURM_ARRAY_TASK_ID", "")
+signal.signal(signal.SIGTERM, lambda *_: pathlib.Path("warned" + element).touch())
+pathlib.Path("up" + element + os.environ["RANK"]).touch()
+while not os.path.exists("warned" + element):
+    time.sleep(0.05)
+alone = {"rank": 0, "world_size": 1, "job_id": str(os.getpid())}
+shardkeep.connect().save("job/step-" + os.environ["RANK"], {}, **alone)
+pathlib.Path("saved" + element).touch()
+while not os.path.exists("go"):
+    time.sleep(0.05)
+raise SystemExit(1)
+"""
+
+
+def test_a_job_that_is_cancelled_after_its_warning_is_not_requeued(slurm, tmp_path):
+    job = Job(slurm, tmp_path, program=SAVES_AND_LINGERS)
+    wait_until(lambda: len(list(tmp_path.glob("up*"))) == 2, "it runs")
+    slurm("scancel", "--batch", "--signal=USR1", job.id)
+    wait_until((tmp_path / "saved").exists, "it saves")
+    slurm("scancel", job.id)
+    wait_until(lambda: "CANCELLED" in job.output(), "it is told")
+    (tmp_path / "go").touch()
+    assert job.end() == "CANCELLED"
+
+
+def test_an_element_of_an_array_is_requeued_alone(slurm, tmp_path):
+    shutil.copy(ROOT / "deploy/slurm-job.sh", tmp_path)
+    (tmp_path / "train.py").write_text(SAVES_AND_LINGERS)
+    (tmp_path / "go").touch()
+    line = re.search("`(exec .*?)`", (ROOT / "docs/guides/slurm.md").read_text())[1]
+    options = "--parsable", "--array=0-1", "--export=PATH,SLURM_CONF", "--cpus-per-task=2"
+    array = slurm("sbatch", *options, "--wrap", line, cwd=tmp_path)
+    wait_until(lambda: len(list(tmp_path.glob("up*"))) == 2, "both run")
+    slurm("scancel", "--batch", "--signal=USR1", f"{array}_1")
+    wait_until(lambda: "PENDING" in slurm("squeue", "-ho%T"), "one is requeued")
+    assert sorted(slurm("squeue", "-ho%K %T").splitlines()) == ["0 RUNNING", "1 PENDING"]
+    assert not (tmp_path / "warned0").exists()
+    slurm("scancel", array)

@@ -33,7 +33,7 @@ assert torch.equal(model["bias"], torch.load("out.pt")["bias"])
 
 @pytest.fixture(scope="module")
 def venv(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("venv")
+    folder = tmp_path_factory.mktemp("venv") / "with a space"
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)
     pip(folder, "install", f"torch=={torch.__version__.partition('+')[0]}", "grpcio")
     pip(folder, "install", "ml_dtypes", "numpy")
@@ -84,7 +84,7 @@ def test_the_wheel_needs_nothing_but_the_c_and_cpp_runtimes(venv, wheel, tmp_pat
     linked = subprocess.check_output(["ldd", *binaries], text=True)
     outside = {
         name
-        for name, path in re.findall(r"(\S+)\.so\S* => (\S+)", linked)
+        for name, path in re.findall(r"(\S+)\.so\S* => (.+)", linked)
         if not path.startswith(str(venv))
     }
     assert "libc" in outside

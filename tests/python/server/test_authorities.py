@@ -1,12 +1,11 @@
 """The system's certificate authorities are found wherever its distribution keeps them."""
 
-import ssl
 import subprocess
 import sys
 
 import pytest
 
-from certificates import serving
+from certificates import server_context, serving
 from namespaces import unshare
 from observations import WATCHED, scrape
 from s3_proxy import S3Proxy
@@ -43,9 +42,7 @@ shardkeep.connect("{server.address}", tls=True).save("run/a", dict(w=numpy.arang
 
 
 def test_a_server_trusts_them_and_no_other_for_its_bucket(bucket, pki, place, tmp_path):
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(pki / "server.pem", pki / "server.key")
-    with S3Proxy(bucket.store, tls) as proxy:
+    with S3Proxy(bucket.store, server_context(pki)) as proxy:
         check = program("shardkeep-server"), "check", "--data-dir", tmp_path
         check += "--s3-retry-seconds", "0.1", *bucket.flags(proxy.endpoint)
         assert "certificate" in run_trusting(pki / "other-ca.pem", place, *check).stderr

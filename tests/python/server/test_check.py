@@ -6,9 +6,11 @@ import subprocess
 import pytest
 
 import shardkeep
+from certificates import server_context
 from clouds import Cloud
 from namespaces import unshare
-from seaweed import KEYS, environment
+from s3_proxy import S3Proxy
+from seaweed import BUCKET, KEYS, environment
 from servers import program
 
 
@@ -65,3 +67,16 @@ def test_it_says_what_is_wrong_with_a_bucket(tmp_path, changes, keys, words):
     with Cloud() as cloud:
         vars(cloud).update(changes)
         assert words in check(tmp_path, *cloud.flags, env=environment(keys), code=1)
+
+
+def test_an_endpoint_that_ends_with_the_bucket_is_named(bucket, tmp_path):
+    flags = bucket.flags(f"{bucket.store.endpoint}/{BUCKET}")
+    assert "leave its name out" in check(tmp_path, *flags, env=environment(), code=1)
+
+
+def test_a_profile_can_name_a_private_authority(bucket, pki, tmp_path):
+    (tmp_path / "config").write_text(f"[default]\nca_bundle = {pki}/ca.pem")
+    with S3Proxy(bucket.store, server_context(pki)) as proxy:
+        flags = *bucket.flags(proxy.endpoint), "--s3-retry-seconds", "0.1"
+        assert "AWS_CA_BUNDLE" in check(tmp_path, *flags, env=environment(), code=1)
+        check(tmp_path, *flags, env=environment(KEYS | {"AWS_CONFIG_FILE": tmp_path / "config"}))

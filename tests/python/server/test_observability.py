@@ -168,7 +168,8 @@ def test_the_dashboard_the_alerts_and_the_guide_name_what_is_exported(watched):
 
 
 @pytest.mark.parametrize("file", ["shardkeep.service", "compose.yaml"])
-def test_the_deployment_files_set_only_variables_that_the_server_reads(file):
+def test_the_deployment_files_set_only_variables_that_the_programs_read(file):
     known = subprocess.check_output([program("shardkeep-server"), "--help"], text=True)
+    known += subprocess.check_output([program("shardkeep"), "--help"], text=True)  # The gateway.
     variables = set(re.findall(r"(SHARDKEEP_\w+)[=:]", (ROOT / "deploy" / file).read_text()))
     assert set() < variables <= set(re.findall(r"SHARDKEEP_\w+", known))

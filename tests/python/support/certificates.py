@@ -1,5 +1,6 @@
 """Authorities and certificates for tests, and the flags and arguments that name them."""
 
+import ssl
 import subprocess
 
 
@@ -27,3 +28,9 @@ def serving(pki, name="server"):
 
 def identity(pki, name):
     return {"client_cert": pki / f"{name}.pem", "client_key": pki / f"{name}.key"}
+
+
+def server_context(pki):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(pki / "server.pem", pki / "server.key")
+    return context

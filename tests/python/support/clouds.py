@@ -49,6 +49,9 @@ class Cloud(Service):
         ends = f"{datetime.fromtimestamp(expiry, timezone.utc):%FT%TZ}"
         return {"AccessKeyId": key, "SecretAccessKey": secret, "Token": token, "Expiration": ends}
 
+    def expire(self, key):
+        self._keys[key] = *self._keys[key][:2], 0
+
     def answer(self, request):
         self.requests.append(request)
         path, _, query = request.target.partition("?")
