@@ -223,7 +223,7 @@ def test_a_stalled_renewal_holds_up_no_other_request_while_the_keys_are_good(
             pool.submit(wait_until, lambda: store.verify() and sts.asked[1:], "it renews")
             wait_until(lambda: sts.asked[1:], "one request waits for new keys")
             sts.used.clear()
-            assert store.verify(timeout=5).damage == []  # It reads past the cache.
+            assert shardkeep.connect(server.address, timeout=5).verify().damage == []
             assert {key for key, _ in sts.used} == {"ASIA0"}
         finally:
             sts.answering.set()
