@@ -8,17 +8,12 @@ target_compile_features(shardkeep_common PUBLIC cxx_std_20)
 target_link_libraries(shardkeep_common
   PUBLIC absl::flat_hash_map absl::flat_hash_set absl::inlined_vector absl::statusor absl::strings
          absl::time fmt::fmt Threads::Threads
-  PRIVATE $<BUILD_INTERFACE:shardkeep_warnings> OpenSSL::Crypto PkgConfig::xxhash PkgConfig::zstd)
+  PRIVATE $<BUILD_INTERFACE:shardkeep_warnings> OpenSSL::Crypto PkgConfig::xxhash PkgConfig::zstd
+          ${CMAKE_DL_LIBS})
 shardkeep_unite(shardkeep_common)
 # Vectorises the conversion loops.
 set_source_files_properties(cast.cc codec.cc delta.cc numbers.cc
   PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
-
-include(CheckIncludeFile)
-check_include_file(xxh_x86dispatch.h SHARDKEEP_XXH_DISPATCH)
-if(SHARDKEEP_XXH_DISPATCH)
-  set_source_files_properties(digest.cc PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_XXH_DISPATCH)
-endif()
 
 shardkeep_test(common_test
   SOURCES delta_test.cc geometry_test.cc lru_cache_test.cc values_test.cc LIBRARIES shardkeep_common)

@@ -1,19 +1,8 @@
 #include "common/digest.h"
 
+#include <dlfcn.h>
 #include <openssl/sha.h>
-
-// The plain entry points of Debian's library use only the baseline instruction set.
-#ifdef SHARDKEEP_XXH_DISPATCH
-#define XXH_DISPATCH_DISABLE_REPLACE
-#include <xxh_x86dispatch.h>
-// A process may have loaded another build of the library, such as conda's, which lacks these.
-#pragma weak XXH3_128bits_dispatch
-#pragma weak XXH3_128bits_update_dispatch
-#define XXH_FASTEST(name) (name##_dispatch != nullptr ? name##_dispatch : (name))
-#else
 #include <xxhash.h>
-#define XXH_FASTEST(name) (name)
-#endif
 
 #include <algorithm>
 #include <cstring>
@@ -24,6 +13,14 @@ namespace shardkeep {
 namespace {
 
 constexpr char kXxh3Tag = 1;
+
+// The library's plain entry points use only the baseline instruction set. Debian's build also has
+// ones that choose the best. A process may have loaded a build that lacks those, such as conda's.
+template <typename Function>
+Function* Fastest(const char* name, Function* plain) {
+  void* found = dlsym(RTLD_DEFAULT, name);
+  return found != nullptr ? reinterpret_cast<Function*>(found) : plain;
+}
 
 std::array<char, Digest::kEncodedBytes> Encode(XXH128_hash_t hash) {
   XXH128_canonical_t canonical;
@@ -36,8 +33,9 @@ std::array<char, Digest::kEncodedBytes> Encode(XXH128_hash_t hash) {
 }  // namespace
 
 Digest Digest::Of(Bytes bytes) {
+  static const auto kHash = Fastest("XXH3_128bits_dispatch", XXH3_128bits);
   Digest digest;
-  digest.encoded_ = Encode(XXH_FASTEST(XXH3_128bits)(bytes.data(), bytes.size()));
+  digest.encoded_ = Encode(kHash(bytes.data(), bytes.size()));
   return digest;
 }
 
@@ -55,7 +53,8 @@ Hasher::Hasher() : state_(XXH3_createState(), [](XXH3_state_t* state) { XXH3_fre
 }
 
 void Hasher::Add(Bytes bytes) {
-  XXH_FASTEST(XXH3_128bits_update)(state_.get(), bytes.data(), bytes.size());
+  static const auto kUpdate = Fastest("XXH3_128bits_update_dispatch", XXH3_128bits_update);
+  kUpdate(state_.get(), bytes.data(), bytes.size());
 }
 
 Digest Hasher::Finish() {

@@ -150,7 +150,7 @@ def test_the_wheel_runs_on_the_runtimes_of_rhel_9(tmp_path):
     conda_python(old, "sysroot_linux-64=2.34", "libstdcxx-ng=11")
     glibc = old / "x86_64-conda-linux-gnu/sysroot/lib64"
     assert b"GLIBCXX_3.4.30" not in (old / "lib/libstdc++.so.6").read_bytes()
-    under = [glibc / "ld-linux-x86-64.so.2", "--library-path", glibc]
+    under = [glibc / "ld-linux-x86-64.so.2", "--library-path", f"{glibc}:{old}/lib"]
     under += ["--preload", old / "lib/libstdc++.so.6"]
     (path,) = tmp_path.glob("conda/lib/python3.12/site-packages/shardkeep/_programs/*-server")
     server = Server(tmp_path / "server", under=under, path=path, env={"LD_BIND_NOW": "1"})
