@@ -143,7 +143,8 @@ def test_the_first_example_of_import_and_export_gives_the_whole_model(store, lan
     for folder in ("Llama-3.1-8B", "outputs/step-900"):
         Path(folder).mkdir(parents=True)
         save_file(weights, f"{folder}/model.safetensors")
-        Path(folder, "config.json").write_text("{}")
+        for name in "config.json", "tokenizer.json", "tokenizer_config.json":
+            Path(folder, name).write_text("{}")
     page = (GUIDES.parent / "import-export.md").read_text()
     block = re.search(rf"^```{language}\n(.*?)^```", page, re.S | re.M)[1]
     if language == "sh":
