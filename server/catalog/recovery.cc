@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/parallel.h"
 #include "common/status.h"
 #include "server/base/logging.h"
 #include "server/catalog/apply.h"
@@ -25,6 +26,33 @@ absl::StatusOr<v1::LogRecord> ReadLog(BlobStore& blobs, uint64_t number) {
   if (record.number() != number) return Damaged("{}: it holds record {}", name, record.number());
   return record;
 }
+
+// Reads several records at once, since each costs a bucket a round trip.
+class LogReader {
+ public:
+  LogReader(BlobStore& blobs, uint64_t last) : blobs_(blobs), last_(last) {}
+
+  // The numbers must rise. The record is valid until the next call.
+  const absl::StatusOr<v1::LogRecord>& Read(uint64_t number) {
+    if (number - first_ >= held_.size()) {
+      first_ = number;
+      held_.assign(std::min(kAtOnce, last_ - number + 1), v1::LogRecord());
+      ParallelFor(held_.size(), held_.size(), [&](size_t i) {
+        held_[i] = ReadLog(blobs_, first_ + i);
+        return absl::OkStatus();
+      }).IgnoreError();
+    }
+    return held_[number - first_];
+  }
+
+ private:
+  static constexpr uint64_t kAtOnce = 16;
+
+  BlobStore& blobs_;
+  const uint64_t last_;
+  uint64_t first_ = 0;
+  std::vector<absl::StatusOr<v1::LogRecord>> held_;
+};
 
 absl::Status CheckNothingIsStored(BlobStore& blobs) {
   for (const std::string_view folder : {kPackFolder, kManifestFolder}) {
@@ -62,8 +90,9 @@ absl::Status Replay(BlobStore& blobs, Rows& rows, const std::vector<uint64_t>& l
                     OnLogDamage on_damage) {
   ASSIGN_OR_RETURN(const v1::AppliedRow applied, Catalog(rows).Applied());
   if (applied.number() == 0) RETURN_IF_ERROR(EraseAllRows(rows));  // What a broken restore left.
+  LogReader reader(blobs, last);
   for (uint64_t number = applied.number() + 1; number <= last; ++number) {
-    const absl::StatusOr<v1::LogRecord> record = ReadLog(blobs, number);
+    const absl::StatusOr<v1::LogRecord>& record = reader.Read(number);
     if (record.ok()) {
       ASSIGN_OR_RETURN(const RowChanges changes, ChangesFor(rows, *record));
       RETURN_IF_ERROR(rows.Write(changes));

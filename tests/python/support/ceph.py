@@ -35,7 +35,7 @@ osd crush chooseleaf type = 0
 bluestore block create = true
 bluestore block size = 34359738368
 rgw data = {root}
-rgw frontends = beast endpoint={address}
+rgw frontends = beast endpoint={address} tcp_nodelay=1
 rgw gc obj min wait = 0
 rgw gc processor period = 10
 """

@@ -11,6 +11,8 @@ def issue_all(folder):
         if authority:
             command += f" -CA {authority}.pem -CAkey {authority}.key"
             command += f" -addext subjectAltName=IP:{host} -addext basicConstraints=CA:FALSE"
+        else:
+            command += " -addext keyUsage=keyCertSign"  # Python 3.13 demands it.
         subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
 
     issue("ca")
