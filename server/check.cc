@@ -107,8 +107,8 @@ absl::Status MeasureRates(BlobStore& blobs, std::span<const std::string> names) 
 
 absl::Status TryBlobs(BlobStore& blobs, bool is_bucket) {
   const std::string record = NumberedName(kLogFolder, 1);
-  std::vector<std::string> packs;
-  for (size_t i = 0; i < kTimedPacks; ++i) packs.push_back(fmt::format("{}/{}", kPackFolder, i));
+  std::vector<std::string> packs(kTimedPacks);
+  for (size_t i = 0; i < kTimedPacks; ++i) packs[i] = fmt::format("{}/{}", kPackFolder, i);
   const absl::Cleanup tidy = [&] {
     packs.push_back(record);
     for (const std::string& name : packs) {

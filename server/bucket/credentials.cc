@@ -1,6 +1,7 @@
 #include "server/bucket/credentials.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"

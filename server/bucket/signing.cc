@@ -79,7 +79,9 @@ HttpRequest Sign(BucketRequest request, const BucketAddress& address,
                    .headers = {},
                    .body = std::move(request.body),
                    .into = request.into};
-  for (const auto& [name, value] : headers) http.headers.push_back(name + ": " + value);
+  for (const auto& [name, value] : headers) {
+    http.headers.push_back(fmt::format("{}: {}", name, value));
+  }
   return http;
 }
 
