@@ -150,7 +150,7 @@ def cluster(tmp_path):
         return {name: (tmp_path / name).read_text() for name in names}
 
     with Cluster(tmp_path) as cluster:
-        issue("ca")
+        issue("ca", "-addext keyUsage=keyCertSign")
         names = f"subjectAltName=IP:{cluster.address_of('shardkeep-0')}"
         names += f",IP:{cluster.address_of('shardkeep-web-0')}"
         issue("tls", f"-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE -addext {names}")
