@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "common/parallel.h"
 #include "common/status.h"
 #include "server/base/logging.h"
+#include "server/base/threads.h"
 #include "server/catalog/apply.h"
 #include "server/catalog/catalog.h"
 #include "server/catalog/keys.h"
@@ -37,7 +37,7 @@ class LogReader {
     if (number - first_ >= held_.size()) {
       first_ = number;
       held_.assign(std::min(kAtOnce, last_ - number + 1), v1::LogRecord());
-      ParallelFor(held_.size(), held_.size(), [&](size_t i) {
+      RunOverlapped(held_.size(), [&](size_t i) {
         held_[i] = ReadLog(blobs_, first_ + i);
         return absl::OkStatus();
       }).IgnoreError();
