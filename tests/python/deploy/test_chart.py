@@ -11,6 +11,7 @@ import torch
 import yaml
 
 import shardkeep
+from certificates import issue
 from pods import NAMESPACE, Cluster, selects
 from seaweed import KEYS, free_ports
 from servers import program, wait_until
@@ -141,19 +142,14 @@ def cluster(tmp_path):
         command = [program("shardkeep-server"), "token", "--token-file=tokens", *words]
         return subprocess.check_output(command, cwd=tmp_path, text=True).strip()
 
-    def issue(name, options=""):
-        command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
-        command += f" -subj /CN={name} -keyout {name}.key -out {name}.crt {options}"
-        subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
-
     def read(*names):
         return {name: (tmp_path / name).read_text() for name in names}
 
     with Cluster(tmp_path) as cluster:
-        issue("ca", "-addext keyUsage=keyCertSign")
-        names = f"subjectAltName=IP:{cluster.address_of('shardkeep-0')}"
-        names += f",IP:{cluster.address_of('shardkeep-web-0')}"
-        issue("tls", f"-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE -addext {names}")
+        issue(tmp_path, "ca")
+        issue(tmp_path, "tls", "ca", map(cluster.address_of, ["shardkeep-0", "shardkeep-web-0"]))
+        for name in ("ca", "tls"):
+            (tmp_path / f"{name}.pem").rename(tmp_path / f"{name}.crt")
         cluster.token = token("trainers", "write", "*")
         cluster.files = {
             "auth": {"data-server-token": token("data", "admin", "*") + "\n", **read("tokens")},

@@ -4,23 +4,26 @@ import ssl
 import subprocess
 
 
-def issue_all(folder):
-    def issue(name, authority=None, host="127.0.0.1"):
-        command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
-        command += f" -subj /CN={name} -keyout {name}.key -out {name}.pem"
-        if authority:
-            command += f" -CA {authority}.pem -CAkey {authority}.key"
-            command += f" -addext subjectAltName=IP:{host} -addext basicConstraints=CA:FALSE"
-        else:
-            command += " -addext keyUsage=keyCertSign"  # Python 3.13 demands it.
-        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+def issue(folder, name, authority=None, hosts=("127.0.0.1",)):
+    """Writes NAME.pem and NAME.key. With no authority, it makes one."""
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
+    command += f" -subj /CN={name} -keyout {name}.key -out {name}.pem"
+    if authority:
+        names = ",".join(f"IP:{host}" for host in hosts)
+        command += f" -CA {authority}.pem -CAkey {authority}.key"
+        command += f" -addext subjectAltName={names} -addext basicConstraints=CA:FALSE"
+    else:
+        command += " -addext keyUsage=keyCertSign"  # Python 3.13 demands it.
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
 
-    issue("ca")
-    issue("other-ca")
-    issue("server", "ca")
-    issue("misnamed", "ca", host="127.0.0.2")
-    issue("client", "ca")
-    issue("stranger", "other-ca")
+
+def issue_all(folder):
+    issue(folder, "ca")
+    issue(folder, "other-ca")
+    issue(folder, "server", "ca")
+    issue(folder, "misnamed", "ca", ["127.0.0.2"])
+    issue(folder, "client", "ca")
+    issue(folder, "stranger", "other-ca")
     return folder
 
 
