@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import huggingface_hub.constants
 import peft
@@ -70,10 +71,14 @@ def holds(folder: Path, server: Server, run: str | None, lora: bool, saves: int)
 
 
 def run(rounds: int) -> Iterator[Row]:
-    huggingface_hub.constants.HF_HUB_OFFLINE = True  # PEFT's imports would look for kernels there.
     transformers.logging.disable_progress_bar()
     for work, lora in ("Trainer held, 1 GiB", False), ("Trainer held, LoRA", True):
-        with scratch() as folder, Server(folder / "data", TCP_ONLY) as server:
+        with (
+            # PEFT's imports would look for kernels on the hub. Later suites need the hub.
+            mock.patch.object(huggingface_hub.constants, "HF_HUB_OFFLINE", True),
+            scratch() as folder,
+            Server(folder / "data", TCP_ONLY) as server,
+        ):
             samples = {
                 name: holds(folder / name, server, run, lora, saves=rounds + 2)
                 for name, run in (("attached", "run"), ("stock", None))
