@@ -57,9 +57,12 @@ std::string Explain(const HttpResponse& response) {
 }
 
 absl::StatusOr<std::string> Md5Of(const HttpBody& body) {
+  // It is only a checksum, so a host in FIPS mode may take it from OpenSSL's default provider.
+  const std::unique_ptr<EVP_MD, void (*)(EVP_MD*)> md5(EVP_MD_fetch(nullptr, "MD5", "-fips"),
+                                                       EVP_MD_free);
   const std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> state(EVP_MD_CTX_new(), EVP_MD_CTX_free);
-  if (EVP_DigestInit_ex(state.get(), EVP_md5(), nullptr) != 1) {
-    return absl::InternalError("OpenSSL has no MD5, which uploads to Google need");
+  if (!md5 || EVP_DigestInit_ex(state.get(), md5.get(), nullptr) != 1) {
+    return absl::InternalError("OpenSSL has no MD5, which uploads need; load its default provider");
   }
   const std::shared_ptr<std::byte[]> buffer = TakeFrameBuffer();
   for (int64_t done = 0; done < body.size_bytes; done += kPieceBytes) {
@@ -178,26 +181,30 @@ absl::Status Bucket::Failure(std::string_view what) {
   return Error({Reason::kObjectStore}, "the object store {}: {}", url_, what);
 }
 
-absl::StatusOr<std::map<std::string, std::string>> Bucket::HeadersOfPut(const HttpBody& body,
-                                                                        uint32_t crc32) const {
+absl::StatusOr<std::map<std::string, std::string>> Bucket::HeadersOfPut(
+    const HttpBody& body, std::optional<uint32_t> crc32) const {
   std::map<std::string, std::string> headers;
-  if (address_.is_google) {
-    // It applies If-None-Match only to reads, and knows no CRC-32.
-    headers["x-goog-if-generation-match"] = "0";
+  // Google knows no CRC-32, and some providers refuse two checksums at once.
+  if (crc32 && !address_.is_google) {
+    headers["x-amz-checksum-crc32"] = absl::Base64Escape(BigEndian(*crc32).substr(4));
+  } else {
     ASSIGN_OR_RETURN(const std::string md5, Md5Of(body));
     headers["content-md5"] = absl::Base64Escape(md5);
+  }
+  if (address_.is_google) {
+    headers["x-goog-if-generation-match"] = "0";  // It applies If-None-Match only to reads.
     if (!kms_key_.empty()) headers["x-goog-encryption-kms-key-name"] = kms_key_;
     return headers;
   }
   headers["if-none-match"] = "*";
-  headers["x-amz-checksum-crc32"] = absl::Base64Escape(BigEndian(crc32).substr(4));
   if (kms_key_.empty()) return headers;
   headers["x-amz-server-side-encryption"] = "aws:kms";
   headers["x-amz-server-side-encryption-aws-kms-key-id"] = kms_key_;
   return headers;
 }
 
-absl::Status Bucket::PutIfAbsent(const std::string& name, const HttpBody& body, uint32_t crc32) {
+absl::Status Bucket::PutIfAbsent(const std::string& name, const HttpBody& body,
+                                 std::optional<uint32_t> crc32) {
   const std::string writer = fmt::format("{:016x}", RandomId());
   BucketRequest request{.method = "PUT", .key = address_.prefix + name, .body = body};
   ASSIGN_OR_RETURN(request.headers, HeadersOfPut(body, crc32));
@@ -208,7 +215,12 @@ absl::Status Bucket::PutIfAbsent(const std::string& name, const HttpBody& body, 
   // An earlier attempt may have landed and lost its reply.
   const absl::StatusOr<Tail> found = GetTail(name, 1);
   if (!found.ok() && !absl::IsNotFound(found.status())) return found.status();
-  if (found.ok() && found->writer == writer) return absl::OkStatus();
+  const bool is_ours = found.ok() && found->writer == writer;
+  if (is_ours && found->size_bytes == body.size_bytes) return absl::OkStatus();
+  // An empty object does not show its writer, and nobody stores one on purpose.
+  if (is_ours || (found.ok() && found->size_bytes == 0)) {
+    return Failure(name + ": it kept the beginning of an upload that broke off");
+  }
   return Error(absl::StatusCode::kAlreadyExists, "{} exists already", name);
 }
 

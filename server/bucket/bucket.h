@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -36,7 +37,12 @@ class Bucket {
 
   // ALREADY_EXISTS only if another call made it. After Reason::kObjectStore the object may exist,
   // or appear later.
-  absl::Status PutIfAbsent(const std::string& name, const HttpBody& body, uint32_t crc32);
+  //
+  // The upload carries the body's MD5, which every provider checks. So one that breaks off leaves
+  // nothing. MD5 is too slow for bulk data, so a caller may give the `crc32` instead. A provider
+  // that ignores it may then keep a part of the body, and the call fails.
+  absl::Status PutIfAbsent(const std::string& name, const HttpBody& body,
+                           std::optional<uint32_t> crc32 = std::nullopt);
   // Up to the last `bytes` of an object.
   absl::StatusOr<Tail> GetTail(const std::string& name, int64_t bytes);
   // Fills all of `out`. DATA_LOSS if the object ends sooner.
@@ -59,8 +65,8 @@ class Bucket {
   absl::StatusOr<HttpResponse> Send(const BucketRequest& request);
   absl::StatusOr<HttpResponse> Attempt(const BucketRequest& request);
   // Those that make a PUT conditional, checked and encrypted.
-  absl::StatusOr<std::map<std::string, std::string>> HeadersOfPut(const HttpBody& body,
-                                                                  uint32_t crc32) const;
+  absl::StatusOr<std::map<std::string, std::string>> HeadersOfPut(
+      const HttpBody& body, std::optional<uint32_t> crc32) const;
   absl::Status Refusal(const std::string& name, const HttpResponse& response);
   absl::Status Failure(std::string_view what);
 

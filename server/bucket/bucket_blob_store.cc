@@ -37,9 +37,7 @@ class RecordUpload final : public BlobWriter {
     return absl::OkStatus();
   }
 
-  absl::Status Commit() override {
-    return bucket_.PutIfAbsent(name_, HttpBody::Of(bytes_), ExtendCrc(0, AsBytes(bytes_)));
-  }
+  absl::Status Commit() override { return bucket_.PutIfAbsent(name_, HttpBody::Of(bytes_)); }
 
  private:
   Bucket& bucket_;
@@ -134,8 +132,7 @@ class BucketBlobStore final : public BlobStore {
 absl::Status CheckConditionalPuts(Bucket& bucket, const std::string& url) {
   const std::string text = fmt::format("Shardkeep store {:016x}\n", RandomId());
   for (int puts = 0; puts < 2; ++puts) {
-    const absl::Status put =
-        bucket.PutIfAbsent(kProbe, HttpBody::Of(text), ExtendCrc(0, AsBytes(text)));
+    const absl::Status put = bucket.PutIfAbsent(kProbe, HttpBody::Of(text));
     if (absl::IsAlreadyExists(put)) return absl::OkStatus();
     RETURN_IF_ERROR(put);
   }

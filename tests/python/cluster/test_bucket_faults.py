@@ -92,7 +92,7 @@ def test_a_pack_that_fails_the_buckets_checksum_is_sent_again(
     def check(request):
         """As S3 does. SeaweedFS does not check it."""
         crc = base64.b64encode(zlib.crc32(request.body).to_bytes(4, "big")).decode()
-        if request.method == "PUT" and request.headers["x-amz-checksum-crc32"] != crc:
+        if request.matches("PUT", "packs/") and request.headers["x-amz-checksum-crc32"] != crc:
             return error(400, "BadDigest")
         return s3_proxy.forward(request)
 
@@ -119,6 +119,19 @@ def test_a_put_whose_reply_is_lost_is_known_for_the_servers_own(
     assert scrape(server)["received_bytes_total"] == sum(it.nbytes for it in A.values())
     store.save("run/b", B)
     assert names_in_the_bucket() == ["run/a", "run/b"]
+
+
+@pytest.mark.parametrize("sent_bytes", [0, 10])
+@pytest.mark.parametrize("folder", ["packs/", "manifests/", "log/"])
+def test_an_upload_that_breaks_off_is_never_taken_for_whole(
+    start_on_bucket, s3_proxy, names_in_the_bucket, folder, sent_bytes
+):
+    """SeaweedFS would keep what it got, unless the upload has an MD5."""
+    store = connect(start_on_bucket(via=s3_proxy))
+    s3_proxy.once("PUT", folder, lambda request: s3_proxy.break_off(request, sent_bytes))
+    store.save("run/a", A)
+    assert s3_proxy.faults == []
+    assert names_in_the_bucket() == ["run/a"]
 
 
 @pytest.mark.parametrize("fate", ["landed", "lost", "lands late"])

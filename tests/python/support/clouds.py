@@ -113,11 +113,14 @@ class Cloud(Service):
         headers, body = request.headers, request.body
         if self.google:
             only_new = headers.get("x-goog-if-generation-match") == "0"
-            given, digest = headers["content-md5"], hashlib.md5(body).digest()
         else:
             only_new = headers.get("if-none-match") == "*"
-            given, digest = headers["x-amz-checksum-crc32"], zlib.crc32(body).to_bytes(4, "big")
-        if base64.b64decode(given) != digest:
+        digests = {
+            "content-md5": hashlib.md5(body).digest(),
+            "x-amz-checksum-crc32": zlib.crc32(body).to_bytes(4, "big"),
+        }
+        given = [base64.b64decode(headers[it]) == digests[it] for it in digests if it in headers]
+        if given != [True]:
             return error(400, "BadDigest")
         new = body, {name: it for name, it in headers.items() if "-meta-" in name}
         if not only_new:

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import socket
 import threading
 import time
 from dataclasses import dataclass, field
@@ -145,6 +146,15 @@ class S3Proxy(Service):
         signed = {k: v for k, v in headers.items() if k == "host" or k.startswith("x-amz-")}
         headers["authorization"] = authorization(request.method, request.target, signed)
         return self.forward(Request(request.method, request.target, headers, request.body))
+
+    def break_off(self, request, sent_bytes):
+        """Passes on only the beginning of the body, as a sender that is killed does."""
+        connection = http.client.HTTPConnection(self._store.address, timeout=60)
+        with contextlib.closing(connection):
+            body = request.body[:sent_bytes]
+            connection.request(request.method, request.target, body, request.headers)
+            connection.sock.shutdown(socket.SHUT_WR)
+            connection.sock.recv(1)  # The store is done with it.
 
     def lose_reply(self, request):
         self.forward(request)
