@@ -283,6 +283,16 @@ def test_gc_frees_what_was_deleted(alone):
     assert pack_bytes(server) == 0
 
 
+def test_gc_says_at_once_that_the_wait_after_a_restart_outlasts_the_timeout(start_server):
+    server = start_server("--lease-seconds", "3600")
+    store = shardkeep.connect(server.address, timeout=60)
+    store.save("run/a", {"step": 1})
+    server.kill()
+    server.start()
+    with pytest.raises(shardkeep.FailedPreconditionError, match="has just started"):
+        store.gc()
+
+
 def test_verify_names_damaged_keys_and_all_who_share_them(alone):
     server, cli, store = alone
     frozen = random_bits(torch.uint8, (4096,))
