@@ -15,7 +15,9 @@ namespace shardkeep {
 namespace {
 
 // Small enough to stay in the CPU's cache from being read, through being encrypted, to being sent.
-constexpr size_t kEncryptedAtOnceBytes = 128 * kKiB;
+constexpr size_t kCopiedAtOnceBytes = 128 * kKiB;
+// sendfile ends a packet, which costs more than it does to copy fewer bytes than this.
+constexpr size_t kLeastSentFromFileBytes = 32 * kKiB;
 
 bool MustWait() { return errno == EAGAIN || errno == EINTR; }
 
@@ -114,27 +116,30 @@ absl::StatusOr<bool> Socket::Flush(bool more) {
 }
 
 absl::StatusOr<size_t> Socket::Send(Bytes bytes, bool more) {
-  if (!tls_ || outbox_.size() >= kEncryptedAtOnceBytes) {
+  if (!tls_ || outbox_.size() >= kCopiedAtOnceBytes) {
     ASSIGN_OR_RETURN(const bool flushed, Flush(/*more=*/true));
     if (!flushed) return 0;
   }
   if (!tls_) return SendRaw(bytes, more);
-  bytes = bytes.first(std::min(bytes.size(), kEncryptedAtOnceBytes));
+  bytes = bytes.first(std::min(bytes.size(), kCopiedAtOnceBytes));
   RETURN_IF_ERROR(Post(bytes));
   return bytes.size();
 }
 
 absl::StatusOr<size_t> Socket::Send(const FileRange& range) {
-  ASSIGN_OR_RETURN(const bool flushed, Flush(/*more=*/true));
-  if (!flushed) return 0;
-  if (!tls_) {
+  const bool copies = tls_ || range.length_bytes < kLeastSentFromFileBytes;
+  if (!copies || outbox_.size() >= kCopiedAtOnceBytes) {
+    ASSIGN_OR_RETURN(const bool flushed, Flush(/*more=*/true));
+    if (!flushed) return 0;
+  }
+  if (!copies) {
     off_t offset = range.offset_bytes;
     const ssize_t sent = sendfile(descriptor(), range.descriptor, &offset, range.length_bytes);
     if (sent > 0 || (sent < 0 && MustWait())) return std::max<ssize_t>(sent, 0);
     // Either the file or the connection is at fault, and what follows finds out which.
   }
   const std::shared_ptr<std::byte[]> buffer = TakeFrameBuffer();
-  const MutableBytes part(buffer.get(), std::min(range.length_bytes, kEncryptedAtOnceBytes));
+  const MutableBytes part(buffer.get(), std::min(range.length_bytes, kCopiedAtOnceBytes));
   const ssize_t got = pread(range.descriptor, part.data(), part.size(), range.offset_bytes);
   std::ranges::fill(part.subspan(std::max<ssize_t>(got, 0)), std::byte{});
   RETURN_IF_ERROR(Post(part));

@@ -1,12 +1,10 @@
 #include "server/load/reply_payload.h"
 
-#include "common/limits.h"
+#include <utility>
 
 namespace shardkeep::server {
 namespace {
 
-// Fewer bytes than this are not worth a packet of their own.
-constexpr size_t kLeastFromFileBytes = 4 * kKiB;
 constexpr int kMaxFilesInReply = 16;
 
 }  // namespace
@@ -44,7 +42,6 @@ bool ReplyPayload::AddFromFile(const std::shared_ptr<const ReadableFile>& file,
     files_.back().length_bytes += bytes;
     return true;
   }
-  if (bytes < kLeastFromFileBytes) return false;
   if (!is_same_file) {
     if (open_files_ == kMaxFilesInReply) return false;
     ++open_files_;

@@ -17,7 +17,7 @@ class ReplyPayload {
   void AddFromRoom(size_t bytes);
   void Add(Bytes bytes, std::shared_ptr<const void> owner);
   // Leaves the bytes in the file, for the transport to send from there. False, and nothing is
-  // added, if that is not possible or not worth it.
+  // added, if that is not possible.
   bool AddFromFile(const std::shared_ptr<const ReadableFile>& file, int64_t offset_bytes,
                    size_t bytes);
 
