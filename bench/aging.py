@@ -20,6 +20,9 @@ TENSORS, CHANGED = 2000, 2
 LOADS_PER_SAMPLE = 200
 # Longer than the collector sleeps.
 QUIET_SECONDS = 2.5
+# Merging goes on soon after a restart. But the collector also sweeps the whole store every six
+# seconds instead of every half hour, which would pass for the CPU time of loads.
+SHORT_LEASE = "--lease-seconds", 1
 
 
 class Run(contextlib.ExitStack):
@@ -30,7 +33,7 @@ class Run(contextlib.ExitStack):
         (self._port,) = free_ports("127.0.0.1", 1)
         metrics = "--metrics-listen", f"127.0.0.1:{self._port}"
         self.keep_last = keep_last
-        self._start = lambda: Server(folder, TCP_ONLY, "--lease-seconds", 1, *metrics, *flags)
+        self._start = lambda: Server(folder, TCP_ONLY, *metrics, *flags)
         self._state, self._random, self._saves = weights(TENSORS, (2048,)), random.Random(0), 0
         self.restart()
         self._store.set_retention("run", keep_last=keep_last)
@@ -111,8 +114,8 @@ def age(rounds: int, keep_last: int) -> Iterator[Row]:
         mock.patch.dict(os.environ, environment(), clear=True),
         scratch() as folder,
         Seaweed(folder / "seaweed") as seaweed,
-        Run(folder / "young", keep_last, *seaweed.new_prefix().flags()) as young,
-        Run(folder / "old", keep_last, *seaweed.new_prefix().flags()) as old,
+        Run(folder / "young", keep_last, *SHORT_LEASE, *seaweed.new_prefix().flags()) as young,
+        Run(folder / "old", keep_last, *SHORT_LEASE, *seaweed.new_prefix().flags()) as old,
     ):
         costs = {
             ("bucket requests, warm", ""): Run.warm_load_requests,
