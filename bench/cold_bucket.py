@@ -91,4 +91,4 @@ def run(rounds: int) -> Iterator[Row]:
         Seaweed(folder / "seaweed") as seaweed,
     ):
         yield from many_packs(folder / "server", seaweed, min(rounds, 3))
-        yield from column_readers(folder / "server", seaweed, min(rounds, 3))
+        yield from column_readers(folder / "server", seaweed, rounds)

@@ -12,6 +12,9 @@ constexpr size_t kDirectInFlight = 8;
 // How far ahead a stream knows its reads, so that the server can fetch them from a bucket in time.
 constexpr int64_t kAheadBytes = 32 * kMiB;
 constexpr int kAheadPacks = 32;
+// Until its first reply a stream may be in the server's queue, where its claims wait while the
+// rank's other streams move on. With more, ranks drift too far apart to share the server's caches.
+constexpr int64_t kFirstAheadBytes = 16 * kMiB;
 // An older server does not say when others are waiting.
 constexpr int kLongestTurn = 128;
 // Reads that are closer together than this are listed as one range.
@@ -21,7 +24,8 @@ constexpr uint64_t kNearBytes = 1 * kMiB;
 
 bool ReadTurn::TopUp() {
   const size_t share = queue_.size() / terms_.threads + 1;
-  while (!is_ending_ && claimed_bytes_ < kAheadBytes && claimed_packs_ < kAheadPacks &&
+  const int64_t ahead_bytes = replies_ == 0 ? kFirstAheadBytes : kAheadBytes;
+  while (!is_ending_ && claimed_bytes_ < ahead_bytes && claimed_packs_ < kAheadPacks &&
          claimed_.size() < share) {
     const std::vector<const Batch*> run = queue_.ClaimRun(terms_.server, terms_.threads);
     if (run.empty()) break;
