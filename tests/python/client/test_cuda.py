@@ -8,7 +8,9 @@ import contextlib
 import pytest
 import torch
 
+import shardkeep
 from compare import assert_same
+from ranks import load_as_ranks, results, save_as_ranks
 
 NEEDS_A_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_A_GPU)])
@@ -118,3 +120,68 @@ def test_training_goes_on_alike_from_a_checkpoint(store, name, device):
     torch.testing.assert_close(
         resumed["model"].state_dict(), unbroken["model"].state_dict(), rtol=0, atol=0
     )
+
+
+@pytest.mark.parametrize("call", ["save", "async_save"])
+def test_views_and_ties_come_back(store, name, call, device):
+    def build(make):
+        image, waves = make(6, 5, 301, 203), make(700, 900, dtype=torch.complex64)
+        return {
+            "channels last": image.to(device, memory_format=torch.channels_last),
+            "conjugate": waves.to(device).conj(),
+            "negative": waves.to(device).conj().imag,
+            "on the host": make(7),
+            **dict.fromkeys(["embedding", "head"], make(50, 4).to(device)),
+        }
+
+    saved = build(torch.randn)
+    getattr(store, call)(name, saved)
+    store.wait()
+    store.load(name, state := build(torch.zeros))
+    assert_same(state, saved)
+
+
+def test_a_sparse_tensor_and_a_tensor_in_a_value_are_saved(store, name, device):
+    dense = torch.eye(4, device=device)
+    store.save(name, {"sparse": dense.to_sparse(), "best": (3, {0.5: dense[1]})})
+    state = store.read(name)
+    assert_same(state["sparse"].to_dense(), dense)
+    assert_same(state["best"], (3, {0.5: dense[1]}))
+
+
+def test_async_saves_of_a_growing_state_each_keep_their_moment(store, run, device):
+    state, expected = {}, []
+    for step in range(4):
+        state[f"w{step}"] = torch.randn(1000, 1000 * (step + 1), device=device)
+        expected.append({key: it.cpu().clone() for key, it in state.items()})
+        store.async_save(f"{run}/{step}", state)
+        for tensor in state.values():
+            tensor.add_(1)
+    store.wait()
+    assert_same([store.read(f"{run}/{step}") for step in range(4)], expected)
+
+
+def test_a_default_device_changes_nothing(store, run, device):
+    values = {"w": torch.randn(1500, 1000), "step": 3}
+    with torch.device(device):
+        state = {"w": values["w"].to(device), "step": 3}
+        store.save(f"{run}/1", state)
+        store.async_save(f"{run}/2", state).result()
+        store.load(f"{run}/1", filled := {"w": torch.zeros(1500, 1000), "step": 0})
+        read, streamed = store.read(f"{run}/2"), dict(store.tensors(f"{run}/2"))
+    assert_same([filled, read, streamed], [values, values, {"w": values["w"]}])
+
+
+def test_rows_on_two_ranks_load_as_columns_on_three(store, name, device):
+    whole = torch.randn(2000, 1500, device=device)
+
+    def split(tensor, ranks, dim):
+        parts = tensor.chunk(ranks, dim)
+        offsets = [[i * parts[0].shape[dim] * (d == dim) for d in (0, 1)] for i in range(ranks)]
+        return [shardkeep.Shard(it, tensor.shape, offsets[i]) for i, it in enumerate(parts)]
+
+    rows = [{"w": it, "replica": whole} for it in split(whole, 2, 0)]
+    results(save_as_ranks(store, name, rows))
+    loaded = torch.zeros_like(whole)
+    results(load_as_ranks(store, name, [{"w": it} for it in split(loaded, 3, 1)]))
+    assert_same([loaded, store.read(name)["replica"]], [whole, whole])
