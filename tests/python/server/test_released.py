@@ -129,10 +129,15 @@ def test_a_cluster_works_in_the_middle_of_an_upgrade(start_on_bucket, catalog_pa
     ]
     wait_until(lambda: scrape(catalog)["data_servers"] == 2, "both have registered")
     store = shardkeep.connect(catalog.address)
-    state = STATE | {"more": torch.randn(20 << 20)}
-    store.save("run/a", state)
-    assert_same(store.read("run/a"), state)
-    assert all(scrape(it)["sent_bytes_total"] > 0 for it in data)
+
+    def both_have_served():
+        """Until the first has heard of the second, its packs may all be read from the second."""
+        state = STATE | {"more": torch.randn(20 << 20)}
+        store.save("run/a", state, overwrite=True)
+        assert_same(store.read("run/a"), state)
+        return all(scrape(it)["sent_bytes_total"] > 0 for it in data)
+
+    wait_until(both_have_served, "both have served a load")
     if catalog_path is None:
         versions = publish(store, "deltas", 2, rows=12_000)
         store.load("deltas/step-1", versions[0], since="deltas/step-0")
