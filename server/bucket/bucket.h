@@ -38,9 +38,9 @@ class Bucket {
   // ALREADY_EXISTS only if another call made it. After Reason::kObjectStore the object may exist,
   // or appear later.
   //
-  // The upload carries the body's MD5, which every provider checks. So one that breaks off leaves
-  // nothing. MD5 is too slow for bulk data, so a caller may give the `crc32` instead. A provider
-  // that ignores it may then keep a part of the body, and the call fails.
+  // The upload carries the body's MD5, without which SeaweedFS may keep one that broke off. MD5 is
+  // slow for bulk data, so a caller may give the `crc32` instead. A provider that ignores it may
+  // then keep a part of the body, and the call fails.
   absl::Status PutIfAbsent(const std::string& name, const HttpBody& body,
                            std::optional<uint32_t> crc32 = std::nullopt);
   // Up to the last `bytes` of an object.
