@@ -1,10 +1,38 @@
 #include "server/format/piece_list.h"
 
+#include <optional>
+
 #include "common/limits.h"
 #include "common/status.h"
 #include "shardkeep/v1/storage.pb.h"
 
 namespace shardkeep::server {
+
+PieceList PieceList::Gather(std::span<const PieceList* const> lists, std::span<const Run> runs) {
+  // With a thousand lists, whatever is looked up in one of them for each piece misses the CPU's
+  // caches. So all but the pieces themselves is kept side by side here.
+  struct Source {
+    std::span<const Short> pieces;
+    std::vector<std::optional<uint32_t>> numbers;  // Ours, for its origins.
+  };
+  std::vector<Source> sources;
+  size_t most_pieces = 0;
+  for (const PieceList* list : lists) {
+    sources.emplace_back(list->pieces_).numbers.resize(list->origins_.size());
+    most_pieces += list->size();
+  }
+  PieceList all;
+  all.Reserve(most_pieces);
+  for (const Run& run : runs) {
+    Source& source = sources[run.list];
+    for (const Short& piece : source.pieces.subspan(run.first, run.count)) {
+      std::optional<uint32_t>& number = source.numbers[piece.origin];
+      if (!number) number = all.NumberOf(lists[run.list]->origins_[piece.origin]);
+      all.pieces_.emplace_back(piece).origin = *number;
+    }
+  }
+  return all;
+}
 
 absl::StatusOr<PieceList> PieceList::Decode(const v1::PieceTable& table) {
   const absl::Status malformed = Damaged("its list of pieces is malformed");
@@ -47,9 +75,14 @@ void PieceList::EncodeInto(v1::PieceTable& table) const {
 }
 
 void PieceList::Add(const Piece& piece) {
-  const auto [origin, is_new] = origin_numbers_.try_emplace(piece.id.origin, origins_.size());
-  if (is_new) origins_.push_back(piece.id.origin);
-  pieces_.push_back({origin->second, piece.id.slot, piece.digest});
+  pieces_.push_back({NumberOf(piece.id.origin), piece.id.slot, piece.digest});
+}
+
+uint32_t PieceList::NumberOf(PackId origin) {
+  if (!pieces_.empty() && origins_[pieces_.back().origin] == origin) return pieces_.back().origin;
+  const auto [number, is_new] = origin_numbers_.try_emplace(origin, origins_.size());
+  if (is_new) origins_.push_back(origin);
+  return number->second;
 }
 
 void PieceList::AddTo(PieceSets& sets) const {

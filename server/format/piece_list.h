@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <ranges>
+#include <span>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -24,6 +25,15 @@ struct Piece {
 // Millions of pieces come from a few thousand packs, so a piece has only its origin's number.
 class PieceList {
  public:
+  // Consecutive pieces in one of several lists.
+  struct Run {
+    uint32_t list;
+    uint32_t first;
+    uint32_t count;
+  };
+  // The runs, end to end. Far quicker than Add where they come from many lists in turn.
+  static PieceList Gather(std::span<const PieceList* const> lists, std::span<const Run> runs);
+
   // These two deal with the table's fields from `origin_pack_ids` on. A misfit is DATA_LOSS.
   static absl::StatusOr<PieceList> Decode(const v1::PieceTable& table);
   void EncodeInto(v1::PieceTable& table) const;
@@ -49,6 +59,8 @@ class PieceList {
     uint32_t slot;
     Digest digest;
   };
+
+  uint32_t NumberOf(PackId origin);
 
   std::vector<Short> pieces_;
   std::vector<PackId> origins_;

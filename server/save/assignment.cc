@@ -195,7 +195,7 @@ absl::StatusOr<Assignment::Packs> Assignment::ReadPacks(const Catalog& catalog,
 absl::StatusOr<RankReport> Assignment::MatchReport(const Packs& packs) const {
   const Layout& layout = *task_.save->global->layout;
   RankReport report{.shards = task_.shards, .replica_digests = replica_digests_};
-  report.parts.reserve(task_.shards->write.size());
+  report.starts.reserve(task_.shards->write.size() + 1);
   report.pieces.Reserve(reported_.size());
   auto reported = reported_.begin();
   auto known = known_.begin();
@@ -208,10 +208,9 @@ absl::StatusOr<RankReport> Assignment::MatchReport(const Packs& packs) const {
         return Misfit(Quote(entry.key) + " has no length");
       }
       length_bytes = (value++)->second;
+      report.value_lengths[ref.shard] = length_bytes;
     }
     const PieceCut cut = CutOf(layout, ref.shard, length_bytes, kPieceBytes);
-    report.parts.push_back({length_bytes, static_cast<uint32_t>(report.pieces.size()),
-                            static_cast<uint32_t>(cut.count())});
     for (uint32_t index = 0; index < cut.count(); ++index, ++reported) {
       if (reported == reported_.end() || reported->local_shard != ref.local) {
         return Misfit(Quote(entry.key) + " lacks a piece");
@@ -234,6 +233,7 @@ absl::StatusOr<RankReport> Assignment::MatchReport(const Packs& packs) const {
       }
       if (!fits) return Misfit(Quote(entry.key) + " has a piece that is not where it says");
     }
+    report.starts.push_back(report.pieces.size());
   }
   if (reported != reported_.end() || value != value_lengths_.end() ||
       replica_digests_.size() != task_.shards->compare.size()) {

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "server/catalog/content_index.h"
 #include "server/planner/plan_cache.h"
 
@@ -40,19 +41,12 @@ struct Task {
 
 // A task's checked outcome. Every piece in it is durable and has the right length.
 struct RankReport {
-  struct Part {
-    int64_t length_bytes = 0;
-    uint32_t first_piece = 0;
-    uint32_t piece_count = 0;
-  };
-
-  auto PiecesOf(const Part& part) const {
-    return pieces.Range(part.first_piece, part.first_piece + part.piece_count);
-  }
-
   std::shared_ptr<const RankPlan> shards;
-  std::vector<Part> parts;  // One for each of shards->write.
   PieceList pieces;
+  // The first piece of each of shards->write, and then the end.
+  std::vector<uint32_t> starts = {0};
+  // By shard, for the values and files.
+  absl::flat_hash_map<uint32_t, int64_t> value_lengths = {};
   std::vector<Digest> replica_digests;  // One for each of shards->compare.
   std::vector<v1::PackRecord> new_packs;
   int64_t stored_bytes = 0;

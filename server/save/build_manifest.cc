@@ -1,6 +1,7 @@
 #include "server/save/build_manifest.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "common/limits.h"
 #include "common/status.h"
@@ -14,19 +15,16 @@ constexpr size_t kMaxDifferingKeys = 100;
 
 using Reports = std::span<const std::shared_ptr<const RankReport>>;
 
-// A part of a rank's report.
-struct Source {
-  int rank = -1;
-  uint32_t part = 0;
+// The pieces of a shard in a rank's report. The lists are numbered by rank.
+using Source = PieceList::Run;
 
-  bool is_set() const { return rank >= 0; }
-};
+constexpr uint32_t kNoRank = UINT32_MAX;
 
 // The ranks that hold the same data for a shard.
 struct Copy {
   std::vector<int> ranks;
   uint32_t first_local = 0;  // The shard's number in the plan of the first of them.
-  Source source;             // Unset until one of them has written it.
+  std::optional<Source> source = {};  // Unset until one of them has written it.
 };
 
 template <typename Visit>
@@ -39,11 +37,16 @@ void ForEachReplica(Reports reports, const Visit& visit) {
   }
 }
 
-Source WrittenBy(Reports reports, int rank, uint32_t local) {
+Source SourceOf(Reports reports, uint32_t rank, size_t position) {
+  const std::vector<uint32_t>& starts = reports[rank]->starts;
+  return {rank, starts[position], starts[position + 1] - starts[position]};
+}
+
+std::optional<Source> WrittenBy(Reports reports, int rank, uint32_t local) {
   const std::vector<ShardRef>& write = reports[rank]->shards->write;
   const auto found = std::ranges::lower_bound(write, local, {}, &ShardRef::local);
-  if (found == write.end() || found->local != local) return {};
-  return {rank, static_cast<uint32_t>(found - write.begin())};
+  if (found == write.end() || found->local != local) return std::nullopt;
+  return SourceOf(reports, rank, found - write.begin());
 }
 
 // By shard, for those whose replicas differ. The lowest rank's copy comes first.
@@ -65,7 +68,7 @@ std::map<uint32_t, std::vector<Copy>> FindCopies(const Layout& layout, Reports r
     if (is_new) all.push_back({.first_local = ref.local});
     Copy& copy = all[position->second];
     copy.ranks.push_back(rank);
-    if (!copy.source.is_set()) copy.source = WrittenBy(reports, rank, ref.local);
+    if (!copy.source) copy.source = WrittenBy(reports, rank, ref.local);
   });
   return copies;
 }
@@ -91,36 +94,31 @@ std::vector<std::string> UnevenKeys(const Layout& layout) {
 
 std::shared_ptr<Manifest> MakeManifest(const GlobalPlan& plan, Reports reports,
                                        const std::map<uint32_t, std::vector<Copy>>& copies) {
-  std::vector<Source> sources(plan.layout->shard_count());
-  size_t most_pieces = 0;
-  for (int rank = 0; rank < std::ssize(reports); ++rank) {
-    const RankReport& report = *reports[rank];
-    most_pieces += report.pieces.size();
-    for (uint32_t i = 0; i < report.parts.size(); ++i)
-      sources[report.shards->write[i].shard] = {rank, i};
+  const Layout& layout = *plan.layout;
+  std::vector<const PieceList*> lists;
+  std::vector<Source> sources(layout.shard_count(), {kNoRank, 0, 0});  // By part.
+  for (uint32_t rank = 0; rank < reports.size(); ++rank) {
+    lists.push_back(&reports[rank]->pieces);
+    const std::vector<ShardRef>& write = reports[rank]->shards->write;
+    for (size_t i = 0; i < write.size(); ++i) sources[write[i].shard] = SourceOf(reports, rank, i);
   }
-  for (const auto& [shard, all] : copies) sources[shard] = all.front().source;
-  const auto for_each_part = [&](const auto& visit) {
-    for (uint32_t shard = 0; shard < sources.size(); ++shard) visit(shard, sources[shard], {});
-    for (const auto& [shard, all] : copies) {
-      for (const Copy& copy : std::span(all).subspan(1)) visit(shard, copy.source, copy.ranks);
-    }
-  };
+  for (const auto& [shard, all] : copies) {
+    sources[shard] = all.front().source.value();
+    for (const Copy& copy : std::span(all).subspan(1)) sources.push_back(copy.source.value());
+  }
+  CHECK(std::ranges::count(sources, kNoRank, &Source::list) == 0);
 
-  PieceList pieces;
-  pieces.Reserve(most_pieces);
-  for_each_part([&](uint32_t, Source source, std::span<const int>) {
-    CHECK(source.is_set());
-    const RankReport& report = *reports[source.rank];
-    for (const Piece& piece : report.PiecesOf(report.parts[source.part])) pieces.Add(piece);
-  });
-  auto manifest = std::make_shared<Manifest>(plan.layout, kPieceBytes, std::move(pieces));
-  for_each_part([&](uint32_t shard, Source source, std::span<const int> ranks) {
-    const bool is_tensor = plan.layout->EntryOf(shard).kind == EntryKind::kTensor;
-    const int64_t length_bytes =
-        is_tensor ? 0 : reports[source.rank]->parts[source.part].length_bytes;
-    CHECK(manifest->AddPart(shard, length_bytes, ranks));
-  });
+  auto manifest =
+      std::make_shared<Manifest>(plan.layout, kPieceBytes, PieceList::Gather(lists, sources));
+  const auto add_part = [&](uint32_t shard, std::span<const int> ranks) {
+    const RankReport& report = *reports[sources[manifest->part_count()].list];
+    const bool is_tensor = layout.EntryOf(shard).kind == EntryKind::kTensor;
+    CHECK(manifest->AddPart(shard, is_tensor ? 0 : report.value_lengths.at(shard), ranks));
+  };
+  for (uint32_t shard = 0; shard < layout.shard_count(); ++shard) add_part(shard, {});
+  for (const auto& [shard, all] : copies) {
+    for (const Copy& copy : std::span(all).subspan(1)) add_part(shard, copy.ranks);
+  }
   return manifest;
 }
 
@@ -138,7 +136,7 @@ absl::StatusOr<Assembly> BuildManifest(const GlobalPlan& plan, Reports reports) 
     if (keys.size() < kMaxDifferingKeys && (keys.empty() || keys.back() != key))
       keys.push_back(key);
     for (const Copy& copy : all) {
-      if (copy.source.is_set()) continue;
+      if (copy.source) continue;
       const int rank = copy.ranks.front();
       RankPlan& task = more.try_emplace(rank, *reports[rank]->shards).first->second;
       task.write.push_back({copy.first_local, shard});
