@@ -53,7 +53,8 @@ endif()
 
 shardkeep_test(server_test
   SOURCES catalog/ledger_test.cc catalog/retention_test.cc
-          catalog/snapshots_test.cc planner/reconcile_test.cc rpc/lane_test.cc
+          catalog/snapshots_test.cc format/piece_list_test.cc
+          planner/reconcile_test.cc rpc/lane_test.cc
           storage/file_system_test.cc storage/read_history_test.cc upkeep/fragments_test.cc
   LIBRARIES shardkeep_testing)
 shardkeep_test(blob_store_test

@@ -17,7 +17,8 @@ constexpr uint64_t kFixed64 = 1;
 constexpr uint64_t kLengthDelimited = 2;
 constexpr uint64_t kFixed32 = 5;
 
-constexpr uint64_t kPayloadTag = 15 << 3 | kLengthDelimited;
+constexpr uint64_t kPayloadField = 15;
+constexpr uint64_t kPayloadTag = kPayloadField << 3 | kLengthDelimited;
 
 void AppendVarint(uint64_t number, std::string* out) {
   for (; number >= 0x80; number >>= 7) out->push_back(static_cast<char>(number | 0x80));
@@ -71,6 +72,13 @@ size_t TotalBytes(const std::vector<Bytes>& slices) {
 
 }  // namespace
 
+std::string FieldHead(uint64_t field, size_t length_bytes) {
+  std::string head;
+  AppendVarint(field << 3 | kLengthDelimited, &head);
+  AppendVarint(length_bytes, &head);
+  return head;
+}
+
 Outbound Encode(const google::protobuf::MessageLite& message, std::vector<Bytes> payload,
                 std::shared_ptr<const void> owner) {
   return {message.SerializeAsString(), std::move(payload), std::move(owner)};
@@ -83,11 +91,7 @@ size_t Outbound::PayloadBytes() const {
 }
 
 std::string Outbound::PayloadTag() const {
-  std::string tag;
-  if (payload.empty()) return tag;
-  AppendVarint(kPayloadTag, &tag);
-  AppendVarint(PayloadBytes(), &tag);
-  return tag;
+  return payload.empty() ? "" : FieldHead(kPayloadField, PayloadBytes());
 }
 
 SliceReader::SliceReader(std::vector<Bytes> slices)

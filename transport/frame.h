@@ -22,6 +22,9 @@ namespace shardkeep {
 
 class Hasher;
 
+// What protobuf puts before the contents of a `bytes` field with that number.
+std::string FieldHead(uint64_t field, size_t length_bytes);
+
 // Bytes of a payload that are still in a file.
 struct FileRange {
   int descriptor = -1;

@@ -77,7 +77,9 @@ absl::StatusOr<LeasedManifest> ContentIndex::Put(std::shared_ptr<const Manifest>
   v1::Manifest record;
   record.set_manifest_id(Number(id));
   const std::vector<PieceList>& copies = manifest->stored_layout().copies;
-  for (const PieceList& copy : copies) copy.EncodeInto(*record.add_layout_copies());
+  for (const PieceList& copy : copies) {
+    CHECK(record.add_layout_copies()->ParseFromString(copy.Encode({})));
+  }
   if (copies.empty()) record.set_layout(encoded_layout);
   record.set_pieces(manifest->EncodePieces());
   RETURN_IF_ERROR(PutRecord(blobs_, ManifestName(id), RecordKind::kManifest, record, Reserve::kKeep,

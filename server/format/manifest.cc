@@ -63,8 +63,7 @@ std::string Manifest::EncodePieces() const {
     out.mutable_ranks()->Assign(copy.ranks.begin(), copy.ranks.end());
   }
   for (const auto& [part, length_bytes] : value_lengths_) table.add_value_lengths(length_bytes);
-  pieces_.EncodeInto(table);
-  return table.SerializeAsString();
+  return pieces_.Encode(std::move(table));
 }
 
 absl::StatusOr<Manifest> Manifest::Decode(std::shared_ptr<const Layout> layout,

@@ -5,6 +5,7 @@
 #include "common/limits.h"
 #include "common/status.h"
 #include "shardkeep/v1/storage.pb.h"
+#include "transport/frame.h"
 
 namespace shardkeep::server {
 
@@ -61,17 +62,23 @@ absl::StatusOr<PieceList> PieceList::Decode(const v1::PieceTable& table) {
   return list;
 }
 
-void PieceList::EncodeInto(v1::PieceTable& table) const {
+std::string PieceList::Encode(v1::PieceTable table) const {
   for (const PackId origin : origins_) table.add_origin_pack_ids(origin.Encode());
   table.mutable_piece_origins()->Reserve(static_cast<int>(size()));
   table.mutable_piece_slots()->Reserve(static_cast<int>(size()));
-  std::string& digests = *table.mutable_piece_digests();
-  digests.reserve(size() * Digest::kEncodedBytes);
   for (const Short& piece : pieces_) {
     table.add_piece_origins(piece.origin);
     table.add_piece_slots(piece.slot);
-    digests += piece.digest.encoded();
   }
+  // The digests are most of the table, and its last field. They go straight into the encoding.
+  const size_t digests_bytes = size() * Digest::kEncodedBytes;
+  const std::string head = FieldHead(v1::PieceTable::kPieceDigestsFieldNumber, digests_bytes);
+  std::string encoded;
+  encoded.reserve(table.ByteSizeLong() + head.size() + digests_bytes);
+  table.AppendToString(&encoded);
+  if (!pieces_.empty()) encoded += head;
+  for (const Short& piece : pieces_) encoded += piece.digest.encoded();
+  return encoded;
 }
 
 void PieceList::Add(const Piece& piece) {

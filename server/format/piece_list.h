@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <ranges>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -36,7 +37,7 @@ class PieceList {
 
   // These two deal with the table's fields from `origin_pack_ids` on. A misfit is DATA_LOSS.
   static absl::StatusOr<PieceList> Decode(const v1::PieceTable& table);
-  void EncodeInto(v1::PieceTable& table) const;
+  std::string Encode(v1::PieceTable table) const;
 
   void Add(const Piece& piece);
   void Reserve(size_t pieces) { pieces_.reserve(pieces); }

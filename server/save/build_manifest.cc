@@ -23,7 +23,7 @@ constexpr uint32_t kNoRank = UINT32_MAX;
 // The ranks that hold the same data for a shard.
 struct Copy {
   std::vector<int> ranks;
-  uint32_t first_local = 0;  // The shard's number in the plan of the first of them.
+  uint32_t first_local = 0;           // The shard's number in the plan of the first of them.
   std::optional<Source> source = {};  // Unset until one of them has written it.
 };
 
