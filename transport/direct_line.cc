@@ -13,6 +13,18 @@ constexpr size_t kPrefixBytes = 8;
 // A head's buffer grows as its bytes arrive, and not by what its prefix claims.
 constexpr size_t kGatheredAtOnceBytes = 64 * kKiB;
 
+// The kernel lays a payload right behind its head, at the start of a page, and a large tensor
+// begins 64 bytes into one. AMD's Zen 3 copies five times as slowly when the target lies 1 to 31
+// bytes further into its page than the source. So a large payload is made to begin on a cache line.
+std::string PaddedHead(const Outbound& message) {
+  constexpr size_t kLineBytes = 64;
+  if (message.payload.empty() || message.PayloadBytes() < 64 * kKiB) return message.head;
+  const size_t least_bytes =
+      kPrefixBytes + message.head.size() + FieldHead(kPayloadField, 0).size();
+  const std::string filler(-least_bytes % kLineBytes, '\0');
+  return message.head + FieldHead(kPayloadField, filler.size()) + filler;
+}
+
 bool IsKnown(FrameKind kind) {
   return kind == FrameKind::kWelcome || kind == FrameKind::kCall || kind == FrameKind::kMessage ||
          kind == FrameKind::kHeartbeat || kind == FrameKind::kEnd;
@@ -66,7 +78,7 @@ absl::Status DirectLine::Post(FrameKind kind, std::string_view head, size_t payl
 }
 
 absl::Status DirectLine::Send(const Outbound& message, AwaitRoom await_room) {
-  RETURN_IF_ERROR(Post(FrameKind::kMessage, message.head, message.PayloadBytes()));
+  RETURN_IF_ERROR(Post(FrameKind::kMessage, PaddedHead(message), message.PayloadBytes()));
   auto file = message.files.begin();
   for (size_t i = 0;; ++i) {
     for (; file != message.files.end() && file->position == i; ++file) {

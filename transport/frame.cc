@@ -17,7 +17,6 @@ constexpr uint64_t kFixed64 = 1;
 constexpr uint64_t kLengthDelimited = 2;
 constexpr uint64_t kFixed32 = 5;
 
-constexpr uint64_t kPayloadField = 15;
 constexpr uint64_t kPayloadTag = kPayloadField << 3 | kLengthDelimited;
 
 void AppendVarint(uint64_t number, std::string* out) {

@@ -22,6 +22,8 @@ namespace shardkeep {
 
 class Hasher;
 
+inline constexpr uint64_t kPayloadField = 15;
+
 // What protobuf puts before the contents of a `bytes` field with that number.
 std::string FieldHead(uint64_t field, size_t length_bytes);
 

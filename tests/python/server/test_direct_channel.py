@@ -18,7 +18,7 @@ from observations import WATCHED, scrape
 from proxy import Proxy
 from servers import wait_until
 from token_files import line
-from wire import Code, Wire, digest
+from wire import Code, Wire, digest, message
 
 STATE = {"w": torch.randn(5, 1 << 20)}
 ARRAY = np.arange(50_000, dtype=np.float32)
@@ -82,6 +82,27 @@ def test_one_connection_carries_one_call_after_another(server):
             assert direct.reply("WriteResponse")[0].ready
             assert len(direct.reply("WriteResponse")[0].pack_id) == 16
             assert direct.outcome() == (Code.OK, "")
+
+
+@pytest.mark.parametrize("pieces", range(1, 9))
+def test_a_large_payload_begins_on_a_cache_line_of_its_frame(server, pieces):
+    wire = Wire(server.address)
+    wire.put("run/stored", ARRAY)
+    read = request("ReadRequest", project="run", reads=[wire.first_read("run/stored")] * pieces)
+    with Direct(server.address) as direct:
+        direct.send(call(READ), read)
+        kind, head, payload = direct.receive()
+    assert len(prefix(kind, len(head)) + head) % 64 == 0
+    assert payload == ARRAY.tobytes() * pieces
+
+
+def test_a_payload_field_in_the_head_is_only_padding(server):
+    piece = b"some bytes"
+    pieces = [{"length_bytes": len(piece), "digest": digest(piece)}]
+    head = message("WriteRequest", pieces=pieces, seal=True, payload=b"padding").SerializeToString()
+    with Direct(server.address) as direct:
+        direct.send(call(WRITE), START, frame(b"M", head, piece), frame(b"E"))
+        assert direct.outcome() == (Code.OK, "")
 
 
 class Picky(Proxy):
